@@ -1,0 +1,300 @@
+// Attention over the paged cache.
+//
+// A query's keys are cut into segments, anchored at their index in the sequence. Each segment gives
+// a summary (largest score, sum of weights, weighted values), and summaries merge left to right. So
+// the result is the same whatever else is in the batch, and whoever computes each segment.
+#include "backends/cpu/cpu.h"
+#include "base/numbers.h"
+#include "memory/cache.h"
+
+enum {
+    SEGMENT = 4 * LC_PAGE,
+    QUERY_TILE = 6,
+    // With at most this many tokens, workers share each sequence's segments among them.
+    FEW_TOKENS = 8,
+};
+
+// A summary is `width` weighted values and then these.
+enum { LARGEST, TOTAL, SUMMARY_EXTRA = LC_ALIGNMENT / sizeof(float) };
+
+typedef struct {
+    const lc_task *task;
+    const lc_cache_view *view;
+    const lc_cache_layout *layout;
+    lc_matrix q, k, v, table, out;
+    int layer, head_size, group; // `group` query heads share a key head
+    int width, summary_size;     // in floats
+    bool interleaved;
+    float scale;
+    int64_t window;
+    int64_t shared_segments; // the most that any sequence has, or 0 if segments are not shared
+    // Scratch
+    float *shared_summaries, *queries, *merged, *summaries, *scores, *key;
+    uint16_t *halves;
+} attention;
+
+// The queries of one stretch and key head, a row for each token and query head.
+typedef struct {
+    const lc_stretch *stretch;
+    int head, n_rows;
+    size_t offset;
+    int64_t first[LC_MAX_STRETCH], end[LC_MAX_STRETCH]; // the keys that each token sees
+} query_block;
+
+static size_t set_up(attention *a, const lc_task *task) {
+    const double *params = task->node->call.params;
+    const lc_cache_view *view = task->run->cache;
+    *a = (attention){
+        .task = task,
+        .view = view,
+        .layout = view->layout,
+        .q = lc_task_operand(task, LC_ATTENTION_Q),
+        .k = lc_task_operand(task, LC_ATTENTION_K),
+        .v = lc_task_operand(task, LC_ATTENTION_V),
+        .table = lc_task_operand(task, LC_ATTENTION_TABLE),
+        .out = lc_task_result(task, 0),
+        .layer = params[LC_ATTENTION_LAYER],
+        .head_size = view->layout->head_size,
+        .interleaved = params[LC_ATTENTION_INTERLEAVED] != 0,
+        .scale = params[LC_ATTENTION_SCALE],
+        .window = params[LC_ATTENTION_WINDOW],
+    };
+    a->group = a->q.cols / a->k.cols;
+    a->width = lc_round_up(a->head_size, LC_PANEL);
+    a->summary_size = a->width + SUMMARY_EXTRA;
+    const lc_worker *worker = task->worker;
+    if (view->n_tokens <= FEW_TOKENS && worker->count > 1) {
+        for (int i = 0; i < view->n_stretches; i++) {
+            int64_t length = view->stretches[i].first_index + view->stretches[i].n_rows;
+            if (length > SEGMENT)
+                a->shared_segments = lc_max(a->shared_segments, lc_ceil_div(length, SEGMENT));
+        }
+    }
+
+    lc_carver carver = {task->run->scratch, 0};
+    size_t summary_bytes = a->summary_size * sizeof(float);
+    size_t rows = lc_min(view->n_tokens, LC_MAX_STRETCH) * a->group;
+    a->shared_summaries = lc_carve(&carver, a->shared_segments * view->n_tokens *
+                                                a->layout->n_heads * a->group * summary_bytes);
+    a->queries = lc_carve_own(&carver, worker, rows * a->head_size * sizeof(float));
+    a->merged = lc_carve_own(&carver, worker, rows * summary_bytes);
+    a->summaries = lc_carve_own(&carver, worker, rows * summary_bytes);
+    a->scores = lc_carve_own(&carver, worker, QUERY_TILE * SEGMENT * sizeof(float));
+    a->key = lc_carve_own(&carver, worker, a->head_size * sizeof(float));
+    a->halves = lc_carve_own(&carver, worker, 2 * a->head_size * sizeof(uint16_t));
+    return carver.used;
+}
+
+size_t lc_cpu_attention_scratch(const lc_task *task) {
+    attention a;
+    return set_up(&a, task);
+}
+
+static void read_head(const attention *a, lc_matrix x, int64_t row, int head, float *out) {
+    lc_rotate_head(lc_row(x, row) + head * a->head_size, a->head_size,
+                   a->table.data ? lc_row(a->table, row) : NULL, a->table.cols, a->interleaved,
+                   out);
+}
+
+static void write_cache(const attention *a, const lc_stretch *stretch, int head) {
+    for (int t = 0; t < stretch->n_rows; t++) {
+        int64_t row = stretch->first_row + t;
+        read_head(a, a->k, row, head, a->key);
+        const void *key = a->key, *value = lc_row(a->v, row) + head * a->head_size;
+        if (a->layout->type == LC_F16) {
+            a->task->kernels->to_f16(key, a->head_size, a->halves);
+            a->task->kernels->to_f16(value, a->head_size, a->halves + a->head_size);
+            key = a->halves;
+            value = a->halves + a->head_size;
+        }
+        lc_slot_write(a->layout, stretch->sequence, lc_head_offset(a->layout, a->layer, head),
+                      stretch->first_index + t, key, value);
+    }
+}
+
+static void open_block(const attention *a, int64_t index, query_block *block) {
+    const lc_stretch *stretch = block->stretch = &a->view->stretches[index % a->view->n_stretches];
+    block->head = index / a->view->n_stretches;
+    block->n_rows = stretch->n_rows * a->group;
+    block->offset = lc_head_offset(a->layout, a->layer, block->head);
+    for (int t = 0; t < stretch->n_rows; t++) {
+        int64_t own = stretch->first_index + t, position = stretch->sequence->positions[own];
+        block->first[t] =
+            a->window ? lc_sequence_search(stretch->sequence, position - a->window + 1) : 0;
+        block->end[t] = own + 1;
+    }
+}
+
+static void load_queries(const attention *a, const query_block *block) {
+    for (int t = 0; t < block->stretch->n_rows; t++)
+        for (int g = 0; g < a->group; g++)
+            read_head(a, a->q, block->stretch->first_row + t, block->head * a->group + g,
+                      a->queries + (t * a->group + g) * a->head_size);
+}
+
+// The head's keys in the page that holds token `index`, or in the last page if there is none.
+static const char *head_at(const query_block *block, int64_t index) {
+    const lc_sequence *sequence = block->stretch->sequence;
+    return sequence->pages[lc_min(index / LC_PAGE, sequence->n_pages - 1)]->data + block->offset;
+}
+
+// Adds the values of keys [first, end), weighted by rows of `weights` that start at key `base`.
+static void add_values(const attention *a, const query_block *block, const float *weights,
+                       int64_t base, int64_t first, int64_t end, int n_rows, float *summaries) {
+    size_t token_bytes = LC_PANEL * lc_element_size(a->layout);
+    while (first < end) {
+        int64_t slot = first % LC_PAGE, count = lc_min(end - first, LC_PAGE - slot);
+        const char *values = head_at(block, first) + lc_keys_size(a->layout);
+        const char *next_keys = head_at(block, first + SEGMENT);
+        for (int d = 0; d < a->width; d += LC_PANEL)
+            a->task->kernels->multiply_floats(&(lc_float_product){
+                .type = a->layout->type,
+                .panel = values + (d + slot) * token_bytes,
+                .upcoming = next_keys + d * token_bytes,
+                .depth = count,
+                .x = weights + (first - base),
+                .x_stride = SEGMENT,
+                .n_rows = n_rows,
+                .sums = summaries + d,
+                .sums_stride = a->summary_size,
+                .accumulate = true,
+            });
+        first += count;
+    }
+}
+
+// Summarises the segment at `base` for a tile of the block's rows. A row that sees none of its keys
+// gets a total of 0.
+static void summarise_tile(const attention *a, const query_block *block, int64_t base,
+                           int first_row, int n_rows, float *summaries) {
+    const lc_kernels *kernels = a->task->kernels;
+    int64_t first[QUERY_TILE], end[QUERY_TILE]; // neither falls from one row to the next
+    for (int r = 0; r < n_rows; r++) {
+        int token = (first_row + r) / a->group;
+        first[r] = lc_min(lc_max(block->first[token], base), base + SEGMENT);
+        end[r] = lc_min(lc_max(block->end[token], base), base + SEGMENT);
+    }
+    memset(summaries, 0, n_rows * a->summary_size * sizeof(float));
+    for (int64_t at = first[0] / LC_PAGE * LC_PAGE; at < end[n_rows - 1]; at += LC_PAGE)
+        kernels->multiply_floats(&(lc_float_product){
+            .type = a->layout->type,
+            .panel = head_at(block, at),
+            .upcoming = head_at(block, at) + lc_keys_size(a->layout),
+            .depth = a->head_size,
+            .x = a->queries + first_row * a->head_size,
+            .x_stride = a->head_size,
+            .n_rows = n_rows,
+            .sums = a->scores + (at - base),
+            .sums_stride = SEGMENT,
+        });
+    for (int r = 0; r < n_rows; r++) {
+        if (first[r] == end[r]) continue;
+        float *scores = a->scores + r * SEGMENT + (first[r] - base);
+        float *extra = summaries + r * a->summary_size + a->width;
+        extra[LARGEST] = kernels->maximum(scores, end[r] - first[r]);
+        extra[TOTAL] =
+            kernels->exponentials(scores, end[r] - first[r], extra[LARGEST], a->scale, scores);
+    }
+
+    // The keys that all rows see are taken together, and each row's others by themselves. Giving
+    // hidden keys a weight of 0 would let an infinity in a later token reach an earlier one.
+    int64_t common_first = first[n_rows - 1], common_end = lc_max(end[0], common_first);
+    for (int r = 0; r < n_rows; r++)
+        if (first[r] < common_first)
+            add_values(a, block, a->scores + r * SEGMENT, base, first[r],
+                       lc_min(common_first, end[r]), 1, summaries + r * a->summary_size);
+    add_values(a, block, a->scores, base, common_first, common_end, n_rows, summaries);
+    for (int r = 0; r < n_rows; r++)
+        if (common_end < end[r])
+            add_values(a, block, a->scores + r * SEGMENT, base, common_end, end[r], 1,
+                       summaries + r * a->summary_size);
+}
+
+static void summarise(const attention *a, const query_block *block, int64_t segment,
+                      float *summaries) {
+    for (int row = 0; row < block->n_rows; row += QUERY_TILE)
+        summarise_tile(a, block, segment * SEGMENT, row, lc_min(QUERY_TILE, block->n_rows - row),
+                       summaries + row * a->summary_size);
+}
+
+static void merge(const attention *a, float *into, const float *next) {
+    float *ours = into + a->width;
+    const float *theirs = next + a->width;
+    if (theirs[TOTAL] == 0) return;
+    if (ours[TOTAL] == 0) {
+        memcpy(into, next, a->summary_size * sizeof(float));
+        return;
+    }
+    // Whichever has the larger score keeps a weight of 1.
+    bool theirs_larger = theirs[LARGEST] > ours[LARGEST];
+    float gap = -fabsf(theirs[LARGEST] - ours[LARGEST]), smaller;
+    a->task->kernels->exponentials(&gap, 1, 0, a->scale, &smaller);
+    float our_weight = theirs_larger ? smaller : 1, their_weight = theirs_larger ? 1 : smaller;
+    a->task->kernels->blend(into, our_weight, next, their_weight, a->width);
+    ours[TOTAL] = ours[TOTAL] * our_weight + theirs[TOTAL] * their_weight;
+    if (theirs_larger) ours[LARGEST] = theirs[LARGEST];
+}
+
+static int64_t first_segment(const query_block *block) { return block->first[0] / SEGMENT; }
+
+static int64_t end_segment(const query_block *block) {
+    return lc_ceil_div(block->end[block->stretch->n_rows - 1], SEGMENT);
+}
+
+static float *shared_summaries(const attention *a, const query_block *block, int64_t segment) {
+    int64_t token = (block->head * a->shared_segments + segment) * a->view->n_tokens +
+                    block->stretch->first_row;
+    return a->shared_summaries + token * a->group * a->summary_size;
+}
+
+static void share_segments(const attention *a, int64_t n_blocks) {
+    query_block block;
+    for (int64_t item, opened = -1;
+         lc_claim(a->task->worker, n_blocks * a->shared_segments, &item);) {
+        int64_t segment = item % a->shared_segments;
+        if (opened != item / a->shared_segments) {
+            open_block(a, opened = item / a->shared_segments, &block);
+            load_queries(a, &block);
+        }
+        if (segment >= first_segment(&block) && segment < end_segment(&block))
+            summarise(a, &block, segment, shared_summaries(a, &block, segment));
+    }
+    lc_barrier(a->task->worker);
+}
+
+static void attend(const attention *a, const query_block *block) {
+    if (!a->shared_segments) load_queries(a, block);
+    for (int row = 0; row < block->n_rows; row++)
+        a->merged[row * a->summary_size + a->width + TOTAL] = 0;
+    for (int64_t segment = first_segment(block); segment < end_segment(block); segment++) {
+        float *summaries = a->summaries;
+        if (a->shared_segments) summaries = shared_summaries(a, block, segment);
+        else summarise(a, block, segment, summaries);
+        for (int row = 0; row < block->n_rows; row++)
+            merge(a, a->merged + row * a->summary_size, summaries + row * a->summary_size);
+    }
+    for (int row = 0; row < block->n_rows; row++) {
+        const float *merged = a->merged + row * a->summary_size;
+        float *out = lc_row(a->out, block->stretch->first_row + row / a->group) +
+                     (block->head * a->group + row % a->group) * a->head_size;
+        float inverse = 1 / merged[a->width + TOTAL];
+        for (int d = 0; d < a->head_size; d++) out[d] = merged[d] * inverse;
+    }
+}
+
+void lc_cpu_attention(const lc_task *task) {
+    attention a;
+    set_up(&a, task);
+    int n_stretches = a.view->n_stretches;
+    int64_t n_blocks = (int64_t)n_stretches * a.layout->n_heads, index;
+    while (lc_claim(task->worker, n_blocks, &index))
+        write_cache(&a, &a.view->stretches[index % n_stretches], index / n_stretches);
+    lc_barrier(task->worker);
+
+    if (a.shared_segments) share_segments(&a, n_blocks);
+    while (lc_claim(task->worker, n_blocks, &index)) {
+        query_block block;
+        open_block(&a, index, &block);
+        attend(&a, &block);
+    }
+}

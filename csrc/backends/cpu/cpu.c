@@ -1,0 +1,89 @@
+// The CPU backend: every worker walks the whole graph, with a barrier after each node.
+#include "backends/cpu/cpu.h"
+
+typedef struct {
+    lc_backend base;
+    const lc_kernels *kernels;
+} cpu_backend;
+
+static const struct {
+    lc_driver *run;
+    lc_scratch_rule *scratch;
+} DRIVERS[LC_OP_COUNT] = {
+    [LC_OP_TAKE_ROWS] = {lc_cpu_take_rows, NULL},
+    [LC_OP_ADD] = {lc_cpu_map, NULL},
+    [LC_OP_MUL] = {lc_cpu_map, NULL},
+    [LC_OP_SILU] = {lc_cpu_map, NULL},
+    [LC_OP_RMS_NORM] = {lc_cpu_rms_norm, NULL},
+    [LC_OP_MATMUL] = {lc_cpu_matmul, lc_cpu_matmul_scratch},
+    [LC_OP_ROPE_TABLE] = {lc_cpu_rope_table, NULL},
+    [LC_OP_ROPE] = {lc_cpu_rope, NULL},
+    [LC_OP_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
+};
+
+static bool has_work(const lc_task *task) { return lc_task_result(task, 0).rows > 0; }
+
+static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
+    lc_worker worker = {.count = run->control->workers.n_threads};
+    lc_task task = {run, NULL, ((const cpu_backend *)backend)->kernels, &worker, NULL};
+    size_t size = 0;
+    for (int n = 0; n < run->graph->n_nodes; n++) {
+        task.node = &run->graph->nodes[n];
+        lc_scratch_rule *rule = DRIVERS[task.node->op].scratch;
+        if (rule && has_work(&task)) size = lc_max(size, rule(&task));
+    }
+    return size;
+}
+
+typedef struct {
+    const lc_run *run;
+    const lc_kernels *kernels;
+    atomic_bool bad_index;
+    // The node after which to stop. Were it a flag, a worker that read it late could stop one
+    // barrier before the others.
+    atomic_int stop_after;
+} pass;
+
+static void walk(lc_worker *worker, void *data) {
+    pass *p = data;
+    lc_task task = {p->run, NULL, p->kernels, worker, &p->bad_index};
+    for (int n = 0; n < p->run->graph->n_nodes; n++) {
+        task.node = &p->run->graph->nodes[n];
+        if (!has_work(&task)) continue;
+        DRIVERS[task.node->op].run(&task);
+        if (worker->index == 0 && lc_should_stop(p->run->control)) atomic_store(&p->stop_after, n);
+        lc_barrier(worker);
+        if (atomic_load_explicit(&p->stop_after, memory_order_relaxed) == n) return;
+    }
+}
+
+static lc_status run_graph(lc_backend *backend, const lc_run *run) {
+    pass p = {run, ((cpu_backend *)backend)->kernels, false, -1};
+    const lc_workers *workers = &run->control->workers;
+    LC_TRY(lc_pool_run(workers->pool, workers->n_threads, walk, &p));
+    if (p.stop_after >= 0) return lc_fail(LC_ABORTED, "the call was aborted");
+    return p.bad_index ? lc_fail(LC_BAD_ARGUMENT, "take_rows: an index is out of range") : LC_OK;
+}
+
+static void *allocate(lc_backend *backend, size_t size) {
+    (void)backend;
+    return lc_map(size);
+}
+
+static void release(lc_backend *backend, void *memory, size_t size) {
+    (void)backend;
+    lc_unmap(memory, size);
+}
+
+lc_status lc_cpu_open(lc_backend **backend) {
+    static const lc_backend_api API = {allocate,    release,      lc_cpu_fill,
+                                       lc_cpu_read, scratch_size, run_graph};
+    const lc_kernels *kernels;
+    LC_TRY(lc_kernels_select(&kernels));
+    cpu_backend *cpu = lc_object_new(sizeof *cpu, LC_KIND_BACKEND, NULL);
+    if (!cpu) return lc_fail_memory();
+    cpu->base.api = &API;
+    cpu->kernels = kernels;
+    *backend = &cpu->base;
+    return LC_OK;
+}

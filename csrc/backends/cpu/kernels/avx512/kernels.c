@@ -1,0 +1,82 @@
+// AVX-512 with VNNI.
+#ifdef LC_EMULATE
+#include "emulation/avx512.h"
+#else
+#include <immintrin.h>
+#endif
+
+#include "backends/cpu/kernels/vector/prelude.h"
+
+#define LANES 16
+#define TOKEN_TILE 6
+#define FLOAT_TILE 6
+#define DOT_IS_WIDE 1
+
+typedef __m512 vf;
+typedef __m512i vi;
+
+#define vf_set _mm512_set1_ps
+#define vf_load _mm512_loadu_ps
+#define vf_store _mm512_storeu_ps
+#define vf_add _mm512_add_ps
+#define vf_sub _mm512_sub_ps
+#define vf_mul _mm512_mul_ps
+#define vf_div _mm512_div_ps
+#define vf_fma _mm512_fmadd_ps
+#define vf_min _mm512_min_ps
+#define vf_max _mm512_max_ps
+#define vf_largest _mm512_reduce_max_ps
+#define vf_bits _mm512_castps_si512
+#define vf_from_bits _mm512_castsi512_ps
+#define vi_set _mm512_set1_epi32
+#define vi_load _mm512_load_si512
+#define vi_add _mm512_add_epi32
+#define vi_and _mm512_and_si512
+#define vi_or _mm512_or_si512
+#define vi_shift_left _mm512_slli_epi32
+#define vi_shift_right _mm512_srli_epi32
+#define vi_shift_right_signed _mm512_srai_epi32
+#define vi_to_float _mm512_cvtepi32_ps
+
+LC_INLINE vf vf_load_f16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
+
+LC_INLINE vf vf_load_bf16(const void *at) {
+    return vf_from_bits(vi_shift_left(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at)), 16));
+}
+
+LC_INLINE void vf_store_f16(void *at, vf x) {
+    _mm256_storeu_si256(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+LC_INLINE vf vf_load_first(const float *at, int count, vf filler) {
+    return _mm512_mask_loadu_ps(filler, (1u << count) - 1, at);
+}
+
+LC_INLINE void vf_store_first(float *at, int count, vf x) {
+    _mm512_mask_storeu_ps(at, (1u << count) - 1, x);
+}
+
+LC_INLINE vf vf_zero_if_less(vf x, vf a, vf b) {
+    return _mm512_mask_mov_ps(x, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), vf_set(0));
+}
+
+// In each lane, the sum of four unsigned codes times four signed ones.
+LC_INLINE vi dot_add(vi dot, vi codes, vi quad) { return _mm512_dpbusd_epi32(dot, codes, quad); }
+
+LC_INLINE vi dot_start(vi codes, vi quad) { return dot_add(vi_set(0), codes, quad); }
+
+// The codes were scaled already.
+LC_INLINE vi dot_finish(vi dot, int times) {
+    (void)times;
+    return dot;
+}
+
+#include "backends/cpu/kernels/avx2/quantize.h"
+#include "backends/cpu/kernels/vector/code_product.h"
+#include "backends/cpu/kernels/vector/rows.h"
+
+#ifdef LC_EMULATE
+const lc_kernels lc_emulated_avx512_kernels = VECTOR_KERNELS("avx512-emulated");
+#else
+const lc_kernels lc_avx512_kernels = VECTOR_KERNELS("avx512");
+#endif

@@ -1,0 +1,86 @@
+// The arithmetic of the CPU backend. kernels/scalar/ states each formula, and every other set gives
+// the same bits. Kernels keep no state and know nothing of threads.
+#pragma once
+
+#include "quant/types.h"
+
+// Sums over a row go to this many lanes in turn, which lc_fold_lanes then adds up.
+enum { LC_SUM_LANES = 16 };
+
+LC_INLINE float lc_fold_lanes(float *lanes) {
+#pragma GCC unroll 4
+    for (int width = LC_SUM_LANES / 2; width > 0; width /= 2)
+        for (int i = 0; i < width; i++) lanes[i] += lanes[i + width];
+    return lanes[0];
+}
+
+// LC_BLOCK activations of one token, as scale * code. Products take a weight's code as if it had 8
+// bits and its zero at 128, so that one offset, -128 * scale * sum(codes), corrects for every type.
+typedef struct {
+    int8_t codes[LC_BLOCK];
+    float scale, offset, half_offsets[2];
+} lc_activations;
+
+// Below this magnitude a block is zeros: 127 / magnitude could overflow.
+#define LC_SMALLEST_BLOCK 0x1p-120f
+
+// The most tokens in one call of multiply_codes, and the working memory that it may use.
+enum { LC_TOKEN_PANEL = 132, LC_UNPACK_SCRATCH = 24 << 10 };
+
+// sums[t][r] = row r of `panel` times token t, with sums[] LC_PANEL wide.
+typedef struct {
+    int type;
+    const uint8_t *panel;
+    int64_t n_blocks;
+    const lc_activations *x; // [token / token_tile][block][token % token_tile]
+    int n_tokens;
+    float *sums;
+    void *scratch;
+} lc_code_product;
+
+// sums[t][r] (+)= the sum over k of x[t][k] * panel[k][r], in order of k, for LC_PANEL values of r.
+typedef struct {
+    int type;
+    const void *panel;
+    const void *upcoming; // as many bytes as the panel has are prefetched from here
+    int64_t depth;
+    const float *x;
+    int64_t x_stride;
+    int n_rows;
+    float *sums;
+    int64_t sums_stride;
+    bool accumulate;
+} lc_float_product;
+
+typedef enum { LC_COPY, LC_ADD, LC_MUL, LC_SILU, LC_SILU_MUL } lc_mapping;
+
+// Rows that are `stride` floats apart. A stride of 0 repeats one row.
+typedef struct {
+    float *data;
+    int64_t stride;
+} lc_rows_view;
+
+typedef struct {
+    const char *name;
+    int token_tile;
+    // Successive blocks go to out[0], out[token_tile], and so on.
+    void (*quantize)(const float *x, int64_t n_blocks, lc_activations *out);
+    void (*multiply_codes)(const lc_code_product *product);
+    void (*multiply_floats)(const lc_float_product *product);
+    // out = f(a, b), element by element. For a mapping of one argument, pass a as b.
+    void (*map)(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, int64_t rows,
+                int64_t cols);
+    void (*rms_norm)(const float *x, const float *weight, int64_t count, float epsilon, float *out);
+    // Passes over NaN.
+    float (*maximum)(const float *x, int64_t count);
+    // out = exp((x - shift) * scale). Returns their sum.
+    float (*exponentials)(const float *x, int64_t count, float shift, float scale, float *out);
+    // x = x * x_weight + y * y_weight
+    void (*blend)(float *x, float x_weight, const float *y, float y_weight, int64_t count);
+    void (*to_f16)(const float *x, int64_t count, uint16_t *out);
+} lc_kernels;
+
+extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512_kernels;
+extern const lc_kernels lc_emulated_avx512_kernels;
+
+lc_status lc_kernels_select(const lc_kernels **kernels);

@@ -1,0 +1,126 @@
+// The formulas. Every float operation here, and its order, is part of the definition.
+#include "backends/cpu/kernels/kernels.h"
+#include "base/numbers.h"
+
+static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
+    for (int64_t b = 0; b < n_blocks; b++, x += LC_BLOCK, out++) {
+        // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
+        uint32_t largest_bits = 0;
+        for (int i = 0; i < LC_BLOCK; i++)
+            largest_bits = lc_max(largest_bits, lc_bits(x[i]) & 0x7fffffff);
+        float largest = lc_from_bits(largest_bits);
+        float inverse = largest >= LC_SMALLEST_BLOCK ? 127 / largest : 0;
+        int sums[2] = {0, 0};
+        for (int i = 0; i < LC_BLOCK; i++) {
+            out->codes[i] = (int8_t)lc_bits(x[i] * inverse + LC_ROUNDER);
+            sums[i / 16] += out->codes[i];
+        }
+        out->scale = largest / 127;
+        out->offset = out->scale * (-128 * (sums[0] + sums[1]));
+        for (int h = 0; h < 2; h++) out->half_offsets[h] = out->scale * (-128 * sums[h]);
+    }
+}
+
+static float add_unit(lc_format format, const lc_unit *w, const lc_activations *x, float sum) {
+    int groups = lc_block_groups(format), length = LC_BLOCK / groups;
+    int widen = 1 << (8 - format.bits);
+    for (int g = 0; g < lc_unit_length(format) / length; g++) {
+        const lc_activations *block = x + g / groups;
+        int dot = 0;
+        for (int i = 0; i < length; i++)
+            dot += w->codes[g * length + i] * block->codes[g % groups * length + i];
+        float wide_dot = dot * widen, scale = w->scales[g] / widen;
+        if (format.scaling == LC_SCALES_AND_MINS) {
+            sum = fmaf(wide_dot * block->scale, scale, sum);
+            sum = fmaf(block->offset, w->mins[g] / 128, sum);
+        } else {
+            float offset = groups == 1 ? block->offset : block->half_offsets[g % groups];
+            sum = fmaf(fmaf(wide_dot, block->scale, offset), scale, sum);
+        }
+    }
+    return sum;
+}
+
+static void multiply_codes(const lc_code_product *p) {
+    lc_format format = lc_type_find(p->type)->format;
+    memset(p->sums, 0, p->n_tokens * LC_PANEL * sizeof(float));
+    for (int64_t b = 0; b < p->n_blocks; b += lc_unit_length(format) / LC_BLOCK)
+        for (int row = 0; row < LC_PANEL; row++) {
+            lc_unit unit;
+            lc_unpack_unit(format, p->panel + lc_row_bytes(format, b * LC_BLOCK) * LC_PANEL, row,
+                           &unit);
+            for (int t = 0; t < p->n_tokens; t++) {
+                float *sum = &p->sums[t * LC_PANEL + row];
+                *sum = add_unit(format, &unit, p->x + t * p->n_blocks + b, *sum);
+            }
+        }
+}
+
+static void multiply_floats(const lc_float_product *p) {
+    for (int t = 0; t < p->n_rows && !p->accumulate; t++)
+        memset(p->sums + t * p->sums_stride, 0, LC_PANEL * sizeof(float));
+    for (int64_t k = 0; k < p->depth; k++)
+        for (int r = 0; r < LC_PANEL; r++) {
+            float weight = lc_float_at(p->type, p->panel, k * LC_PANEL + r);
+            for (int t = 0; t < p->n_rows; t++) {
+                float *sum = &p->sums[t * p->sums_stride + r];
+                *sum = fmaf(p->x[t * p->x_stride + k], weight, *sum);
+            }
+        }
+}
+
+static float silu(float x) { return x / (1 + lc_exp(-x)); }
+
+static float apply(lc_mapping f, float a, float b) {
+    switch (f) {
+    case LC_ADD: return a + b;
+    case LC_MUL: return a * b;
+    case LC_SILU: return silu(a);
+    case LC_SILU_MUL: return silu(a) * b;
+    default: return a;
+    }
+}
+
+static void map(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, int64_t rows,
+                int64_t cols) {
+    for (int64_t r = 0; r < rows; r++)
+        for (int64_t i = 0; i < cols; i++)
+            out.data[r * out.stride + i] =
+                apply(f, a.data[r * a.stride + i], b.data[r * b.stride + i]);
+}
+
+static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
+                     float *out) {
+    float lanes[LC_SUM_LANES] = {0};
+    for (int64_t i = 0; i < count; i++)
+        lanes[i % LC_SUM_LANES] = fmaf(x[i], x[i], lanes[i % LC_SUM_LANES]);
+    float scale = 1 / sqrtf(lc_fold_lanes(lanes) / count + epsilon);
+    for (int64_t i = 0; i < count; i++) out[i] = x[i] * scale * weight[i];
+}
+
+static float maximum(const float *x, int64_t count) {
+    float largest = -INFINITY;
+    for (int64_t i = 0; i < count; i++)
+        if (x[i] > largest) largest = x[i];
+    return largest;
+}
+
+static float exponentials(const float *x, int64_t count, float shift, float scale, float *out) {
+    float lanes[LC_SUM_LANES] = {0};
+    for (int64_t i = 0; i < count; i++)
+        lanes[i % LC_SUM_LANES] += out[i] = lc_exp((x[i] - shift) * scale);
+    return lc_fold_lanes(lanes);
+}
+
+static void blend(float *x, float x_weight, const float *y, float y_weight, int64_t count) {
+    for (int64_t i = 0; i < count; i++) x[i] = fmaf(x[i], x_weight, y[i] * y_weight);
+}
+
+static void to_f16(const float *x, int64_t count, uint16_t *out) {
+    for (int64_t i = 0; i < count; i++) out[i] = lc_to_f16(x[i]);
+}
+
+const lc_kernels lc_scalar_kernels = {
+    "scalar", 1,       quantize,     multiply_codes, multiply_floats, map,
+    rms_norm, maximum, exponentials, blend,          to_f16,
+};

@@ -1,0 +1,93 @@
+// Which kernel sets this processor can run.
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/cpu/kernels/kernels.h"
+
+static bool always(void) { return true; }
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+typedef struct {
+    unsigned a, b, c, d;
+} registers;
+
+static registers cpuid(unsigned leaf) {
+    registers r = {0};
+    __get_cpuid_count(leaf, 0, &r.a, &r.b, &r.c, &r.d);
+    return r;
+}
+
+static bool all_of(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The registers that the operating system saves when it switches threads.
+static unsigned saved_state(void) {
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
+static bool has_avx2(void) {
+    return all_of(cpuid(1).c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) &&
+           all_of(saved_state(), 0x6) && all_of(cpuid(7).b, bit_AVX2);
+}
+
+static bool has_avx512(void) {
+    return has_avx2() && all_of(saved_state(), 0xe6) &&
+           all_of(cpuid(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
+           all_of(cpuid(7).c, bit_AVX512VNNI);
+}
+#endif
+
+// Slowest first. An emulated set is for tests, and runs only when it is named.
+static const struct {
+    const lc_kernels *kernels;
+    bool (*detect)(void);
+    bool emulated;
+} SETS[] = {
+    {&lc_scalar_kernels, always, false},
+#ifdef __x86_64__
+    {&lc_avx2_kernels, has_avx2, false},
+    {&lc_avx512_kernels, has_avx512, false},
+#ifdef LC_HAVE_EMULATED_AVX512
+    {&lc_emulated_avx512_kernels, has_avx2, true},
+#endif
+#endif
+};
+
+// CPUID is slow in a virtual machine, so each answer is kept: 1 for no, 2 for yes.
+static bool runs_here(int set) {
+    static atomic_char known[LC_COUNT(SETS)];
+    if (!atomic_load(&known[set])) atomic_store(&known[set], 1 + SETS[set].detect());
+    return atomic_load(&known[set]) == 2;
+}
+
+const char *lc_cpu_available(int index) {
+    for (int set = 0; set < LC_COUNT(SETS); set++)
+        if (runs_here(set) && index-- == 0) return SETS[set].kernels->name;
+    return NULL;
+}
+
+lc_status lc_kernels_select(const lc_kernels **kernels) {
+    const char *wanted = getenv("LLAMACY_ISA");
+    for (int set = LC_COUNT(SETS) - 1; set >= 0; set--) {
+        *kernels = SETS[set].kernels;
+        bool fits = wanted && *wanted ? strcmp(wanted, (*kernels)->name) == 0 : !SETS[set].emulated;
+        if (fits && runs_here(set)) return LC_OK;
+    }
+    char names[96];
+    for (int i = 0, used = 0; lc_cpu_available(i); i++)
+        used +=
+            snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", lc_cpu_available(i));
+    return lc_fail(LC_UNSUPPORTED, "LLAMACY_ISA is '%.32s', but this machine runs: %s", wanted,
+                   names);
+}
+
+lc_status lc_cpu_selected(const char **name) {
+    const lc_kernels *kernels;
+    LC_TRY(lc_kernels_select(&kernels));
+    *name = kernels->name;
+    return LC_OK;
+}

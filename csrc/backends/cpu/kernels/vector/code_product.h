@@ -1,0 +1,246 @@
+// Products of a quantised panel with quantised activations, for every type at once: the format is
+// a compile-time constant in each instance.
+//
+// One tile of tokens unpacks the weights in registers. More tokens unpack CHUNK blocks into the L1
+// cache and then go past them a tile at a time. Both run the same block_product.
+//
+// Without DOT_IS_WIDE, partial sums are 16 bits wide, so a block is summed in as many chains as
+// keep them from overflowing, and 8-bit codes are taken as two nibbles.
+#pragma once
+
+#include "backends/cpu/kernels/vector/float_product.h"
+
+enum { CHUNK = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL, PREFETCH_DISTANCE = 2048 };
+
+typedef struct {
+    vf scales[2][PANEL_VECTORS]; // by group; or the scales, then the mins
+} block_factors;
+
+typedef struct {
+    block_factors factors[CHUNK];
+    vi codes[CHUNK * (DOT_IS_WIDE ? 1 : 2) * LC_QUADS * PANEL_VECTORS];
+} unpacked_chunk;
+_Static_assert(sizeof(unpacked_chunk) <= LC_UNPACK_SCRATCH, "the scratch must hold a chunk");
+
+LC_INLINE int digits_of(lc_format f) { return !DOT_IS_WIDE && f.bits == 8 ? 2 : 1; }
+
+LC_INLINE int chain_length(lc_format f) {
+    int quads = LC_QUADS / lc_block_groups(f);
+    return DOT_IS_WIDE || f.bits == 8 ? quads : lc_min(quads, LC_QUADS >> (f.bits - 4));
+}
+
+// Moves `count` bits of each byte from bit `from` to bit `to`, and clears the others.
+LC_INLINE vi move_bits(vi bytes, int from, int count, int to) {
+    if (from > to) bytes = vi_shift_right(bytes, from - to);
+    if (from < to) bytes = vi_shift_left(bytes, to - from);
+    return vi_and(bytes, vi_set(0x01010101u * (((1u << count) - 1) << to)));
+}
+
+LC_INLINE vi vi_broadcast(const void *at) {
+    int32_t word;
+    memcpy(&word, at, sizeof word);
+    return vi_set(word);
+}
+
+LC_INLINE vi load_plane(const uint8_t *planes, int plane, int vector) {
+    return vi_load(planes + plane * PLANE + vector * sizeof(vi));
+}
+
+// A wide dot takes codes at the top of their bytes. A narrow one scales its sums afterwards.
+LC_INLINE vi packed_codes(lc_format f, const uint8_t *planes, int digit, int quad, int vector) {
+    if (f.bits == 8) {
+        vi bytes = load_plane(planes, quad, vector);
+        return DOT_IS_WIDE ? bytes : move_bits(bytes, 4 * digit, 4, 0);
+    }
+    int lowest = DOT_IS_WIDE ? 8 - f.bits : 0, extra = f.bits - 4;
+    vi codes = move_bits(load_plane(planes, quad % 4, vector), quad / 4 * 4, 4, lowest);
+    if (extra == 0) return codes;
+    vi high = load_plane(planes, 4 + quad * extra / 8, vector);
+    return vi_or(codes, move_bits(high, quad * extra % 8, extra, lowest + 4));
+}
+
+LC_INLINE int unpacked_index(int digit, int quad, int vector) {
+    return ((digit * (PANEL_VECTORS / 2) + vector / 2) * LC_QUADS + quad) * 2 + vector % 2;
+}
+
+LC_INLINE vf byte_of(vi word, int byte) {
+    return vi_to_float(vi_shift_right_signed(vi_shift_left(word, 24 - 8 * byte), 24));
+}
+
+// Reads a unit's header into the factors of its blocks, scaled for 8-bit codes.
+LC_INLINE void read_factors(lc_format f, const uint8_t *unit, block_factors *out) {
+    const uint16_t *halves = (const uint16_t *)unit;
+    const uint8_t *words = unit + 2 * lc_unit_halves(f) * LC_PANEL;
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        vf factor = vf_load_f16(halves + v * LANES);
+        if (f.bits < 8) factor = vf_mul(factor, vf_set(1.f / (1 << (8 - f.bits))));
+        if (f.scaling == LC_BLOCK_SCALES) {
+            out->scales[0][v] = factor;
+        } else if (f.scaling == LC_HALF_SCALES) {
+            for_unrolled (int g = 0; g < 2 * CHUNK; g++)
+                out[g / 2].scales[g % 2][v] =
+                    vf_mul(factor, byte_of(load_plane(words, g / 4, v), g % 4));
+        } else {
+            vf min_factor = vf_mul(vf_load_f16(halves + LC_PANEL + v * LANES), vf_set(1.f / 128));
+            for_unrolled (int mins = 0; mins < 2; mins++) {
+                vi own = load_plane(words, mins, v), shared = load_plane(words, 2, v);
+                vi fours[2] = {move_bits(own, 0, 6, 0),
+                               vi_or(move_bits(shared, 4 * mins, 4, 0), move_bits(own, 6, 2, 4))};
+                for_unrolled (int b = 0; b < CHUNK; b++)
+                    out[b].scales[mins][v] =
+                        vf_mul(mins ? min_factor : factor, byte_of(fours[b / 4], b % 4));
+            }
+        }
+    }
+}
+
+// The integer sums of one group of a block, for two vectors of rows and `tokens` tokens.
+LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *codes, int group,
+                          int vector, const lc_activations *x, vi totals[][2]) {
+    const int quads = LC_QUADS / lc_block_groups(f), length = chain_length(f);
+    for_unrolled (int chain = 0; chain < digits_of(f) * quads / length; chain++) {
+        const int digit = chain % digits_of(f),
+                  first = group * quads + chain / digits_of(f) * length;
+        vi dots[TOKEN_TILE][2];
+        for_unrolled (int q = first; q < first + length; q++) {
+            vi weights[2];
+            for_unrolled (int v = 0; v < 2; v++)
+                weights[v] = unpacked ? ((const vi *)codes)[unpacked_index(digit, q, vector + v)]
+                                      : packed_codes(f, codes, digit, q, vector + v);
+            for_unrolled (int t = 0; t < tokens; t++) {
+                vi quad = vi_broadcast(x[t].codes + 4 * q);
+                for_unrolled (int v = 0; v < 2; v++)
+                    dots[t][v] = q == first ? dot_start(weights[v], quad)
+                                            : dot_add(dots[t][v], weights[v], quad);
+            }
+        }
+        for_unrolled (int t = 0; t < tokens; t++)
+            for_unrolled (int v = 0; v < 2; v++) {
+                vi sum = dot_finish(dots[t][v], 1 << (8 - f.bits + 4 * digit));
+                totals[t][v] = chain ? vi_add(totals[t][v], sum) : sum;
+            }
+        // Makes the next chain load its activations again, which is cheaper than spilling them.
+        FORGET_MEMORY();
+    }
+}
+
+LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void *codes,
+                             const block_factors *factors, const lc_activations *x, float *sums) {
+    for_unrolled (int vector = 0; vector < PANEL_VECTORS; vector += 2)
+        for_unrolled (int g = 0; g < lc_block_groups(f); g++) {
+            vi dots[TOKEN_TILE][2];
+            group_dots(f, unpacked, tokens, codes, g, vector, x, dots);
+            for_unrolled (int t = 0; t < tokens; t++) {
+                vf scale = vf_set(x[t].scale);
+                vf offset = vf_set(lc_block_groups(f) == 1 ? x[t].offset : x[t].half_offsets[g]);
+                for_unrolled (int v = vector; v < vector + 2; v++) {
+                    float *at = sums + t * LC_PANEL + v * LANES;
+                    vf dot = vi_to_float(dots[t][v - vector]), sum = vf_load(at);
+                    if (f.scaling == LC_SCALES_AND_MINS) {
+                        sum = vf_fma(vf_mul(dot, scale), factors->scales[0][v], sum);
+                        sum = vf_fma(offset, factors->scales[1][v], sum);
+                    } else {
+                        sum = vf_fma(vf_fma(dot, scale, offset), factors->scales[g][v], sum);
+                    }
+                    vf_store(at, sum);
+                }
+            }
+        }
+}
+
+LC_INLINE void prefetch_range(const uint8_t *from, int size) {
+    for_unrolled (int line = 0; line < size; line += 64) prefetch(from, PREFETCH_DISTANCE + line);
+}
+
+LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p, int first_token) {
+    const int unit_blocks = lc_unit_length(f) / LC_BLOCK;
+    const lc_activations *x = p->x + first_token * p->n_blocks;
+    float *sums = p->sums + first_token * LC_PANEL;
+    const uint8_t *at = p->panel;
+    for (int64_t left = p->n_blocks; left > 0; left -= unit_blocks) {
+        block_factors factors[CHUNK];
+        prefetch_range(at, lc_header_bytes(f) * LC_PANEL);
+        read_factors(f, at, factors);
+        at += lc_header_bytes(f) * LC_PANEL;
+        for_rolled (int b = 0; b < unit_blocks; b++) {
+            prefetch_range(at, f.bits * PLANE);
+            block_product(f, false, tokens, at, &factors[b], x, sums);
+            at += f.bits * PLANE;
+            x += TOKEN_TILE;
+        }
+    }
+}
+
+LC_INLINE int unpacked_vectors(lc_format f) { return digits_of(f) * LC_QUADS * PANEL_VECTORS; }
+
+// Returns the end of what it read.
+LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, int n_blocks,
+                                unpacked_chunk *chunk) {
+    for_rolled (int b = 0; b < n_blocks; b++, at += f.bits * PLANE) {
+        if (b % (lc_unit_length(f) / LC_BLOCK) == 0) {
+            read_factors(f, at, &chunk->factors[b]);
+            at += lc_header_bytes(f) * LC_PANEL;
+        }
+        vi *codes = chunk->codes + b * unpacked_vectors(f);
+        for_unrolled (int v = 0; v < PANEL_VECTORS; v++)
+            for_unrolled (int q = 0; q < LC_QUADS; q++)
+                for_unrolled (int digit = 0; digit < digits_of(f); digit++)
+                    codes[unpacked_index(digit, q, v)] = packed_codes(f, at, digit, q, v);
+    }
+    return at;
+}
+
+LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
+    unpacked_chunk *chunk = p->scratch;
+    const int64_t depth = p->n_blocks;
+    // The next chunk's weights are fetched a few lines with each block, spread over this chunk.
+    const int lines = lc_ceil_div(lc_row_bytes(f, LC_MAX_UNIT) * LC_PANEL / 64, CHUNK * n_tiles);
+    const uint8_t *at = p->panel;
+    for (int64_t first = 0; first < depth; first += CHUNK) {
+        int n_blocks = lc_min(CHUNK, depth - first);
+        at = unpack(f, at, n_blocks, chunk);
+        intptr_t fetched = 0;
+        for (int tile = 0; tile < n_tiles; tile++) {
+            const lc_activations *x = p->x + (tile * depth + first) * TOKEN_TILE;
+            float *sums = p->sums + tile * TOKEN_TILE * LC_PANEL;
+            for_rolled (int b = 0; b < n_blocks; b++, x += TOKEN_TILE) {
+                for_rolled (int i = 0; i < lines; i++, fetched += 64) prefetch(at, fetched);
+                for_unrolled (size_t line = 0; line < TOKEN_TILE * sizeof *x; line += 64)
+                    prefetch(x, depth * TOKEN_TILE * sizeof *x + line);
+                block_product(f, true, TOKEN_TILE, chunk->codes + b * unpacked_vectors(f),
+                              &chunk->factors[b], x, sums);
+            }
+        }
+    }
+}
+
+LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
+    memset(p->sums, 0, p->n_tokens * LC_PANEL * sizeof(float));
+    int n_tiles = p->n_tokens > TOKEN_TILE ? p->n_tokens / TOKEN_TILE : 0;
+    if (n_tiles) many_tiles(f, p, n_tiles);
+#define TILE_OF(tokens)                                                                            \
+    case tokens: one_tile(f, lc_min(tokens, TOKEN_TILE), p, n_tiles *TOKEN_TILE); break;
+    switch (p->n_tokens - n_tiles * TOKEN_TILE) {
+        TILE_OF(1)
+        TILE_OF(2)
+        TILE_OF(3)
+        TILE_OF(4)
+#if TOKEN_TILE > 4
+        TILE_OF(5)
+        TILE_OF(6)
+#endif
+    }
+}
+_Static_assert(TOKEN_TILE <= 6 && LC_TOKEN_PANEL % TOKEN_TILE == 0, "every remainder needs a case");
+
+#define INSTANCE(name, bits, scaling)                                                              \
+    __attribute__((noinline)) static void multiply_##name(const lc_code_product *p) {              \
+        multiply_codes_of((lc_format){bits, scaling}, p);                                          \
+    }
+LC_QUANTIZED_TYPES(INSTANCE)
+
+static void multiply_codes(const lc_code_product *p) {
+#define DISPATCH(name, bits, scaling)                                                              \
+    case LC_##name: multiply_##name(p); break;
+    switch (p->type) { LC_QUANTIZED_TYPES(DISPATCH) }
+}

@@ -1,0 +1,71 @@
+// Products with a panel of floats: unquantised weights, and attention's keys and values.
+#pragma once
+
+#include "backends/cpu/kernels/kernels.h"
+
+enum { PANEL_VECTORS = LC_PANEL / LANES };
+
+LC_INLINE vf load_weights(int type, const char *at, int vector) {
+    if (type == LC_F32) return vf_load((const float *)at + vector * LANES);
+    const uint16_t *halves = (const uint16_t *)at + vector * LANES;
+    return type == LC_F16 ? vf_load_f16(halves) : vf_load_bf16(halves);
+}
+
+// `rows` rows from `first_row`, against `vectors` vectors of the panel from `first_vector`.
+LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_product *p, int first_row,
+                          int first_vector) {
+    const int step = LC_PANEL * (type == LC_F32 ? 4 : 2);
+    const int64_t x_stride = p->x_stride, sums_stride = p->sums_stride;
+    const float *x = p->x + first_row * x_stride;
+    float *out = p->sums + first_row * sums_stride + first_vector * LANES;
+    vf sums[FLOAT_TILE][PANEL_VECTORS];
+    for_unrolled (int r = 0; r < rows; r++)
+        for_unrolled (int v = 0; v < vectors; v++)
+            sums[r][v] = p->accumulate ? vf_load(out + r * sums_stride + v * LANES) : vf_set(0);
+
+    const char *panel = p->panel, *end = panel + p->depth * step;
+    const intptr_t ahead = (intptr_t)p->upcoming - (intptr_t)panel;
+    for_in_pairs (; panel < end; panel += step, x++) {
+        if (first_vector == 0)
+            for_unrolled (int line = 0; line < step; line += 64) prefetch(panel, ahead + line);
+        vf weights[PANEL_VECTORS];
+        for_unrolled (int v = 0; v < vectors; v++)
+            weights[v] = load_weights(type, panel, first_vector + v);
+        for_unrolled (int r = 0; r < rows; r++) {
+            vf value = vf_set(x[r * x_stride]);
+            for_unrolled (int v = 0; v < vectors; v++)
+                sums[r][v] = vf_fma(value, weights[v], sums[r][v]);
+        }
+    }
+    for_unrolled (int r = 0; r < rows; r++)
+        for_unrolled (int v = 0; v < vectors; v++)
+            vf_store(out + r * sums_stride + v * LANES, sums[r][v]);
+}
+
+LC_INLINE void float_rows(int type, int rows, const lc_float_product *p, int first_row) {
+    // Few rows take the panel's whole width, to have enough independent sums.
+    const int vectors = rows <= 3 ? PANEL_VECTORS : 2;
+    for_unrolled (int v = 0; v < PANEL_VECTORS; v += vectors)
+        float_tile(type, rows, vectors, p, first_row, v);
+}
+
+LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
+    int row = 0;
+    for (; row + FLOAT_TILE <= p->n_rows; row += FLOAT_TILE) float_rows(type, FLOAT_TILE, p, row);
+    switch (p->n_rows - row) {
+    case 1: float_rows(type, 1, p, row); break;
+    case 2: float_rows(type, 2, p, row); break;
+    case 3: float_rows(type, 3, p, row); break;
+    case 4: float_rows(type, 4, p, row); break;
+    case 5: float_rows(type, 5, p, row); break;
+    }
+}
+_Static_assert(FLOAT_TILE <= 6, "every remainder needs a case");
+
+static void multiply_floats(const lc_float_product *p) {
+    switch (p->type) {
+    case LC_F32: multiply_floats_of(LC_F32, p); break;
+    case LC_F16: multiply_floats_of(LC_F16, p); break;
+    case LC_BF16: multiply_floats_of(LC_BF16, p); break;
+    }
+}

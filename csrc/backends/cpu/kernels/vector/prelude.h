@@ -1,0 +1,21 @@
+// What a vector kernel set starts from. The set then defines its vector operations and tile sizes,
+// and includes the kernels that are written over them.
+#pragma once
+
+#include "backends/cpu/kernels/kernels.h"
+#include "base/numbers.h"
+
+// Loops over registers must vanish, so that their arrays do.
+#define for_unrolled(...) _Pragma("GCC unroll 32") for (__VA_ARGS__)
+#define for_in_pairs(...) _Pragma("GCC unroll 2") for (__VA_ARGS__)
+#define for_rolled(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
+#define FORGET_MEMORY() __asm__ volatile("" ::: "memory")
+
+// The address may be past the end of any allocation.
+LC_INLINE void prefetch(const void *base, intptr_t distance) {
+    __builtin_prefetch((const void *)((uintptr_t)base + distance));
+}
+
+#define VECTOR_KERNELS(name)                                                                       \
+    {name,     TOKEN_TILE, quantize,     multiply_codes, multiply_floats, map,                     \
+     rms_norm, maximum,    exponentials, blend,          to_f16}

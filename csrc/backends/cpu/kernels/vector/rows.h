@@ -1,0 +1,128 @@
+// Kernels that walk along a row, written over an instruction set's vector operations.
+#pragma once
+
+#include "backends/cpu/kernels/kernels.h"
+#include "base/numbers.h"
+
+enum { SUM_VECTORS = LC_SUM_LANES / LANES };
+
+// The first `count` lanes (perhaps none, perhaps all) come from memory, and the rest are `filler`.
+LC_INLINE vf load_some(const float *x, int64_t count, float filler) {
+    if (count >= LANES) return vf_load(x);
+    return vf_load_first(x, lc_max(count, 0), vf_set(filler));
+}
+
+LC_INLINE void store_some(float *out, int64_t count, vf value) {
+    if (count >= LANES) vf_store(out, value);
+    else vf_store_first(out, lc_max(count, 0), value);
+}
+
+LC_INLINE float fold(const vf *sums) {
+    float lanes[LC_SUM_LANES];
+    for (int v = 0; v < SUM_VECTORS; v++) vf_store(lanes + v * LANES, sums[v]);
+    return lc_fold_lanes(lanes);
+}
+
+LC_INLINE vf vf_exp(vf x) {
+    vf bounded = vf_max(vf_set(LC_EXP_MIN), vf_min(vf_set(LC_EXP_MAX), x));
+    vf rounded = vf_fma(bounded, vf_set(LC_LOG2_E), vf_set(LC_ROUNDER));
+    vf n = vf_sub(rounded, vf_set(LC_ROUNDER));
+    vf r = vf_fma(n, vf_set(-LC_LN2_LOW), vf_fma(n, vf_set(-LC_LN2_HIGH), bounded));
+    vf sum = vf_set(LC_EXP_POLYNOMIAL[0]);
+    for_unrolled (int i = 1; i < LC_EXP_TERMS; i++)
+        sum = vf_fma(sum, r, vf_set(LC_EXP_POLYNOMIAL[i]));
+    vf power = vf_from_bits(vi_shift_left(vi_add(vf_bits(rounded), vi_set(127)), 23));
+    return vf_zero_if_less(vf_mul(sum, power), x, vf_set(LC_EXP_MIN));
+}
+
+LC_INLINE vf vf_silu(vf x) { return vf_div(x, vf_add(vf_set(1), vf_exp(vf_sub(vf_set(0), x)))); }
+
+LC_INLINE vf apply(lc_mapping f, vf a, vf b) {
+    switch (f) {
+    case LC_ADD: return vf_add(a, b);
+    case LC_MUL: return vf_mul(a, b);
+    case LC_SILU: return vf_silu(a);
+    case LC_SILU_MUL: return vf_mul(vf_silu(a), b);
+    default: return a;
+    }
+}
+
+LC_INLINE void map_with(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b,
+                        int64_t rows, int64_t cols) {
+    for (int64_t r = 0; r < rows; r++) {
+        const float *first = a.data + r * a.stride, *second = b.data + r * b.stride;
+        float *result = out.data + r * out.stride;
+        int64_t i = 0;
+        for (; i + LANES <= cols; i += LANES)
+            vf_store(result + i, apply(f, vf_load(first + i), vf_load(second + i)));
+        if (i < cols)
+            store_some(
+                result + i, cols - i,
+                apply(f, load_some(first + i, cols - i, 0), load_some(second + i, cols - i, 0)));
+    }
+}
+
+static void map(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, int64_t rows,
+                int64_t cols) {
+    switch (f) {
+    case LC_COPY: map_with(LC_COPY, out, a, b, rows, cols); break;
+    case LC_ADD: map_with(LC_ADD, out, a, b, rows, cols); break;
+    case LC_MUL: map_with(LC_MUL, out, a, b, rows, cols); break;
+    case LC_SILU: map_with(LC_SILU, out, a, b, rows, cols); break;
+    case LC_SILU_MUL: map_with(LC_SILU_MUL, out, a, b, rows, cols); break;
+    }
+}
+
+static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
+                     float *out) {
+    vf sums[SUM_VECTORS];
+    for_unrolled (int v = 0; v < SUM_VECTORS; v++) sums[v] = vf_set(0);
+    for (int64_t i = 0; i < count; i += LC_SUM_LANES)
+        for_unrolled (int v = 0; v < SUM_VECTORS; v++) {
+            vf part = load_some(x + i + v * LANES, count - i - v * LANES, 0);
+            sums[v] = vf_fma(part, part, sums[v]);
+        }
+    vf scale = vf_set(1 / sqrtf(fold(sums) / count + epsilon));
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(out + i, count - i,
+                   vf_mul(vf_mul(load_some(x + i, count - i, 0), scale),
+                          load_some(weight + i, count - i, 0)));
+}
+
+static float maximum(const float *x, int64_t count) {
+    vf even = vf_set(-INFINITY), odd = even;
+    int64_t i = 0;
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        even = vf_max(vf_load(x + i), even);
+        odd = vf_max(vf_load(x + i + LANES), odd);
+    }
+    for (; i < count; i += LANES) even = vf_max(load_some(x + i, count - i, -INFINITY), even);
+    return vf_largest(vf_max(even, odd));
+}
+
+static float exponentials(const float *x, int64_t count, float shift, float scale, float *out) {
+    vf sums[SUM_VECTORS];
+    for_unrolled (int v = 0; v < SUM_VECTORS; v++) sums[v] = vf_set(0);
+    for (int64_t first = 0; first < count; first += LC_SUM_LANES)
+        for_unrolled (int v = 0; v < SUM_VECTORS; v++) {
+            int64_t i = first + v * LANES;
+            vf part = load_some(x + i, count - i, -INFINITY);
+            part = vf_exp(vf_mul(vf_sub(part, vf_set(shift)), vf_set(scale)));
+            store_some(out + i, count - i, part);
+            sums[v] = vf_add(sums[v], part);
+        }
+    return fold(sums);
+}
+
+static void blend(float *x, float x_weight, const float *y, float y_weight, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(x + i, count - i,
+                   vf_fma(load_some(x + i, count - i, 0), vf_set(x_weight),
+                          vf_mul(load_some(y + i, count - i, 0), vf_set(y_weight))));
+}
+
+static void to_f16(const float *x, int64_t count, uint16_t *out) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) vf_store_f16(out + i, vf_load(x + i));
+    for (; i < count; i++) out[i] = lc_to_f16(x[i]);
+}

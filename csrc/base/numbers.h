@@ -1,0 +1,77 @@
+// Conversions and elementary functions of our own: libm's last bits differ between machines.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "base/base.h"
+
+LC_INLINE uint32_t lc_bits(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+LC_INLINE float lc_from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+LC_INLINE float lc_from_bf16(uint16_t bits) { return lc_from_bits((uint32_t)bits << 16); }
+
+LC_INLINE float lc_from_f16(uint16_t bits) {
+    uint32_t sign = (uint32_t)(bits & 0x8000) << 16, magnitude = bits & 0x7fff;
+    if (magnitude < 0x400) return lc_from_bits(sign | lc_bits((float)magnitude * 0x1p-24f));
+    uint32_t exponent_gap = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
+    return lc_from_bits(sign | ((magnitude << 13) + (exponent_gap << 23)));
+}
+
+// Element `index` of an array of LC_F32, LC_F16 or LC_BF16.
+LC_INLINE float lc_float_at(int type, const void *array, int64_t index) {
+    if (type == LC_F32) return ((const float *)array)[index];
+    uint16_t bits = ((const uint16_t *)array)[index];
+    return type == LC_F16 ? lc_from_f16(bits) : lc_from_bf16(bits);
+}
+
+// Rounds to nearest, ties to even.
+LC_INLINE uint16_t lc_to_f16(float value) {
+    uint32_t sign = lc_bits(value) >> 16 & 0x8000, magnitude = lc_bits(value) & 0x7fffffff;
+    if (magnitude > 0x7f800000) return sign | 0x7e00;
+    if (magnitude >= lc_bits(65520.f)) return sign | 0x7c00;
+    // Floats just above a half are 2^-24 apart, as subnormal halves are.
+    if (magnitude < lc_bits(0x1p-14f))
+        return sign | (lc_bits(lc_from_bits(magnitude) + 0.5f) - lc_bits(0.5f));
+    magnitude += 0xfff + (magnitude >> 13 & 1);
+    return sign | (magnitude - ((127 - 15) << 23)) >> 13;
+}
+
+// Adding this rounds a small float to an integer, and leaves that integer in the low bits.
+#define LC_ROUNDER 0x1.8p23f
+
+// exp(x) = 2^n * exp(r), where r = x - n * ln 2. Results below LC_EXP_MIN are 0, which keeps slow
+// subnormal numbers out of attention.
+#define LC_EXP_MIN -64.f
+#define LC_EXP_MAX 88.f
+#define LC_LOG2_E 0x1.715476p0f
+#define LC_LN2_HIGH 0x1.62e43p-1f
+#define LC_LN2_LOW -0x1.05c61p-29f
+enum { LC_EXP_TERMS = 7 };
+// Highest power first; a Chebyshev fit on |r| <= ln(2) / 2.
+static const float LC_EXP_POLYNOMIAL[LC_EXP_TERMS] = {
+    0.00137514074f, 0.00836891588f, 0.0416695327f, 0.166665182f, 0.499999881f, 1.f, 1.f};
+
+LC_INLINE float lc_exp(float x) {
+    if (x < LC_EXP_MIN) return 0;
+    if (x > LC_EXP_MAX) x = LC_EXP_MAX;
+    float rounded = fmaf(x, LC_LOG2_E, LC_ROUNDER), n = rounded - LC_ROUNDER;
+    float r = fmaf(n, -LC_LN2_LOW, fmaf(n, -LC_LN2_HIGH, x));
+    float sum = LC_EXP_POLYNOMIAL[0];
+    for (int i = 1; i < LC_EXP_TERMS; i++) sum = fmaf(sum, r, LC_EXP_POLYNOMIAL[i]);
+    return sum * lc_from_bits((lc_bits(rounded) + 127) << 23);
+}
+
+// For |angle| < 2^32.
+void lc_sincos(double angle, double *sine, double *cosine);
+// For x > 0.
+double lc_log(double x);

@@ -1,0 +1,217 @@
+#include "base/pool.h"
+
+#include <fenv.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <string.h>
+
+// Long enough to bridge the Python between two generated tokens.
+enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 256, LINE = 128 };
+
+// A counter that threads wait on: they spin briefly, then sleep.
+typedef struct {
+    _Alignas(LINE) atomic_uint value;
+    atomic_int sleepers;
+    pthread_mutex_t mutex;
+    pthread_cond_t changed;
+} signal_counter;
+
+typedef struct {
+    // Items taken from this thread's share. Phases alternate, so one can be reset while the other
+    // is in use.
+    _Alignas(LINE) atomic_llong taken[2];
+    signal_counter start;
+    struct lc_crew *crew;
+    pthread_t thread;
+} member;
+
+// The threads of one process. A forked child drops its copy without touching the locks.
+typedef struct lc_crew {
+    int fork_count, n_members;
+    pthread_mutex_t turn;
+    lc_job *job; // NULL tells a started member to exit
+    void *data;
+    int n_workers;
+    atomic_bool crowded;
+    _Alignas(LINE) atomic_int arrived;
+    signal_counter passed;
+    member members[LC_MAX_THREADS];
+} lc_crew;
+
+struct lc_pool {
+    lc_object object;
+    int n_cpus;
+    _Atomic(lc_crew *) crew;
+};
+
+static void counter_init(signal_counter *counter) {
+    pthread_mutex_init(&counter->mutex, NULL);
+    pthread_cond_init(&counter->changed, NULL);
+}
+
+static void counter_destroy(signal_counter *counter) {
+    pthread_mutex_destroy(&counter->mutex);
+    pthread_cond_destroy(&counter->changed);
+}
+
+static void counter_advance(signal_counter *counter) {
+    atomic_fetch_add(&counter->value, 1);
+    if (atomic_load(&counter->sleepers) == 0) return;
+    pthread_mutex_lock(&counter->mutex);
+    pthread_cond_broadcast(&counter->changed);
+    pthread_mutex_unlock(&counter->mutex);
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void counter_wait(signal_counter *counter, unsigned seen, const lc_crew *crew) {
+    int spins = atomic_load_explicit(&crew->crowded, memory_order_relaxed) ? 1 : SPINS_BEFORE_YIELD;
+    for (int64_t deadline = 0;; sched_yield()) {
+        for (int i = 0; i < spins; i++) {
+            if (atomic_load(&counter->value) != seen) return;
+            relax();
+        }
+        int64_t now = lc_nanoseconds();
+        if (!deadline) deadline = now + SPIN_NANOSECONDS;
+        if (now > deadline) break;
+    }
+    pthread_mutex_lock(&counter->mutex);
+    atomic_fetch_add(&counter->sleepers, 1);
+    while (atomic_load(&counter->value) == seen)
+        pthread_cond_wait(&counter->changed, &counter->mutex);
+    atomic_fetch_sub(&counter->sleepers, 1);
+    pthread_mutex_unlock(&counter->mutex);
+}
+
+void lc_barrier(lc_worker *worker) {
+    lc_crew *crew = worker->crew;
+    worker->phase++;
+    worker->exhausted = 0;
+    atomic_store_explicit(&crew->members[worker->index].taken[worker->phase & 1], 0,
+                          memory_order_relaxed);
+    unsigned seen = atomic_load(&crew->passed.value);
+    if (atomic_fetch_add(&crew->arrived, 1) + 1 < worker->count) {
+        counter_wait(&crew->passed, seen, crew);
+    } else {
+        atomic_store_explicit(&crew->arrived, 0, memory_order_relaxed);
+        counter_advance(&crew->passed);
+    }
+}
+
+bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
+    for (; worker->exhausted < worker->count; worker->exhausted++) {
+        int owner = (worker->index + worker->exhausted) % worker->count;
+        int64_t first = n_items * owner / worker->count;
+        int64_t end = n_items * (owner + 1) / worker->count;
+        atomic_llong *taken = &worker->crew->members[owner].taken[worker->phase & 1];
+        if (first + atomic_load_explicit(taken, memory_order_relaxed) >= end) continue;
+        *item = first + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
+        if (*item < end) return true;
+    }
+    return false;
+}
+
+static void work(lc_crew *crew, int index) {
+    lc_worker worker = {.crew = crew, .index = index, .count = crew->n_workers};
+    crew->job(&worker, crew->data);
+    lc_barrier(&worker);
+}
+
+static void *serve(void *argument) {
+    member *self = argument;
+    lc_crew *crew = self->crew;
+    fesetenv(FE_DFL_ENV);
+    for (unsigned seen = 0;; seen++) {
+        counter_wait(&self->start, seen, crew);
+        if (!crew->job) return NULL;
+        work(crew, (int)(self - crew->members));
+    }
+}
+
+static lc_status hire(lc_crew *crew, int n_members) {
+    if (crew->n_members >= n_members) return LC_OK;
+    // Signals belong to the interpreter's threads.
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int error = 0;
+    while (!error && crew->n_members < n_members) {
+        member *next = &crew->members[crew->n_members];
+        next->crew = crew;
+        counter_init(&next->start);
+        error = pthread_create(&next->thread, NULL, serve, next);
+        if (error) counter_destroy(&next->start);
+        else crew->n_members++;
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return error ? lc_fail(LC_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : LC_OK;
+}
+
+static void dismiss(lc_crew *crew) {
+    if (crew && crew->fork_count == lc_fork_count()) {
+        crew->job = NULL;
+        for (int i = 1; i < crew->n_members; i++) counter_advance(&crew->members[i].start);
+        for (int i = 1; i < crew->n_members; i++) {
+            pthread_join(crew->members[i].thread, NULL);
+            counter_destroy(&crew->members[i].start);
+        }
+        counter_destroy(&crew->passed);
+        pthread_mutex_destroy(&crew->turn);
+    }
+    lc_unmap(crew, sizeof *crew);
+}
+
+static lc_crew *crew_of_this_process(lc_pool *pool) {
+    lc_crew *current = atomic_load(&pool->crew);
+    if (current && current->fork_count == lc_fork_count()) return current;
+    lc_crew *fresh = lc_map(sizeof *fresh);
+    if (!fresh) return NULL;
+    fresh->fork_count = lc_fork_count();
+    fresh->n_members = 1;
+    pthread_mutex_init(&fresh->turn, NULL);
+    counter_init(&fresh->passed);
+    // An inherited crew stays mapped: another thread may still be reading its fork count.
+    if (atomic_compare_exchange_strong(&pool->crew, &current, fresh)) return fresh;
+    dismiss(fresh);
+    return current;
+}
+
+lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, void *data) {
+    if (n_threads < 1 || n_threads > LC_MAX_THREADS)
+        return lc_fail(LC_BAD_ARGUMENT, "the thread count must be from 1 to %d", LC_MAX_THREADS);
+    lc_crew *crew = crew_of_this_process(pool);
+    if (!crew) return lc_fail_memory();
+    pthread_mutex_lock(&crew->turn);
+    lc_status status = hire(crew, n_threads);
+    if (status == LC_OK) {
+        crew->job = job;
+        crew->data = data;
+        crew->n_workers = n_threads;
+        atomic_store(&crew->crowded, n_threads > pool->n_cpus);
+        for (int i = 0; i < n_threads; i++) atomic_store(&crew->members[i].taken[0], 0);
+        for (int i = 1; i < n_threads; i++) counter_advance(&crew->members[i].start);
+        fenv_t callers_modes;
+        fegetenv(&callers_modes);
+        fesetenv(FE_DFL_ENV);
+        work(crew, 0);
+        fesetenv(&callers_modes);
+    }
+    pthread_mutex_unlock(&crew->turn);
+    return status;
+}
+
+static void destroy_pool(void *pool) { dismiss(atomic_load(&((lc_pool *)pool)->crew)); }
+
+lc_status lc_pool_new(int n_cpus, lc_pool **pool) {
+    *pool = lc_object_new(sizeof **pool, LC_KIND_POOL, destroy_pool);
+    if (!*pool) return lc_fail_memory();
+    (*pool)->n_cpus = n_cpus;
+    return LC_OK;
+}

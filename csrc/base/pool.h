@@ -1,0 +1,23 @@
+// One job runs on several threads, in phases that end at a barrier.
+#pragma once
+
+#include "base/base.h"
+
+typedef struct {
+    struct lc_crew *crew;
+    int index, count; // the calling thread is worker 0
+    int phase;        // barriers passed in this job
+    int exhausted;    // shares known to be empty in this phase
+} lc_worker;
+
+typedef void lc_job(lc_worker *worker, void *data);
+
+// Runs `job` on `n_threads` threads, each with the default floating-point modes, and waits for all.
+lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, void *data);
+
+// Ends a phase: waits for every worker, whose writes are then visible.
+void lc_barrier(lc_worker *worker);
+
+// Claims one of a phase's `n_items` items; false once none is left. A worker goes through its own
+// contiguous share in order, so that memory streams forward, and then helps with the others'.
+bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item);

@@ -1,0 +1,67 @@
+// Memory, time and fork detection from the operating system.
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/base.h"
+
+enum { HUGE_PAGE = 2 << 20 };
+
+void *lc_allocate(size_t count, size_t size) { return calloc(count ? count : 1, size); }
+
+lc_status lc_grow(void *array, int64_t *capacity, int64_t needed, size_t size) {
+    if (needed <= *capacity) return LC_OK;
+    int64_t larger = lc_max(needed, 2 * *capacity);
+    void *elements;
+    memcpy(&elements, array, sizeof elements);
+    elements = realloc(elements, larger * size);
+    if (!elements) return lc_fail_memory();
+    memcpy(array, &elements, sizeof elements);
+    *capacity = larger;
+    return LC_OK;
+}
+
+static size_t whole_pages(size_t size) { return lc_round_up(size ? size : 1, getpagesize()); }
+
+void *lc_map(size_t size) {
+    if (size > INT64_MAX / 2) return NULL;
+    size = whole_pages(size);
+    size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
+    char *mapped =
+        mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED) return NULL;
+    if (!slack) return mapped;
+
+    size_t head = -(uintptr_t)mapped % HUGE_PAGE;
+    if (head) munmap(mapped, head);
+    munmap(mapped + head + size, slack - head);
+#ifdef MADV_HUGEPAGE
+    madvise(mapped + head, size, MADV_HUGEPAGE);
+#endif
+    return mapped + head;
+}
+
+void lc_unmap(void *memory, size_t size) {
+    if (memory) munmap(memory, whole_pages(size));
+}
+
+int64_t lc_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static int fork_count;
+
+static void count_fork(void) { fork_count++; }
+
+static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
+
+int lc_fork_count(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    return fork_count;
+}

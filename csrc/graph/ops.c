@@ -1,0 +1,149 @@
+// The op table and its shape rules.
+#include "graph/ops.h"
+
+#include <string.h>
+
+// A rule returns NULL, or what is wrong.
+typedef const char *shape_rule(lc_signature *s);
+
+static bool is_floats(const lc_shape *x) { return x && !x->packed && x->type == LC_F32; }
+
+static bool is_indices(const lc_shape *x) { return x && x->type == LC_I32 && x->cols == 1; }
+
+static bool has_shape(const lc_shape *x, int64_t rows, int64_t cols) {
+    return is_floats(x) && x->rows == rows && x->cols == cols;
+}
+
+static bool is_whole(double param, int64_t least) {
+    return param >= least && param <= INT32_MAX && param == (int64_t)param;
+}
+
+static const char *result(lc_signature *s, int64_t rows, int64_t cols) {
+    s->results[s->n_results++] = (lc_shape){LC_F32, false, rows, cols};
+    return NULL;
+}
+
+static const char *like_first(lc_signature *s) {
+    const lc_shape *x = s->operands[0];
+    return is_floats(x) ? result(s, x->rows, x->cols) : "the first operand must be float32";
+}
+
+static const char *take_rows(lc_signature *s) {
+    const lc_shape *table = s->operands[0], *indices = s->operands[1];
+    if (!table || table->type == LC_I32) return "the table must be float32 or a weight";
+    if (!is_indices(indices)) return "the indices must be a vector of int32";
+    return result(s, indices->rows, table->cols);
+}
+
+static const char *binary(lc_signature *s) {
+    const lc_shape *a = s->operands[0], *b = s->operands[1];
+    if (a && !has_shape(b, a->rows, a->cols) && !has_shape(b, 1, a->cols))
+        return "the second operand must be float32, of the first one's shape or one row of it";
+    return like_first(s);
+}
+
+static const char *check_norm(const lc_shape *x, const lc_shape *weight, double epsilon) {
+    if (!x || !has_shape(weight, 1, x->cols)) return "the norm's weight must be as long as a row";
+    return epsilon >= 0 ? NULL : "epsilon must not be negative";
+}
+
+static const char *rms_norm(lc_signature *s) {
+    const char *fault = check_norm(s->operands[0], s->operands[1], s->params[0]);
+    return fault ? fault : like_first(s);
+}
+
+static const char *matmul(lc_signature *s) {
+    const lc_shape *x = s->operands[LC_MATMUL_X], *norm = s->operands[LC_MATMUL_NORM];
+    const lc_shape *residual = s->operands[LC_MATMUL_RESIDUAL];
+    if (!is_floats(x)) return "x must be float32";
+    for (int i = LC_MATMUL_WEIGHTS; i < LC_MAX_OPERANDS; i++) {
+        const lc_shape *weight = s->operands[i];
+        if (!weight) continue;
+        if (i != LC_MATMUL_WEIGHTS + s->n_results) return "a weight is missing";
+        if (!weight->packed) return "a weight must be a constant matrix";
+        if (weight->cols != x->cols) return "the rows of x and of the weight differ in length";
+        result(s, x->rows, weight->rows);
+    }
+    if (s->n_results == 0) return "a weight is missing";
+    if (s->params[LC_MATMUL_GATED] != 0) {
+        if (s->n_results != 2 || s->results[0].cols != s->results[1].cols || residual)
+            return "gating takes two weights of one shape and no residual";
+        s->n_results = 1;
+    }
+    if (residual && (s->n_results != 1 || !has_shape(residual, x->rows, s->results[0].cols)))
+        return "the residual must have the shape of the only result";
+    return norm ? check_norm(x, norm, s->params[LC_MATMUL_EPSILON]) : NULL;
+}
+
+static const char *rope_table(lc_signature *s) {
+    const lc_shape *positions = s->operands[0], *frequencies = s->operands[1];
+    if (!is_indices(positions)) return "the positions must be a vector of int32";
+    if (!is_floats(frequencies) || frequencies->rows != 1)
+        return "the frequencies must be a vector of float32";
+    return result(s, positions->rows, 2 * frequencies->cols);
+}
+
+static const char *check_heads(const lc_shape *x, const lc_shape *table, double head_size) {
+    if (!is_floats(x)) return "heads must be float32";
+    if (!is_whole(head_size, 1) || x->cols % (int64_t)head_size)
+        return "a row must be a whole number of heads";
+    if (table &&
+        (!is_floats(table) || table->rows != x->rows || table->cols % 2 || table->cols > head_size))
+        return "the table must have a row for each token, and be no wider than a head";
+    return NULL;
+}
+
+static const char *rope(lc_signature *s) {
+    if (!s->operands[1]) return "the table is missing";
+    const char *fault = check_heads(s->operands[0], s->operands[1], s->params[LC_ROPE_HEAD_SIZE]);
+    return fault ? fault : like_first(s);
+}
+
+static const char *attention(lc_signature *s) {
+    const lc_shape *q = s->operands[LC_ATTENTION_Q], *k = s->operands[LC_ATTENTION_K];
+    for (int i = LC_ATTENTION_Q; i <= LC_ATTENTION_V; i++) {
+        const char *fault = check_heads(s->operands[i], s->operands[LC_ATTENTION_TABLE],
+                                        s->params[LC_ATTENTION_HEAD_SIZE]);
+        if (fault) return fault;
+    }
+    if (k->rows != q->rows || q->cols % k->cols)
+        return "each key head must serve a whole number of query heads";
+    if (!has_shape(s->operands[LC_ATTENTION_V], k->rows, k->cols))
+        return "keys and values must have one shape";
+    if (!is_whole(s->params[LC_ATTENTION_LAYER], 0) || !is_whole(s->params[LC_ATTENTION_WINDOW], 0))
+        return "the layer and the window must be whole numbers";
+    if (!(s->params[LC_ATTENTION_SCALE] > 0)) return "the scale must be positive";
+    return like_first(s);
+}
+
+static const struct {
+    const char *name;
+    int n_operands;
+    shape_rule *rule;
+} OPS[LC_OP_COUNT] = {
+    [LC_OP_TAKE_ROWS] = {"take_rows", 2, take_rows},
+    [LC_OP_ADD] = {"add", 2, binary},
+    [LC_OP_MUL] = {"mul", 2, binary},
+    [LC_OP_SILU] = {"silu", 1, like_first},
+    [LC_OP_RMS_NORM] = {"rms_norm", 2, rms_norm},
+    [LC_OP_MATMUL] = {"matmul", 6, matmul},
+    [LC_OP_ROPE_TABLE] = {"rope_table", 2, rope_table},
+    [LC_OP_ROPE] = {"rope", 2, rope},
+    [LC_OP_ATTENTION] = {"attention", 4, attention},
+};
+
+lc_status lc_op_find(const char *name, lc_op *op) {
+    for (*op = 0; *op < LC_OP_COUNT; ++*op)
+        if (strcmp(OPS[*op].name, name) == 0) return LC_OK;
+    return lc_fail(LC_UNSUPPORTED, "there is no op named %s", name);
+}
+
+const char *lc_op_name(lc_op op) { return OPS[op].name; }
+
+lc_status lc_op_infer(lc_op op, lc_signature *signature) {
+    for (int i = OPS[op].n_operands; i < LC_MAX_OPERANDS; i++)
+        if (signature->operands[i])
+            return lc_fail(LC_BAD_ARGUMENT, "%s: too many operands", OPS[op].name);
+    const char *fault = OPS[op].rule(signature);
+    return fault ? lc_fail(LC_BAD_ARGUMENT, "%s: %s", OPS[op].name, fault) : LC_OK;
+}

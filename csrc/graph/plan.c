@@ -1,0 +1,77 @@
+// The arena planner: first fit, in the order in which the nodes run.
+#include <stdlib.h>
+#include <string.h>
+
+#include "graph/graph.h"
+
+typedef struct {
+    size_t start, end;
+    int last_use;
+} range;
+
+// The ranges in use, in order of address.
+typedef struct {
+    range *ranges;
+    int count;
+} occupancy;
+
+static void free_before(occupancy *live, int node) {
+    int kept = 0;
+    for (int i = 0; i < live->count; i++)
+        if (live->ranges[i].last_use >= node) live->ranges[kept++] = live->ranges[i];
+    live->count = kept;
+}
+
+static size_t place(occupancy *live, size_t size, int last_use) {
+    size_t start = 0;
+    int at = 0;
+    while (at < live->count && start + size > live->ranges[at].start)
+        start = live->ranges[at++].end;
+    memmove(live->ranges + at + 1, live->ranges + at, (live->count++ - at) * sizeof(range));
+    live->ranges[at] = (range){start, start + size, last_use};
+    return start;
+}
+
+static lc_status place_all(lc_plan *plan, occupancy *live) {
+    const lc_graph *graph = plan->graph;
+    for (int n = 0; n < graph->n_nodes; n++) {
+        const lc_call *call = &graph->nodes[n].call;
+        free_before(live, n);
+        for (int i = 0; i < call->n_results; i++) {
+            const lc_value *value = &graph->values[call->results[i]];
+            if (value->role != LC_INTERMEDIATE) continue;
+            size_t size = lc_round_up(lc_dense_size(value->shape, plan->symbols), LC_ALIGNMENT);
+            size_t offset = place(live, size, value->last_use);
+            plan->offsets[call->results[i]] = offset;
+            plan->size = lc_max(plan->size, offset + size);
+            if (plan->size > INT64_MAX / 2) return lc_fail_memory();
+        }
+    }
+    return LC_OK;
+}
+
+static void destroy_plan(void *object) {
+    lc_plan *plan = object;
+    lc_release(plan->graph);
+    free(plan->offsets);
+}
+
+lc_status lc_plan_new(lc_graph *graph, const int64_t symbols[LC_MAX_SYMBOLS], lc_plan **result) {
+    for (int i = 0; i < LC_MAX_SYMBOLS; i++)
+        if (symbols[i] < 0 || symbols[i] > LC_MAX_DIMENSION)
+            return lc_fail(LC_BAD_ARGUMENT, "a row count must be from 0 to %d", LC_MAX_DIMENSION);
+    lc_plan *plan = lc_object_new(sizeof *plan, LC_KIND_PLAN, destroy_plan);
+    if (!plan) return lc_fail_memory();
+    atomic_store(&graph->frozen, true);
+    plan->graph = lc_retain(graph);
+    memcpy(plan->symbols, symbols, sizeof plan->symbols);
+    plan->offsets = lc_allocate(graph->n_values, sizeof(size_t));
+    occupancy live = {lc_allocate(graph->n_values, sizeof(range)), 0};
+    lc_status status = plan->offsets && live.ranges ? place_all(plan, &live) : lc_fail_memory();
+    free(live.ranges);
+    if (status == LC_OK) *result = plan;
+    else lc_release(plan);
+    return status;
+}
+
+size_t lc_plan_size(const lc_plan *plan) { return plan->size; }

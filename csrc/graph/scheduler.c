@@ -1,0 +1,123 @@
+#include "graph/scheduler.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "memory/cache.h"
+
+enum { POLL_NANOSECONDS = 50000000 };
+
+lc_control lc_control_start(const lc_workers *workers, const atomic_bool *aborted) {
+    return (lc_control){*workers, aborted, lc_nanoseconds() + POLL_NANOSECONDS};
+}
+
+bool lc_should_stop(lc_control *control) {
+    if (control->workers.poll && lc_nanoseconds() >= control->next_poll) {
+        if (control->workers.poll(control->workers.poll_data)) return true;
+        control->next_poll = lc_nanoseconds() + POLL_NANOSECONDS;
+    }
+    return control->aborted && atomic_load_explicit(control->aborted, memory_order_relaxed);
+}
+
+static void destroy_scheduler(void *object) {
+    lc_scheduler *scheduler = object;
+    lc_release(scheduler->plan);
+    lc_release(scheduler->arena);
+    lc_release(scheduler->scratch);
+    lc_release(scheduler->backend);
+    free(scheduler->addresses);
+}
+
+lc_status lc_scheduler_new(lc_backend *backend, lc_scheduler **scheduler) {
+    *scheduler = lc_object_new(sizeof **scheduler, LC_KIND_SCHEDULER, destroy_scheduler);
+    if (!*scheduler) return lc_fail_memory();
+    (*scheduler)->backend = lc_retain(backend);
+    return LC_OK;
+}
+
+static lc_status reserve(lc_backend *backend, lc_buffer **buffer, size_t size) {
+    if (*buffer && (*buffer)->size >= size) return LC_OK;
+    lc_release(*buffer);
+    *buffer = NULL;
+    // Attention's needs creep up with the cache: headroom saves mapping anew every few tokens.
+    return lc_buffer_new(backend, size + size / 8, buffer);
+}
+
+static lc_status replan(lc_scheduler *scheduler, lc_graph *graph, const int64_t *symbols) {
+    lc_plan *old = scheduler->plan;
+    if (old && old->graph == graph && memcmp(old->symbols, symbols, sizeof old->symbols) == 0)
+        return LC_OK;
+    LC_TRY(lc_plan_new(graph, symbols, &scheduler->plan));
+    lc_release(old);
+    return LC_OK;
+}
+
+static lc_status bind(lc_scheduler *scheduler, const lc_bindings *bindings) {
+    const lc_plan *plan = scheduler->plan;
+    const lc_graph *graph = plan->graph;
+    if (bindings->n_inputs != graph->n_inputs || bindings->n_outputs != graph->n_outputs)
+        return lc_fail(LC_BAD_ARGUMENT, "the graph has %d inputs and %d outputs", graph->n_inputs,
+                       graph->n_outputs);
+    LC_TRY(lc_grow(&scheduler->addresses, &scheduler->address_capacity, graph->n_values,
+                   sizeof(void *)));
+    for (int i = 0; i < graph->n_values; i++) {
+        const lc_value *value = &graph->values[i];
+        if (value->role == LC_CONSTANT) {
+            scheduler->addresses[i] = value->tensor->data;
+        } else if (value->role == LC_INTERMEDIATE) {
+            scheduler->addresses[i] = (char *)scheduler->arena->data + plan->offsets[i];
+        } else {
+            bool input = value->role == LC_INPUT;
+            lc_span span = (input ? bindings->inputs : bindings->outputs)[value->slot];
+            if (span.size != lc_dense_size(value->shape, plan->symbols))
+                return lc_fail(LC_BAD_ARGUMENT, "%s %d has the wrong size",
+                               input ? "input" : "output", value->slot);
+            scheduler->addresses[i] = span.data;
+        }
+    }
+    return LC_OK;
+}
+
+static lc_status check_cache(const lc_run *run) {
+    for (int n = 0; n < run->graph->n_nodes; n++) {
+        const lc_node *node = &run->graph->nodes[n];
+        if (node->op != LC_OP_ATTENTION) continue;
+        if (!run->cache) return lc_fail(LC_BAD_ARGUMENT, "attention runs only in a context");
+        const lc_cache_layout *layout = run->cache->layout;
+        lc_matrix keys = lc_operand(run, node, LC_ATTENTION_K);
+        if (keys.rows != run->cache->n_tokens ||
+            keys.cols != (int64_t)layout->n_heads * layout->head_size ||
+            node->call.params[LC_ATTENTION_HEAD_SIZE] != layout->head_size ||
+            node->call.params[LC_ATTENTION_LAYER] >= layout->n_layers)
+            return lc_fail(LC_BAD_ARGUMENT, "the graph's attention does not fit the cache");
+    }
+    return LC_OK;
+}
+
+static lc_status step(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
+                      const lc_cache_view *cache, lc_control *control) {
+    lc_backend *backend = scheduler->backend;
+    LC_TRY(replan(scheduler, graph, bindings->symbols));
+    LC_TRY(reserve(backend, &scheduler->arena, scheduler->plan->size));
+    LC_TRY(bind(scheduler, bindings));
+    lc_run run = {graph, bindings->symbols, scheduler->addresses, cache, control, NULL};
+    LC_TRY(check_cache(&run));
+    LC_TRY(reserve(backend, &scheduler->scratch, backend->api->scratch_size(backend, &run)));
+    run.scratch = scheduler->scratch->data;
+    return backend->api->run(backend, &run);
+}
+
+lc_status lc_scheduler_step(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
+                            const lc_cache_view *cache, lc_control *control) {
+    if (atomic_exchange(&scheduler->busy, true))
+        return lc_fail(LC_BUSY, "the scheduler is inside another call");
+    lc_status status = step(scheduler, graph, bindings, cache, control);
+    atomic_store(&scheduler->busy, false);
+    return status;
+}
+
+lc_status lc_scheduler_run(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
+                           const lc_workers *workers) {
+    lc_control control = lc_control_start(workers, NULL);
+    return lc_scheduler_step(scheduler, graph, bindings, NULL, &control);
+}

@@ -1,0 +1,261 @@
+// The engine's interface.
+//
+// A function that can fail returns a status and, on failure, has changed nothing; lc_last_error()
+// then describes it. Nothing here aborts, exits or prints. Objects are counted: a constructor
+// hands the caller one reference, and an object keeps alive whatever it depends on.
+#ifndef LLAMACY_H
+#define LLAMACY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// ---- Errors ----
+
+typedef enum {
+    LC_OK,
+    LC_BAD_ARGUMENT,
+    LC_BAD_FILE,
+    LC_NO_MEMORY,
+    LC_UNSUPPORTED,
+    LC_CONTEXT_FULL,
+    LC_ABORTED,
+    LC_BUSY,
+    LC_BACKEND_FAILED,
+} lc_status;
+
+typedef struct {
+    char message[256];
+    int64_t needed, free; // tokens, after LC_CONTEXT_FULL
+} lc_error;
+
+// The calling thread's latest failure.
+const lc_error *lc_last_error(void);
+
+// ---- Objects ----
+
+typedef enum {
+    LC_KIND_POOL,
+    LC_KIND_FILE,
+    LC_KIND_BACKEND,
+    LC_KIND_BUFFER,
+    LC_KIND_TENSOR,
+    LC_KIND_GRAPH,
+    LC_KIND_PLAN,
+    LC_KIND_SCHEDULER,
+    LC_KIND_CONTEXT,
+    LC_KIND_SAMPLER,
+    LC_KIND_COUNT,
+} lc_kind;
+
+typedef struct lc_pool lc_pool;
+typedef struct lc_file lc_file;
+typedef struct lc_backend lc_backend;
+typedef struct lc_buffer lc_buffer;
+typedef struct lc_tensor lc_tensor;
+typedef struct lc_graph lc_graph;
+typedef struct lc_plan lc_plan;
+typedef struct lc_scheduler lc_scheduler;
+typedef struct lc_context lc_context;
+typedef struct lc_sampler lc_sampler;
+
+// Both take any object or NULL, from any thread. lc_retain returns its argument.
+void *lc_retain(void *object);
+void lc_release(void *object);
+const char *lc_kind_name(lc_kind kind);
+int64_t lc_live_count(lc_kind kind);
+
+// ---- Threads ----
+
+enum { LC_MAX_THREADS = 1024 };
+
+// Threads start when first needed. Callers that share a pool take turns. `n_cpus` is how many
+// threads can really run at once: with more than that, a waiting thread yields instead of spinning.
+lc_status lc_pool_new(int n_cpus, lc_pool **pool);
+
+// ---- Files ----
+
+// Takes over an open descriptor, even on failure, and closes it with the last reference.
+lc_status lc_file_new(int fd, lc_file **file);
+// Exactly `size` bytes, or LC_BAD_FILE.
+lc_status lc_file_read(const lc_file *file, int64_t offset, size_t size, void *into);
+
+// ---- Backends and their memory ----
+
+// The names of the kernel sets that this processor can run, slowest first; NULL past the last.
+const char *lc_cpu_available(int index);
+// The set that new objects will use: the fastest, or the one that LLAMACY_ISA names.
+lc_status lc_cpu_selected(const char **name);
+
+lc_status lc_backend_open(const char *name, lc_backend **backend);
+// Zero-filled. Host memory becomes resident only as it is written.
+lc_status lc_buffer_new(lc_backend *backend, size_t size, lc_buffer **buffer);
+
+// ---- Tensors ----
+
+// Types are numbered as in GGUF.
+enum { LC_F32 = 0, LC_F16 = 1, LC_I32 = 26, LC_BF16 = 30 };
+enum { LC_ALIGNMENT = 64, LC_MAX_DIMENSION = 1 << 28 };
+
+// Every value is a matrix. A dense one is row-major LC_F32 or LC_I32; a packed one is a weight of
+// any supported type in the backend's own layout. In a graph, rows < 0 means symbol -1 - rows.
+typedef struct {
+    int type;
+    bool packed;
+    int64_t rows, cols;
+} lc_shape;
+
+// The number of the index-th type that can be packed; -1 past the last.
+int lc_packed_type(int index);
+// The bytes that a tensor takes in a buffer: a multiple of LC_ALIGNMENT.
+lc_status lc_tensor_size(lc_shape shape, size_t *size);
+// A constant that lives in `buffer` at `offset`, a multiple of LC_ALIGNMENT.
+lc_status lc_tensor_new(lc_buffer *buffer, size_t offset, lc_shape shape, lc_tensor **tensor);
+
+// Rows as GGUF stores them: `size` bytes at `memory` or, if that is NULL, at `offset` in `file`.
+typedef struct {
+    const void *memory;
+    const lc_file *file;
+    int64_t offset;
+    size_t size;
+} lc_source;
+
+// Sets the tensor's contents, which are unspecified after a failure.
+lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
+// Writes rows * cols four-byte values: dequantised floats, or a dense tensor's own elements.
+void lc_tensor_read(const lc_tensor *tensor, void *values);
+
+// ---- Graphs ----
+
+enum { LC_MAX_SYMBOLS = 8, LC_MAX_OPERANDS = 6, LC_MAX_RESULTS = 3, LC_MAX_PARAMS = 6 };
+enum { LC_ABSENT = -1 };
+
+// Values are numbered from 0 as they are added. The first plan made of a graph freezes it; from
+// then on any number of threads may share it.
+lc_status lc_graph_new(lc_graph **graph);
+lc_status lc_graph_input(lc_graph *graph, lc_shape shape, int *value);
+lc_status lc_graph_constant(lc_graph *graph, lc_tensor *tensor, int *value);
+lc_status lc_graph_output(lc_graph *graph, int value);
+lc_status lc_graph_shape(const lc_graph *graph, int value, lc_shape *shape);
+
+// One op. graph/ops.h lists each one's operands and parameters.
+typedef struct {
+    int operands[LC_MAX_OPERANDS]; // LC_ABSENT where there is none
+    double params[LC_MAX_PARAMS];
+    int results[LC_MAX_RESULTS], n_results; // filled in
+} lc_call;
+
+// Checks the operands' shapes and the parameters, and appends the op.
+lc_status lc_graph_apply(lc_graph *graph, const char *op, lc_call *call);
+
+// Places a graph's intermediate values in one arena, for these values of the symbols. Values that
+// are never needed at the same time share memory.
+lc_status lc_plan_new(lc_graph *graph, const int64_t symbols[LC_MAX_SYMBOLS], lc_plan **plan);
+size_t lc_plan_size(const lc_plan *plan);
+
+// ---- Running a graph ----
+
+// How a call is to run. `poll`, if set, is called between ops on the calling thread, about every
+// 50 ms; if it returns true the call stops with LC_ABORTED.
+typedef struct {
+    lc_pool *pool;
+    int n_threads;
+    bool (*poll)(void *data);
+    void *poll_data;
+} lc_workers;
+
+// Host memory that a graph reads or writes in place. Its size is checked against the shape.
+typedef struct {
+    void *data;
+    size_t size;
+} lc_span;
+
+// Inputs and outputs are in the order in which the graph declared them.
+typedef struct {
+    int64_t symbols[LC_MAX_SYMBOLS];
+    const lc_span *inputs, *outputs;
+    int n_inputs, n_outputs;
+} lc_bindings;
+
+// Owns the arena and working memory of runs on `backend`. One run at a time, else LC_BUSY.
+lc_status lc_scheduler_new(lc_backend *backend, lc_scheduler **scheduler);
+lc_status lc_scheduler_run(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
+                           const lc_workers *workers);
+
+// ---- Contexts ----
+
+typedef struct {
+    int n_vocab, n_layers, n_kv_heads, head_size;
+    int kv_type; // LC_F32 or LC_F16
+    int64_t n_ctx;
+    int n_ubatch;
+} lc_context_params;
+
+typedef struct {
+    int64_t n_tokens;
+    const int32_t *tokens, *seq_ids;
+    const int32_t *positions; // NULL continues each sequence; else they rise within a sequence
+    const bool *wanted;       // which tokens have a row in the outputs
+} lc_batch;
+
+// A context serves one call at a time: each function below returns LC_BUSY during another.
+lc_status lc_context_new(lc_scheduler *scheduler, const lc_context_params *params,
+                         lc_context **context);
+
+// The inputs of a model's graph, one LC_I32 column each, and its symbols.
+enum { LC_INPUT_TOKENS, LC_INPUT_POSITIONS, LC_INPUT_WANTED_ROWS, LC_MODEL_INPUTS };
+enum { LC_SYMBOL_TOKENS, LC_SYMBOL_WANTED };
+
+// Appends the batch to its sequences and runs `graph` over it in micro-batches. Each output has a
+// row for every token or for every wanted token, as its symbol says.
+lc_status lc_context_decode(lc_context *context, lc_graph *graph, const lc_batch *batch,
+                            const lc_span *outputs, int n_outputs, const lc_workers *workers);
+
+// From any thread: makes the running call, if any, return LC_ABORTED soon.
+void lc_context_abort(lc_context *context);
+// Waits until no other thread of this process is inside a call on the context.
+void lc_context_wait(lc_context *context);
+
+// Cached tokens over all sequences; one that several sequences share counts once.
+lc_status lc_memory_used(lc_context *context, int64_t *n_used);
+// Points at a sequence's token ids and positions, valid until the context next changes.
+lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, int64_t *length,
+                             const int32_t **tokens, const int32_t **positions);
+// Drops the tokens at positions [start, stop). Dropping a tail allocates nothing.
+lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop);
+// Replaces `to` with `from`. The two share pages until one of them writes.
+lc_status lc_memory_copy(lc_context *context, int32_t from, int32_t to);
+// Drops every sequence but `seq_id`; all of them if it is negative.
+lc_status lc_memory_keep(lc_context *context, int32_t seq_id);
+
+// ---- Sampling ----
+
+// Applied in this order: bias, penalty, temperature, top-k, top-p, min-p.
+typedef struct {
+    const int32_t *bias_tokens;
+    const float *biases;
+    int n_biases;
+    float repeat_penalty;
+    float temperature; // 0 is greedy
+    int top_k;         // 0 is off
+    double top_p, min_p;
+} lc_sampling;
+
+// The logits to choose from, and the tokens to penalise.
+typedef struct {
+    const float *logits;
+    const int32_t *recent;
+    int64_t n_recent;
+} lc_choice;
+
+// Copies the settings. A sampler holds working memory, so it serves one thread at a time.
+lc_status lc_sampler_new(const lc_sampling *settings, int n_vocab, lc_sampler **sampler);
+// The result depends on the arguments alone: `step` counts along the random stream of `seed`.
+lc_status lc_sampler_draw(lc_sampler *sampler, const lc_choice *choice, uint64_t seed,
+                          uint64_t step, int32_t *token);
+// The n_vocab probabilities that lc_sampler_draw follows.
+lc_status lc_sampler_probs(lc_sampler *sampler, const lc_choice *choice, float *probs);
+// log(sum(exp(row))) for each of `n_rows` rows.
+lc_status lc_log_sum_exp(const float *logits, int64_t n_rows, int64_t n_cols, double *results);
+
+#endif

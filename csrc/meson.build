@@ -1,0 +1,72 @@
+cc = meson.get_compiler('c')
+if host_machine.endian() != 'little'
+  error('llamacy needs a little-endian processor')
+endif
+
+# The same bits everywhere: the compiler may not fuse or reorder float operations.
+engine_args = ['-ffp-contract=off', '-fno-math-errno', '-D_FILE_OFFSET_BITS=64']
+engine_includes = include_directories('.', 'include')
+
+# Name: [folder, flags]. Each set is a library that exports one table, chosen at run time.
+kernel_sets = {'scalar': ['scalar', []]}
+if host_machine.cpu_family() == 'x86_64'
+  avx2 = ['-mavx2', '-mfma', '-mf16c']
+  avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
+  kernel_sets += {'avx2': ['avx2', avx2], 'avx512': ['avx512', avx2 + avx512]}
+  if cc.has_header('simde/x86/avx512.h', required: get_option('emulation'))
+    emulated = ['-DLC_EMULATE', '-I' + meson.project_source_root() / 'tests', '-O1', '-Wno-psabi']
+    kernel_sets += {'emulated_avx512': ['avx512', avx2 + emulated]}
+    engine_args += '-DLC_HAVE_EMULATED_AVX512'
+  endif
+endif
+
+kernel_libraries = []
+foreach name, kernel_set : kernel_sets
+  kernel_libraries += static_library(
+    'kernels_' + name,
+    'backends/cpu/kernels' / kernel_set[0] / 'kernels.c',
+    c_args: engine_args + kernel_set[1],
+    include_directories: engine_includes,
+    gnu_symbol_visibility: 'hidden',
+  )
+endforeach
+
+system_libraries = [dependency('threads'), cc.find_library('m', required: false)]
+engine = declare_dependency(
+  include_directories: include_directories('include'),
+  dependencies: system_libraries,
+  link_with: static_library(
+    'engine',
+    files(
+      'backends/backend.c',
+      'backends/cpu/attention.c',
+      'backends/cpu/cpu.c',
+      'backends/cpu/kernels/select.c',
+      'backends/cpu/matmul.c',
+      'backends/cpu/rowwise.c',
+      'backends/cpu/weights.c',
+      'base/file.c',
+      'base/numbers.c',
+      'base/object.c',
+      'base/pool.c',
+      'base/status.c',
+      'base/system.c',
+      'graph/graph.c',
+      'graph/ops.c',
+      'graph/plan.c',
+      'graph/scheduler.c',
+      'memory/cache.c',
+      'memory/slots.c',
+      'quant/types.c',
+      'quant/unpack.c',
+      'runtime/context.c',
+      'runtime/decode.c',
+      'runtime/sampler.c',
+    ),
+    c_args: engine_args,
+    include_directories: engine_includes,
+    dependencies: system_libraries,
+    link_with: kernel_libraries,
+    gnu_symbol_visibility: 'hidden',
+  ),
+)

@@ -1,0 +1,32 @@
+// GGUF's types with blocks of 32 weights. Each block starts with a float16 scale.
+#pragma once
+
+#include "quant/pack.h"
+
+// Sixteen bytes: the low nibbles are the first half of the block, the high nibbles the second.
+LC_INLINE void read_nibbles(const uint8_t *bytes, uint32_t *quads) {
+    for (int q = 0; q < LC_QUADS; q++)
+        quads[q] = lc_byte_bits(lc_word_at(bytes, q % 4), q / 4 * 4, 4);
+}
+
+LC_INLINE void read_Q4_0(const uint8_t *block, lc_fields *fields) {
+    fields->halves = block;
+    read_nibbles(block + 2, fields->quads);
+}
+
+// A 32-bit word holds each weight's fifth bit, ahead of the nibbles.
+LC_INLINE void read_Q5_0(const uint8_t *block, lc_fields *fields) {
+    fields->halves = block;
+    read_nibbles(block + 6, fields->quads);
+    uint32_t fifth = lc_word_at(block + 2, 0);
+    // The product puts each of four bits into a byte of its own.
+    for (int q = 0; q < LC_QUADS; q++)
+        fields->quads[q] |= ((fifth >> 4 * q & 15) * 0x204081u & LC_EACH_BYTE(1)) << 4;
+}
+
+// Signed bytes, which become unsigned codes.
+LC_INLINE void read_Q8_0(const uint8_t *block, lc_fields *fields) {
+    fields->halves = block;
+    for (int q = 0; q < LC_QUADS; q++)
+        fields->quads[q] = lc_word_at(block + 2, q) ^ LC_EACH_BYTE(0x80);
+}

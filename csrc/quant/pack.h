@@ -1,0 +1,58 @@
+// What a type's row packer is made of. The type supplies only the reading of one GGUF block.
+#pragma once
+
+#include <string.h>
+
+#include "quant/types.h"
+
+#define LC_EACH_BYTE(byte) (0x01010101u * (byte))
+
+// One GGUF block, in a form common to all types.
+typedef struct {
+    const uint8_t *halves, *words;
+    uint32_t quads[LC_MAX_UNIT / 4];
+} lc_fields;
+
+LC_INLINE uint32_t lc_word_at(const uint8_t *bytes, int index) {
+    uint32_t word;
+    memcpy(&word, bytes + 4 * index, sizeof word);
+    return word;
+}
+
+// Bits [first, first + count) of each byte, moved down to bit 0.
+LC_INLINE uint32_t lc_byte_bits(uint32_t word, int first, int count) {
+    return word >> first & LC_EACH_BYTE((1u << count) - 1);
+}
+
+LC_INLINE void lc_pack_block(int bits, const uint32_t *quads, uint32_t *planes) {
+    uint32_t packed[8] = {0};
+#pragma GCC unroll 8
+    for (int q = 0; q < LC_QUADS; q++) {
+        if (bits == 8) {
+            packed[q] = quads[q];
+            continue;
+        }
+        int extra = bits - 4;
+        packed[q % 4] |= lc_byte_bits(quads[q], 0, 4) << (q / 4 * 4);
+        packed[4 + q * extra / 8] |= lc_byte_bits(quads[q], 4, extra) << (q * extra % 8);
+    }
+    for (int plane = 0; plane < bits; plane++) planes[plane * LC_PANEL] = packed[plane];
+}
+
+LC_INLINE void lc_pack_units(lc_format format, void read(const uint8_t *, lc_fields *),
+                             const uint8_t *row, int64_t cols, uint8_t *panel, int lane) {
+    for (int64_t left = cols / lc_unit_length(format); left > 0; left--) {
+        lc_fields fields;
+        read(row, &fields);
+        uint16_t *halves = (uint16_t *)panel + lane;
+        uint32_t *words = (uint32_t *)(panel + 2 * lc_unit_halves(format) * LC_PANEL) + lane;
+        for (int i = 0; i < lc_unit_halves(format); i++)
+            memcpy(halves + i * LC_PANEL, fields.halves + 2 * i, 2);
+        for (int i = 0; i < lc_unit_words(format); i++, words += LC_PANEL)
+            *words = lc_word_at(fields.words, i);
+        for (int b = 0; b < lc_unit_length(format) / LC_BLOCK; b++, words += format.bits * LC_PANEL)
+            lc_pack_block(format.bits, fields.quads + b * LC_QUADS, words);
+        row += lc_unit_bytes(format);
+        panel += lc_unit_bytes(format) * LC_PANEL;
+    }
+}

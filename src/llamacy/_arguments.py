@@ -1,0 +1,64 @@
+"""Checks of users' arguments, with messages that name the argument."""
+
+import math
+import numbers
+import operator
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids: TypeAlias = NDArray[np.int32]
+Floats: TypeAlias = NDArray[np.float32]
+IdsLike: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+PathLike: TypeAlias = str | os.PathLike[str]
+
+INT32_MAX = 2**31 - 1
+
+
+def integer(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not least <= operator.index(value) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+    return operator.index(value)
+
+
+def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        raise ValueError(f"{name} must be finite and from {least} to {most}, not {value}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
+    return value
+
+
+def ids(name: str, values: Any, most: int = INT32_MAX) -> Ids:
+    """A fresh int32 vector. Nothing is rounded or wrapped on the way."""
+    if isinstance(values, str | bytes):
+        raise TypeError(f"{name} must be integers, not text: encode it with the tokenizer")
+    array = np.asarray(values)
+    if array.ndim == 0:
+        raise TypeError(f"{name} must be a sequence of integers, not {type(values).__name__}")
+    if array.ndim > 1:
+        raise ValueError(f"{name} must have one dimension, not shape {array.shape}")
+    if array.size == 0:
+        return np.empty(0, np.int32)
+    if array.dtype.kind not in "iu" and not all(type(value) is int for value in array.tolist()):
+        raise TypeError(f"{name} must be integers, not {array.dtype}")
+    if array.min() < 0 or array.max() > most:
+        index = int(np.argmax((array < 0) | (array > most)))
+        raise ValueError(f"{name} must be from 0 to {most}, but index {index} is {array[index]}")
+    return array.astype(np.int32)
+
+
+def path(value: PathLike) -> Path:
+    return Path(os.path.expanduser(os.fsdecode(value)))

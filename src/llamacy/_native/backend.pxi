@@ -1,0 +1,98 @@
+MAX_THREADS = c.LC_MAX_THREADS
+
+
+def available_isas():
+    names = []
+    while c.lc_cpu_available(len(names)) != NULL:
+        names.append(c.lc_cpu_available(len(names)).decode())
+    return tuple(names)
+
+
+def selected_isa():
+    cdef const char *name
+    check(c.lc_cpu_selected(&name))
+    return name.decode()
+
+
+def packed_types():
+    types = []
+    while c.lc_packed_type(len(types)) >= 0:
+        types.append(c.lc_packed_type(len(types)))
+    return tuple(types)
+
+
+cdef c.lc_shape to_shape(shape) except *:
+    return c.lc_shape(shape[0], shape[1], shape[2], shape[3])
+
+
+def tensor_size(shape):
+    cdef size_t size
+    check(c.lc_tensor_size(to_shape(shape), &size))
+    return size
+
+
+cdef class Pool(Handle):
+    def __cinit__(self, int n_cpus):
+        check(c.lc_pool_new(n_cpus, <c.lc_pool **>&self.pointer))
+
+
+cdef class File(Handle):
+    def __cinit__(self, int fd):
+        check(c.lc_file_new(fd, <c.lc_file **>&self.pointer))
+
+    def read(self, int64_t offset, out):
+        cdef Spans pinned = Spans([out], True)
+        cdef c.lc_span span = pinned.spans[0]
+        cdef Handle held = self.hold()
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_file_read(<c.lc_file *>held.pointer, offset, span.size, span.data)
+        check(status)
+
+
+cdef class Backend(Handle):
+    def __cinit__(self, str name not None):
+        check(c.lc_backend_open(name.encode(), <c.lc_backend **>&self.pointer))
+
+
+cdef class Buffer(Handle):
+    def __cinit__(self, Backend backend not None, size_t size):
+        check(c.lc_buffer_new(<c.lc_backend *>backend.get(), size, <c.lc_buffer **>&self.pointer))
+
+
+cdef class Tensor(Handle):
+    cdef size_t n_values
+
+    def __cinit__(self, Buffer buffer not None, size_t offset, shape):
+        cdef c.lc_shape native = to_shape(shape)
+        check(c.lc_tensor_new(
+            <c.lc_buffer *>buffer.get(), offset, native, <c.lc_tensor **>&self.pointer
+        ))
+        self.n_values = native.rows * native.cols
+
+    cdef fill_from(self, c.lc_source source, Call call):
+        cdef Handle held = self.hold()
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_tensor_fill(
+                <c.lc_tensor *>held.pointer, &source, call.workers.pool, call.workers.n_threads
+            )
+        call.finish(status)
+
+    def fill(self, data, Pool pool, int n_threads):
+        cdef Spans pinned = Spans([data])
+        cdef c.lc_span span = pinned.spans[0]
+        self.fill_from(c.lc_source(span.data, NULL, 0, span.size), Call(pool, n_threads))
+
+    def load(self, File file not None, int64_t offset, size_t size, Pool pool, int n_threads):
+        cdef Handle held = file.hold()
+        self.fill_from(
+            c.lc_source(NULL, <c.lc_file *>held.pointer, offset, size), Call(pool, n_threads)
+        )
+
+    def read(self, out):
+        cdef Spans pinned = Spans([out], True)
+        cdef void *values = pinned.sized(0, 4 * self.n_values)
+        cdef Handle held = self.hold()
+        with nogil:
+            c.lc_tensor_read(<c.lc_tensor *>held.pointer, values)

@@ -1,0 +1,155 @@
+from libc.stdint cimport int32_t, int64_t, uint64_t
+
+
+cdef extern from "llamacy.h" nogil:
+    ctypedef bint flag "bool"
+
+    ctypedef enum lc_status:
+        LC_OK
+        LC_BAD_ARGUMENT
+        LC_BAD_FILE
+        LC_NO_MEMORY
+        LC_UNSUPPORTED
+        LC_CONTEXT_FULL
+        LC_ABORTED
+        LC_BUSY
+        LC_BACKEND_FAILED
+
+    ctypedef struct lc_error:
+        const char *message
+        int64_t needed, free
+
+    const lc_error *lc_last_error()
+
+    ctypedef enum lc_kind:
+        LC_KIND_COUNT
+
+    enum:
+        LC_MAX_THREADS
+        LC_MAX_SYMBOLS
+        LC_MAX_OPERANDS
+        LC_MAX_PARAMS
+        LC_ABSENT
+
+    ctypedef struct lc_pool
+    ctypedef struct lc_file
+    ctypedef struct lc_backend
+    ctypedef struct lc_buffer
+    ctypedef struct lc_tensor
+    ctypedef struct lc_graph
+    ctypedef struct lc_plan
+    ctypedef struct lc_scheduler
+    ctypedef struct lc_context
+    ctypedef struct lc_sampler
+
+    void *lc_retain(void *)
+    void lc_release(void *)
+    const char *lc_kind_name(lc_kind)
+    int64_t lc_live_count(lc_kind)
+
+    lc_status lc_pool_new(int n_cpus, lc_pool **)
+
+    lc_status lc_file_new(int fd, lc_file **)
+    lc_status lc_file_read(const lc_file *, int64_t offset, size_t size, void *)
+
+    const char *lc_cpu_available(int index)
+    lc_status lc_cpu_selected(const char **)
+    lc_status lc_backend_open(const char *name, lc_backend **)
+    lc_status lc_buffer_new(lc_backend *, size_t, lc_buffer **)
+
+    ctypedef struct lc_shape:
+        int type
+        flag packed
+        int64_t rows, cols
+
+    ctypedef struct lc_source:
+        const void *memory
+        const lc_file *file
+        int64_t offset
+        size_t size
+
+    int lc_packed_type(int index)
+    lc_status lc_tensor_size(lc_shape, size_t *)
+    lc_status lc_tensor_new(lc_buffer *, size_t offset, lc_shape, lc_tensor **)
+    lc_status lc_tensor_fill(lc_tensor *, const lc_source *, lc_pool *, int n_threads)
+    void lc_tensor_read(const lc_tensor *, void *)
+
+    ctypedef struct lc_call:
+        int *operands
+        double *params
+        int *results
+        int n_results
+
+    lc_status lc_graph_new(lc_graph **)
+    lc_status lc_graph_input(lc_graph *, lc_shape, int *)
+    lc_status lc_graph_constant(lc_graph *, lc_tensor *, int *)
+    lc_status lc_graph_output(lc_graph *, int)
+    lc_status lc_graph_shape(const lc_graph *, int, lc_shape *)
+    lc_status lc_graph_apply(lc_graph *, const char *op, lc_call *)
+    lc_status lc_plan_new(lc_graph *, const int64_t *symbols, lc_plan **)
+    size_t lc_plan_size(const lc_plan *)
+
+    ctypedef struct lc_workers:
+        lc_pool *pool
+        int n_threads
+        flag (*poll)(void *) noexcept nogil
+        void *poll_data
+
+    ctypedef struct lc_span:
+        void *data
+        size_t size
+
+    ctypedef struct lc_bindings:
+        int64_t *symbols
+        const lc_span *inputs
+        const lc_span *outputs
+        int n_inputs, n_outputs
+
+    lc_status lc_scheduler_new(lc_backend *, lc_scheduler **)
+    lc_status lc_scheduler_run(lc_scheduler *, lc_graph *, const lc_bindings *, const lc_workers *)
+
+    ctypedef struct lc_context_params:
+        int n_vocab, n_layers, n_kv_heads, head_size, kv_type
+        int64_t n_ctx
+        int n_ubatch
+
+    ctypedef struct lc_batch:
+        int64_t n_tokens
+        const int32_t *tokens
+        const int32_t *seq_ids
+        const int32_t *positions
+        const flag *wanted
+
+    lc_status lc_context_new(lc_scheduler *, const lc_context_params *, lc_context **)
+    lc_status lc_context_decode(
+        lc_context *, lc_graph *, const lc_batch *, const lc_span *, int, const lc_workers *
+    )
+    void lc_context_abort(lc_context *)
+    void lc_context_wait(lc_context *)
+    lc_status lc_memory_used(lc_context *, int64_t *)
+    lc_status lc_memory_sequence(
+        lc_context *, int32_t, int64_t *, const int32_t **tokens, const int32_t **positions
+    )
+    lc_status lc_memory_remove(lc_context *, int32_t, int64_t start, int64_t stop)
+    lc_status lc_memory_copy(lc_context *, int32_t, int32_t)
+    lc_status lc_memory_keep(lc_context *, int32_t)
+
+    ctypedef struct lc_sampling:
+        const int32_t *bias_tokens
+        const float *biases
+        int n_biases
+        float repeat_penalty, temperature
+        int top_k
+        double top_p, min_p
+
+    ctypedef struct lc_choice:
+        const float *logits
+        const int32_t *recent
+        int64_t n_recent
+
+    lc_status lc_sampler_new(const lc_sampling *, int n_vocab, lc_sampler **)
+    lc_status lc_sampler_draw(
+        lc_sampler *, const lc_choice *, uint64_t seed, uint64_t step, int32_t *
+    )
+    lc_status lc_sampler_probs(lc_sampler *, const lc_choice *, float *)
+    lc_status lc_log_sum_exp(const float *, int64_t n_rows, int64_t n_cols, double *)

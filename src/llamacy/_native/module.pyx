@@ -1,0 +1,17 @@
+# cython: language_level=3, auto_pickle=False
+"""The engine's handles. They convert arguments, release the GIL and own pointers; no more."""
+
+cimport engine as c
+from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport int32_t, int64_t, uint64_t
+
+from llamacy import errors
+
+include "handle.pxi"
+include "arguments.pxi"
+include "backend.pxi"
+include "graph.pxi"
+include "context.pxi"
+include "sampler.pxi"

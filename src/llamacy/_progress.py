@@ -1,0 +1,40 @@
+"""The `progress=` option."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+Progress: TypeAlias = bool | Callable[[int, int], object] | None
+Report: TypeAlias = Callable[[int, int], object]
+
+# Work that is over sooner shows no bar unless one was asked for.
+_QUIET_SECONDS = 1.0
+
+
+def _someone_watches() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@contextmanager
+def reporting(progress: Progress, label: str, unit: str) -> Iterator[Report]:
+    """Give a function to call with (done, total)."""
+    if callable(progress):
+        yield progress
+        return
+    if progress is not None and not isinstance(progress, bool):
+        raise TypeError("progress must be None, a bool, or a function of (done, total)")
+    if not (_someone_watches() if progress is None else progress):
+        yield lambda done, total: None
+        return
+
+    from tqdm import tqdm
+
+    delay = 0 if progress else _QUIET_SECONDS
+    with tqdm(desc=label, unit=unit, unit_scale=unit == "B", leave=False, delay=delay) as bar:
+
+        def report(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield report

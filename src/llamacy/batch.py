@@ -1,0 +1,117 @@
+"""What goes into a decode call, and what comes out."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamacy import _arguments
+from llamacy._arguments import Floats, Ids, IdsLike
+
+Mask: TypeAlias = NDArray[np.bool_]
+OutputChoice: TypeAlias = str | Sequence[bool] | Mask
+
+
+def _per_token(name: str, values: Any, n_tokens: int) -> Ids:
+    array = _arguments.ids(name, values)
+    if len(array) != n_tokens:
+        raise ValueError(f"{name} has {len(array)} entries for {n_tokens} tokens")
+    return array
+
+
+def _wanted(output: OutputChoice, seq_ids: Ids, one_sequence: bool) -> Mask:
+    if not isinstance(output, str):
+        mask = np.array(output)
+        if mask.dtype != np.bool_:
+            raise TypeError(f"output must be 'last', 'all', 'none' or booleans, not {mask.dtype}")
+        if mask.shape != seq_ids.shape:
+            raise ValueError(f"the output mask has shape {mask.shape}, for {len(seq_ids)} tokens")
+        return mask
+    mask = np.full(
+        len(seq_ids), _arguments.one_of("output", output, ("last", "all", "none")) == "all"
+    )
+    if output == "last":
+        from_the_end = 0 if one_sequence else np.unique(seq_ids[::-1], return_index=True)[1]
+        mask[-1 - from_the_end] = True
+    return mask
+
+
+class Batch:
+    """Tokens for one call, of one sequence or many.
+
+    `seq_id` is one id, or one for each token. `pos` defaults to continuing each sequence. `output`
+    picks the tokens that get logits: "last" (of each sequence), "all", "none" or a boolean mask.
+    """
+
+    def __init__(
+        self,
+        tokens: IdsLike,
+        *,
+        seq_id: int | IdsLike = 0,
+        pos: IdsLike | None = None,
+        output: OutputChoice = "last",
+    ) -> None:
+        self._tokens = _arguments.ids("token ids", tokens)
+        n_tokens = len(self._tokens)
+        if n_tokens == 0:
+            raise ValueError("the batch has no tokens")
+        one_sequence = np.isscalar(seq_id)
+        if one_sequence:
+            self._seq_ids = np.full(n_tokens, _arguments.integer("seq_id", seq_id), np.int32)
+        else:
+            self._seq_ids = _per_token("seq_id", seq_id, n_tokens)
+        self._positions = None if pos is None else _per_token("pos", pos, n_tokens)
+        self._wanted = _wanted(output, self._seq_ids, one_sequence)
+
+    @classmethod
+    def from_sequences(
+        cls, sequences: Iterable[IdsLike], *, output: OutputChoice = "last"
+    ) -> "Batch":
+        """One batch of these lists of ids, as sequences 0, 1, 2 and so on."""
+        arrays = [_arguments.ids(f"sequence {i}", ids) for i, ids in enumerate(sequences)]
+        lengths = [len(array) for array in arrays]
+        if 0 in lengths:
+            raise ValueError(f"sequence {lengths.index(0)} has no tokens")
+        if not arrays:
+            raise ValueError("there are no sequences")
+        seq_ids = np.repeat(np.arange(len(arrays)), lengths)
+        return cls(np.concatenate(arrays), seq_id=seq_ids, output=output)
+
+    def __len__(self) -> int:
+        return len(self._seq_ids)
+
+    def __repr__(self) -> str:
+        n_sequences, n_outputs = len(np.unique(self._seq_ids)), self._wanted.sum()
+        return f"<llamacy Batch: {len(self)} tokens, {n_sequences} sequences, {n_outputs} outputs>"
+
+
+class Output:
+    """The results of one call. It owns its arrays: later calls and `close()` leave them alone.
+
+    `logits` has a row for each wanted token, in batch order; `indices` says which those are.
+    """
+
+    def __init__(self, logits: Floats, wanted: Mask) -> None:
+        self.logits = logits
+        self._wanted = wanted
+
+    @property
+    def indices(self) -> Ids:
+        return np.flatnonzero(self._wanted).astype(np.int32)
+
+    def _row(self, index: int) -> int:
+        n_tokens = len(self._wanted)
+        if not -n_tokens <= _arguments.integer("the index", index, -(2**63), 2**63) < n_tokens:
+            raise IndexError(f"index {index} is outside the batch of {n_tokens} tokens")
+        if not self._wanted[index]:
+            raise IndexError(f"the batch asked for no output at index {index}")
+        return int(np.count_nonzero(self._wanted[:index]))
+
+    def logits_at(self, index: int) -> Floats:
+        """The logits of the token at this index in the batch, which may be negative."""
+        row: Floats = self.logits[self._row(index)]
+        return row
+
+    def __repr__(self) -> str:
+        return f"<llamacy Output: logits {self.logits.shape}>"

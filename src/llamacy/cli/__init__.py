@@ -1,0 +1,45 @@
+"""The `llamacy` command. Each subcommand is a module with `configure` and `execute`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import llamacy
+from llamacy.cli import bench, inspect, perplexity, run
+
+_COMMANDS = {"run": run, "bench": bench, "perplexity": perplexity, "inspect": inspect}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="llamacy", description=llamacy.__doc__)
+    parser.add_argument("--version", action="version", version=f"llamacy {llamacy.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        _COMMANDS[arguments.command].execute(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Whoever read the output has had enough. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (llamacy.LlamacyError, OSError, ValueError, MemoryError) as error:
+        print(f"llamacy: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
+        return 1
+    return 0

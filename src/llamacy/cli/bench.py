@@ -1,0 +1,104 @@
+"""Time prompts and generation, as llama-bench does under the same flags."""
+
+import argparse
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from llamacy._cpu import cpu_info, default_threads
+from llamacy.cli.options import add_model_options, open_model
+from llamacy.context import Context
+from llamacy.model import Model
+
+_CALL_TOKENS = 2048
+
+
+def _counts(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in text.split(",")):
+        raise argparse.ArgumentTypeError(f"expected counts with commas between, not {text!r}")
+    return [int(part) for part in text.split(",")]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    for flags, default, meaning in (
+        (("-p", "--n-prompt"), "512", "prompt lengths"),
+        (("-n", "--n-gen"), "128", "tokens to generate"),
+        (("-d", "--n-depth"), "0", "tokens already in the cache"),
+        (("-t", "--threads"), str(default_threads()), "thread counts"),
+    ):
+        parser.add_argument(*flags, type=_counts, default=default, help=f"{meaning} ({default})")
+    parser.add_argument("-r", "--repetitions", type=int, default=5, help="default: 5")
+    parser.add_argument("--kv-type", default="f16", help="the cache's type (f16)")
+    parser.add_argument("-o", "--output", choices=("md", "json", "jsonl"), default="md")
+
+
+def _rates(context: Context, n_prompt: int, n_gen: int, depth: int, repeats: int) -> list[float]:
+    random = np.random.default_rng(0)
+
+    def feed(n_tokens: int, step: int) -> float:
+        tokens = random.integers(context.model.n_vocab, size=n_tokens, dtype=np.int32)
+        start = time.perf_counter()
+        for at in range(0, n_tokens, step):
+            context.decode(tokens[at : at + step])
+        return time.perf_counter() - start
+
+    feed(n_prompt or 1, _CALL_TOKENS)
+    context.memory.clear()
+    feed(depth, _CALL_TOKENS)
+    rates = []
+    for _ in range(repeats):
+        context.memory.remove(0, depth)
+        rates.append((n_prompt or n_gen) / feed(n_prompt or n_gen, _CALL_TOKENS if n_prompt else 1))
+    return rates
+
+
+def _records(model: Model, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    tests = [(n, 0) for n in arguments.n_prompt if n] + [(0, n) for n in arguments.n_gen if n]
+    for threads, depth, (n_prompt, n_gen) in itertools.product(
+        arguments.threads, arguments.n_depth, tests
+    ):
+        n_ctx = n_prompt + n_gen + depth
+        with Context(model, n_ctx=n_ctx, n_threads=threads, kv_type=arguments.kv_type) as context:
+            rates = _rates(context, n_prompt, n_gen, depth, arguments.repetitions)
+        yield {
+            "model_filename": str(model._path),
+            "isa": cpu_info().isa,
+            "kv_type": arguments.kv_type,
+            "n_prompt": n_prompt,
+            "n_gen": n_gen,
+            "n_depth": depth,
+            "n_threads": threads,
+            "avg_ts": statistics.fmean(rates),
+            "stddev_ts": statistics.stdev(rates) if len(rates) > 1 else 0.0,
+            "samples_ts": rates,
+        }
+
+
+def _table_row(record: dict[str, Any]) -> str:
+    test = f"pp{record['n_prompt']}" if record["n_prompt"] else f"tg{record['n_gen']}"
+    test += f" @ d{record['n_depth']}" if record["n_depth"] else ""
+    rate = f"{record['avg_ts']:.2f} +/- {record['stddev_ts']:.2f}"
+    return f"| {test:16} | {record['isa']:7} | {record['n_threads']:7} | {rate:>20} |"
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    if arguments.repetitions < 1:
+        raise ValueError("there must be at least one repetition")
+    with open_model(arguments) as model:
+        records = _records(model, arguments)
+        if arguments.output == "json":
+            print(json.dumps(list(records), indent=2))
+            return
+        if arguments.output == "md":
+            print(f"| {'test':16} | kernels | threads | {'tokens a second':>20} |")
+            print(f"| {'-' * 16} | ------- | ------: | {'-' * 19}: |")
+        for record in records:
+            print(
+                _table_row(record) if arguments.output == "md" else json.dumps(record), flush=True
+            )

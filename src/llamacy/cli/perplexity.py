@@ -1,0 +1,27 @@
+"""Measure perplexity on a text file, as llama-perplexity does."""
+
+import argparse
+
+from llamacy import _arguments
+from llamacy.cli.options import add_model_options, add_thread_option, open_model, read_text
+from llamacy.context import Context
+from llamacy.tasks.perplexity import perplexity
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", "--file", required=True, help="the text")
+    add_model_options(parser)
+    add_thread_option(parser)
+    parser.add_argument("-c", "--n-ctx", type=int, default=512, help="a window (default: 512)")
+    parser.add_argument("--chunks", type=int, help="score only this many windows")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    text = read_text(arguments.file).removesuffix("\n")
+    with open_model(arguments) as model:
+        context = Context(model, n_ctx=arguments.n_ctx, n_threads=arguments.threads)
+        tokens = model.tokenizer.encode(text)
+        if arguments.chunks is not None:
+            tokens = tokens[: _arguments.integer("--chunks", arguments.chunks, 1) * arguments.n_ctx]
+        result = perplexity(context, tokens, n_ctx=arguments.n_ctx)
+    print(f"perplexity {result.value:.4f} +/- {result.stderr:.4f} over {result.n_tokens} tokens")

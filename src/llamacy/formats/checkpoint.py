@@ -1,0 +1,108 @@
+"""A Hugging Face model folder: JSON settings and safetensors weights."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from llamacy.errors import ModelFileError, UnsupportedError
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = (
+    CONFIG,
+    INDEX,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
+    if not path.exists():
+        if required:
+            raise ModelFileError(f"{path.parent} has no {path.name}")
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelFileError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ModelFileError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that should be there."""
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return [folder / WEIGHTS]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and name == Path(name).name for name in shards.values()
+    ):
+        raise ModelFileError(f"{folder / INDEX} must map tensors to files in its own folder")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+def source_files(folder: Path) -> list[Path]:
+    """Every file that a conversion reads."""
+    if not (folder / CONFIG).exists():
+        hint = "; give the path of one GGUF file" if any(folder.glob("*.gguf")) else ""
+        raise ModelFileError(f"{folder} has no {CONFIG}{hint}")
+    for path in weight_files(folder):
+        if not path.exists():
+            raise ModelFileError(f"{folder} has no {path.name}; llamacy reads safetensors weights")
+    return [folder / name for name in SMALL_FILES if (folder / name).exists()] + weight_files(
+        folder
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, framework="numpy") as file:
+            yield file
+    except SafetensorError as error:
+        with path.open("rb") as raw:
+            pointer = raw.read(23) == b"version https://git-lfs"
+        cause = (
+            "a Git LFS pointer; run `git lfs pull`" if pointer else f"truncated or damaged: {error}"
+        )
+        raise ModelFileError(f"{path} is {cause}") from None
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    type: str
+    shape: tuple[int, ...]
+
+    def read(self) -> NDArray[Any]:
+        # Opened anew each time, so that mapped pages do not pile up over a whole model.
+        with _opened(self.path) as file:
+            values: NDArray[Any] = file.get_tensor(self.name)
+        return values
+
+
+def stored_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
+    tensors = {}
+    for path in paths:
+        with _opened(path) as file:
+            for name in file.keys():  # noqa: SIM118  (not a dict)
+                header = file.get_slice(name)
+                kind = header.get_dtype().lower()
+                if kind not in ("f32", "f16", "bf16"):
+                    raise UnsupportedError(f"{name} is {kind}; llamacy converts f32, f16 and bf16")
+                tensors[name] = StoredTensor(path, name, kind, tuple(header.get_shape()))
+    return tensors

@@ -1,0 +1,107 @@
+"""The frequencies of rotary position embeddings, rounded as transformers rounds them."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from llamacy._arguments import Floats
+from llamacy._exact import exp, log
+from llamacy._settings import Settings
+from llamacy.errors import ModelFileError, UnsupportedError
+
+_SCALINGS = "linear, llama3 and yarn"
+
+
+def _periods(base: float, width: int) -> Floats:
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    log_base = log(base)
+    return np.array([exp(log_base * exponent) for exponent in exponents.tolist()], np.float32)
+
+
+def _yarn_magnitude(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * log(factor) if factor > 1 else 1
+
+
+def _yarn(settings: Settings, base: float, periods: Floats, factor: float) -> Floats:
+    """Fast pairs keep their frequency, slow ones are stretched, and a ramp lies between."""
+    scaling, width = settings.under("rope.scaling"), 2 * len(periods)
+    trained = scaling.integer("original_context_length", settings.integer("context_length"))
+
+    def pair_that_turns(turns: float) -> float:
+        return width * log(trained / (turns * 2 * math.pi)) / (2 * log(base))
+
+    low = pair_that_turns(scaling.number("yarn_beta_fast", 32))
+    high = pair_that_turns(scaling.number("yarn_beta_slow", 1))
+    if scaling.flag("yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    ramp = (np.arange(len(periods), dtype=np.float32) - low) / (high - low or 0.001)
+    kept = 1 - np.clip(ramp, 0, 1)
+    return np.asarray(1 / (factor * periods) * (1 - kept) + 1 / periods * kept, np.float32)
+
+
+def rope_frequencies(settings: Settings, head_size: int) -> tuple[Floats, float]:
+    """Each pair's angle for one position, and the factor on cosines and sines."""
+    width = settings.integer("rope.dimension_count", head_size, least=2, most=head_size)
+    base = settings.number("rope.freq_base", 10000)
+    if width % 2 or base <= 1:
+        raise ModelFileError(f"RoPE cannot have {width} dimensions and a base of {base}")
+    scaling = settings.under("rope.scaling")
+    kind = scaling.text("type", "linear")
+    legacy_factor = settings.number("rope.scale_linear", 1, zero=True)
+    factor = 1 if kind == "none" else scaling.number("factor", legacy_factor, zero=True) or 1
+    periods, magnitude = _periods(base, width), scaling.number("attn_factor", 1)
+    if kind in ("none", "linear"):
+        return np.asarray(1 / periods / factor, np.float32), magnitude
+    if kind != "yarn":
+        raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; llamacy has {_SCALINGS}")
+    magnitude *= scaling.number("yarn_attn_factor", _yarn_magnitude(factor))
+    return _yarn(settings, base, periods, factor), magnitude
+
+
+def _llama3_divisors(rope: Settings, periods: Floats, trained: int) -> Floats:
+    factor = rope.number("factor")
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = trained / (2 * math.pi * periods.astype(np.float64))
+    kept = np.clip((turns - low) / (high - low), 0, 1) if high > low else 1.0 * (turns >= low)
+    return np.asarray(1 / ((1 - kept) / factor + kept), np.float32)
+
+
+def _convert_yarn(rope: Settings, trained: int) -> dict[str, Any]:
+    factor = rope.number("factor")
+    magnitude = _yarn_magnitude(factor)
+    if "mscale" in rope and "mscale_all_dim" in rope:
+        magnitude = _yarn_magnitude(factor, rope.number("mscale"))
+        magnitude /= _yarn_magnitude(factor, rope.number("mscale_all_dim"))
+    return {
+        "type": "yarn",
+        "factor": factor,
+        "original_context_length": trained,
+        "yarn_beta_fast": rope.number("beta_fast", 32),
+        "yarn_beta_slow": rope.number("beta_slow", 1),
+        "yarn_truncate": rope.flag("truncate", True),
+        "attn_factor": rope.number("attention_factor", magnitude) / _yarn_magnitude(factor),
+    }
+
+
+def convert_rope(config: Settings, head_size: int) -> tuple[dict[str, Any], dict[str, Floats]]:
+    """The metadata and tensors for config.json's settings, in their old or new form."""
+    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    base = rope.number("rope_theta", config.number("rope_theta", 10000))
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    trained = rope.integer(
+        "original_max_position_embeddings", config.integer("max_position_embeddings")
+    )
+    scaling: dict[str, Any] = {}
+    tensors = {}
+    if kind == "linear":
+        scaling = {"type": "linear", "factor": rope.number("factor")}
+    elif kind == "yarn":
+        scaling = _convert_yarn(rope, trained)
+    elif kind == "llama3":
+        tensors["rope_freqs.weight"] = _llama3_divisors(rope, _periods(base, head_size), trained)
+    elif kind != "default":
+        raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; llamacy has {_SCALINGS}")
+    metadata = {f"rope.scaling.{key}": value for key, value in scaling.items()}
+    return {"rope.dimension_count": head_size, "rope.freq_base": base, **metadata}, tensors

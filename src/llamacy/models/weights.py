@@ -1,0 +1,83 @@
+"""A model's tensors, in one buffer."""
+
+import re
+from itertools import accumulate
+
+import numpy as np
+
+from llamacy import _native
+from llamacy._arguments import Floats
+from llamacy._cpu import default_threads, new_pool
+from llamacy._progress import Report
+from llamacy._resource import Resource
+from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.tensor import Backend, GGUFFile, dequantize, types
+from llamacy.tensor.gguf_header import TensorEntry
+from llamacy.tensor.program import Shape
+from llamacy.tensor.quantized import packed_shape
+
+
+def _layout(entry: TensorEntry) -> Shape:
+    """Matrices are packed for the kernels; vectors are plain float32."""
+    try:
+        kind = types.supported(entry.kind.name)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{entry.name}: {error}") from None
+    if len(entry.shape) == 1:
+        return Shape(types.F32.id, False, 1, entry.shape[0])
+    return Shape(*packed_shape(kind, entry.shape))
+
+
+def _size(entry: TensorEntry) -> int:
+    try:
+        return _native.tensor_size(_layout(entry))
+    except ValueError as error:
+        raise ModelFileError(f"{entry.name}: {error}") from None
+
+
+def _order_of_use(entry: TensorEntry) -> tuple[int, int]:
+    """A kernel prefetches past the end of its weight, so the next one to run should lie there."""
+    layer = re.match(r"blk\.(\d{1,9})\.(\w+)", entry.name)
+    if not layer:
+        return 2**31, 0
+    parts = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    return int(layer[1]), parts.index(layer[2]) if layer[2] in parts else -1
+
+
+class Weights(Resource):
+    """Vectors are read at once. Matrices wait for `load`, so that shapes can be checked first."""
+
+    def __init__(self, file: GGUFFile, backend: Backend) -> None:
+        self.entries = file.tensors
+        ordered = sorted(self.entries.values(), key=_order_of_use)
+        *offsets, self.nbytes = accumulate(map(_size, ordered), initial=0)
+        self._handle = buffer = _native.Buffer(backend._handle, self.nbytes)
+        self.tensors = {
+            entry.name: _native.Tensor(buffer, offset, _layout(entry))
+            for entry, offset in zip(ordered, offsets, strict=True)
+        }
+        pool = new_pool()
+        for entry in ordered:
+            if len(entry.shape) == 1:
+                stored = file.read(entry.name)
+                values = stored.data if stored.type == "f32" else dequantize(stored)
+                self.tensors[entry.name].fill(values, pool, 1)
+
+    def load(self, file: GGUFFile, report: Report) -> None:
+        matrices = [entry for entry in self.entries.values() if len(entry.shape) > 1]
+        done, total = 0, sum(entry.nbytes for entry in matrices)
+        pool, n_threads = new_pool(), default_threads()
+        for entry in sorted(matrices, key=lambda entry: entry.offset):
+            self.tensors[entry.name].load(file._handle, entry.offset, entry.nbytes, pool, n_threads)
+            done += entry.nbytes
+            report(done, total)
+
+    def read(self, name: str) -> Floats:
+        values = np.empty(self.entries[name].shape, np.float32)
+        self.tensors[name].read(values)
+        return values
+
+    def close(self) -> None:
+        super().close()
+        for tensor in self.tensors.values():
+            tensor.close()

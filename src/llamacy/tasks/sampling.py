@@ -1,0 +1,81 @@
+"""How the next token is chosen."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from llamacy import _arguments, _native
+from llamacy._arguments import Floats, Ids, IdsLike
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Settings, applied in this order: bias, penalty, temperature, top-k, top-p, min-p.
+
+    A temperature of 0 is greedy. The penalty falls on the last `repeat_last_n` tokens, those of the
+    prompt included; -1 means all. A bias of -inf rules a token out. Without a seed each call picks
+    its own, and reports it.
+    """
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        _arguments.number("temperature", self.temperature, 0, 1e6)
+        _arguments.integer("top_k", self.top_k)
+        _arguments.number("top_p", self.top_p, 0, 1)
+        _arguments.number("min_p", self.min_p, 0, 1)
+        _arguments.number("repeat_penalty", self.repeat_penalty, 1e-6, 1e6)
+        _arguments.integer("repeat_last_n", self.repeat_last_n, -1)
+        if self.seed is not None:
+            _arguments.integer("seed", self.seed, 0, 2**64 - 1)
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", dict(self.logit_bias))
+            for token, bias in self.logit_bias.items():
+                _arguments.integer("a token id in logit_bias", token)
+                if bias != -math.inf:
+                    _arguments.number("a bias", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
+
+    def probs(self, logits: ArrayLike, *, history: IdsLike = ()) -> Floats:
+        """The probability of each token, given one row of logits and the tokens so far."""
+        row = np.ascontiguousarray(logits, np.float32)
+        if row.ndim != 1:
+            raise ValueError(f"logits must be one row, not shape {row.shape}")
+        probs = np.empty_like(row)
+        self._sampler(len(row)).probs(row, self._recent(_arguments.ids("history", history)), probs)
+        return probs
+
+    def _sampler(self, n_vocab: int) -> _native.Sampler:
+        biases = self.logit_bias or {}
+        return _native.Sampler(
+            n_vocab,
+            np.array(list(biases), np.int32),
+            np.array(list(biases.values()), np.float32),
+            self.repeat_penalty,
+            self.temperature,
+            self.top_k,
+            self.top_p,
+            self.min_p,
+        )
+
+    def _recent(self, history: Ids) -> Ids:
+        count = len(history) if self.repeat_last_n < 0 else min(self.repeat_last_n, len(history))
+        return history[len(history) - count :]
+
+
+def log_sum_exp(logits: Floats) -> NDArray[np.float64]:
+    """For each row. A logit less this is a log-probability."""
+    totals = np.empty(len(logits))
+    _native.log_sum_exp(logits, totals)
+    return totals

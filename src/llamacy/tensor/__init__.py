@@ -1,0 +1,24 @@
+"""The tensor layer: the objects that the engine itself runs on, usable with no language model."""
+
+from llamacy.tensor.gguf_file import GGUFFile
+from llamacy.tensor.graph import Graph, Tensor
+from llamacy.tensor.ops import add, matmul, mul, rms_norm, silu, take_rows
+from llamacy.tensor.quantized import QuantizedArray, dequantize, quantize
+from llamacy.tensor.scheduler import Backend, Scheduler
+
+__all__ = [
+    "Backend",
+    "GGUFFile",
+    "Graph",
+    "QuantizedArray",
+    "Scheduler",
+    "Tensor",
+    "add",
+    "dequantize",
+    "matmul",
+    "mul",
+    "quantize",
+    "rms_norm",
+    "silu",
+    "take_rows",
+]

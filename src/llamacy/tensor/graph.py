@@ -1,0 +1,155 @@
+"""Building a graph."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from llamacy import _arguments, _native
+from llamacy._resource import Resource
+from llamacy.tensor import types
+from llamacy.tensor.fusion import fuse
+from llamacy.tensor.program import Node, Program, Shape
+from llamacy.tensor.quantized import QuantizedArray, packed_shape, upload
+
+Rows: TypeAlias = int | str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A matrix in a graph. It has no contents until the graph runs."""
+
+    graph: "Graph"
+    value: int
+
+    @property
+    def shape(self) -> tuple[Rows, int]:
+        """The row count is None or a name where the input that it follows left it open."""
+        shape = self._shape
+        return self.graph._symbols[-1 - shape.rows] if shape.rows < 0 else shape.rows, shape.cols
+
+    @property
+    def _shape(self) -> Shape:
+        self.graph._check_open()
+        return self.graph._program.shapes[self.value]
+
+    def __add__(self, other: "Tensor") -> "Tensor":
+        return self.graph._apply("add", (self, other))
+
+    def __mul__(self, other: "Tensor") -> "Tensor":
+        return self.graph._apply("mul", (self, other))
+
+    def __repr__(self) -> str:
+        return f"<llamacy Tensor: {'closed' if self.graph.closed else self.shape}>"
+
+
+def dense_array(values: ArrayLike, integers: bool) -> NDArray[Any]:
+    """A contiguous matrix: float32 rows, or a column of int32 indices."""
+    if integers:
+        return _arguments.ids("indices", values).reshape(-1, 1)
+    array = np.asarray(values)
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"expected an array of numbers, not of {array.dtype}")
+    if array.ndim not in (1, 2):
+        raise ValueError(f"expected a vector or a matrix, not shape {array.shape}")
+    return np.ascontiguousarray(np.atleast_2d(array), np.float32)
+
+
+class Graph(Resource):
+    """Owns tensors and the ops between them. Each op's shapes are checked as it is added."""
+
+    _handle: _native.Graph
+
+    def __init__(self) -> None:
+        self._handle = _native.Graph()
+        self._program = Program()
+        self._symbols: list[str | None] = []
+        self._lowered: _native.Graph | None = None
+
+    def input(self, name: str, shape: Sequence[Rows], dtype: DTypeLike = "float32") -> Tensor:
+        """Declare float32 `(rows, cols)` or `(cols,)`, or int32 `(rows,)`.
+
+        `rows` may be None or a name, to be fixed by each run. Inputs that use the same one must
+        then have the same number of rows.
+        """
+        if name in self._program.inputs:
+            raise ValueError(f"the graph already has an input named {name!r}")
+        if np.dtype(dtype) == np.int32 and len(shape) == 1:
+            kind, rows, cols = types.I32, shape[0], 1
+        elif np.dtype(dtype) == np.float32 and len(shape) in (1, 2):
+            kind, rows = types.F32, shape[0] if len(shape) == 2 else 1
+            cols = _arguments.integer("the length of a row", shape[-1], 1)
+        else:
+            raise ValueError("an input is a float32 matrix or vector, or an int32 vector")
+        symbols = self._symbols
+        if rows is None or isinstance(rows, str):
+            symbols = symbols if rows in symbols else [*symbols, rows]
+            rows = -1 - symbols.index(rows)
+        else:
+            rows = _arguments.integer("the number of rows", rows)
+        tensor = self._track(self._handle.input(Shape(kind.id, False, rows, cols)))
+        self._symbols = symbols
+        self._program.inputs[name] = tensor.value
+        return tensor
+
+    def constant(self, values: ArrayLike | QuantizedArray) -> Tensor:
+        """Copy an array into the graph: floats, a vector of integer indices, or a weight."""
+        if isinstance(values, QuantizedArray):
+            shape = packed_shape(types.supported(values.type), values.shape)
+            return self._adopt(upload(shape, values.data))
+        values = np.asarray(values)
+        array = dense_array(values, values.dtype.kind in "iu" and values.ndim == 1)
+        kind = types.I32 if array.dtype == np.int32 else types.F32
+        return self._adopt(upload(Shape(kind.id, False, *array.shape), array))
+
+    def output(self, name: str, tensor: Tensor) -> None:
+        """Have each run return `tensor` under `name`."""
+        if name in self._program.outputs:
+            raise ValueError(f"the graph already has an output named {name!r}")
+        self._handle.output(self._value_of(tensor))
+        self._program.outputs[name] = tensor.value
+        self._lowered = None
+
+    def close(self) -> None:
+        super().close()
+        self._program, self._lowered = Program(), None
+
+    def _track(self, value: int) -> Tensor:
+        self._program.shapes[value] = Shape(*self._handle.shape(value))
+        self._lowered = None
+        return Tensor(self, value)
+
+    def _adopt(self, constant: _native.Tensor) -> Tensor:
+        tensor = self._track(self._handle.constant(constant))
+        self._program.constants[tensor.value] = constant
+        return tensor
+
+    def _value_of(self, tensor: Tensor) -> int:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"expected a tensor of the graph, not {type(tensor).__name__}")
+        if tensor.graph is not self:
+            raise ValueError("the tensor belongs to another graph")
+        return tensor.value
+
+    def _apply(
+        self, op: str, operands: Sequence[Tensor | None], params: tuple[float, ...] = ()
+    ) -> Tensor:
+        values = tuple(None if tensor is None else self._value_of(tensor) for tensor in operands)
+        results = self._handle.apply(op, values, params)
+        self._program.nodes.append(Node(op, values, params, results))
+        return self._track(results[0])
+
+    def _lower(self) -> _native.Graph:
+        """The graph as it runs. With LLAMACY_FUSION=0, a test can show that fusion keeps bits."""
+        self._check_open()
+        if self._lowered is None:
+            fused = os.environ.get("LLAMACY_FUSION") != "0"
+            self._lowered = (fuse(self._program) if fused else self._program).lower()
+        return self._lowered
+
+    def _describe(self) -> str:
+        program = self._program
+        return f"{len(program.nodes)} ops, {list(program.inputs)} -> {list(program.outputs)}"

@@ -1,0 +1,63 @@
+"""A graph as plain data, which passes rewrite, and its lowering to the engine's form."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from llamacy import _native
+
+
+class Shape(NamedTuple):
+    """Negative `rows` stand for symbol number -1 - rows."""
+
+    type: int
+    packed: bool
+    rows: int
+    cols: int
+
+
+class Node(NamedTuple):
+    op: str
+    operands: tuple[int | None, ...]
+    params: tuple[float, ...]
+    results: tuple[int, ...]
+
+
+@dataclass
+class Program:
+    """Values are numbers. Nodes are in the order in which they run."""
+
+    shapes: dict[int, Shape] = field(default_factory=dict)
+    inputs: dict[str, int] = field(default_factory=dict)
+    constants: dict[int, _native.Tensor] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: dict[str, int] = field(default_factory=dict)
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Program":
+        """The same program over other nodes, less those that no output needs."""
+        needed: set[int | None] = set(self.outputs.values())
+        kept = []
+        for node in reversed(list(nodes)):
+            if needed.intersection(node.results):
+                needed.update(node.operands)
+                kept.append(node)
+        return replace(self, nodes=kept[::-1])
+
+    def private_values(self) -> dict[int | None, Node]:
+        """The values that have exactly one use, each with the node that makes it."""
+        uses = Counter(operand for node in self.nodes for operand in node.operands)
+        uses.update(self.outputs.values())
+        return {value: node for node in self.nodes for value in node.results if uses[value] == 1}
+
+    def lower(self) -> _native.Graph:
+        graph = _native.Graph()
+        numbers = {value: graph.input(self.shapes[value]) for value in self.inputs.values()}
+        numbers.update((value, graph.constant(tensor)) for value, tensor in self.constants.items())
+        for node in self.nodes:
+            operands = [None if value is None else numbers[value] for value in node.operands]
+            results = graph.apply(node.op, operands, node.params)
+            numbers.update(zip(node.results, results, strict=True))
+        for value in self.outputs.values():
+            graph.output(numbers[value])
+        return graph

@@ -1,0 +1,89 @@
+"""Arrays in GGUF's tensor types."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from llamacy import _native
+from llamacy._arguments import Floats
+from llamacy._cpu import new_pool
+from llamacy.errors import UnsupportedError
+from llamacy.tensor import types
+
+_WRITABLE = ("f32", "f16", "bf16", "q8_0", "q5_0", "q4_0")
+# Rows are quantised in pieces of about this many values, which keeps the temporaries small.
+_PIECE = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedArray:
+    """`data` holds GGUF's bytes for an array of `shape`, with one row of bytes for each row."""
+
+    type: str
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+    def __post_init__(self) -> None:
+        kind, shape = types.supported(self.type), tuple(int(size) for size in self.shape)
+        _check_shape(shape, kind)
+        data = self.data if isinstance(self.data, np.ndarray) else np.frombuffer(self.data, "u1")
+        data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        if data.size != kind.row_bytes(math.prod(shape)):
+            raise ValueError(f"{data.size} bytes are not a {kind.name} array of shape {shape}")
+        object.__setattr__(self, "type", kind.name)
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "data", data.reshape(*shape[:-1], -1))
+
+    def __repr__(self) -> str:
+        return f"QuantizedArray(type={self.type!r}, shape={self.shape}, {self.data.size} bytes)"
+
+
+def _check_shape(shape: tuple[int, ...], kind: types.TensorType) -> None:
+    if not shape or min(shape) < 1 or shape[-1] % kind.block_length:
+        raise ValueError(
+            f"{kind.name} needs rows whose length is a multiple of {kind.block_length}, "
+            f"not shape {shape}"
+        )
+
+
+def packed_shape(kind: types.TensorType, shape: tuple[int, ...]) -> tuple[int, bool, int, int]:
+    return kind.id, True, math.prod(shape[:-1]), shape[-1]
+
+
+def upload(shape: tuple[int, bool, int, int], data: NDArray[Any]) -> _native.Tensor:
+    """A tensor in a buffer of its own."""
+    buffer = _native.Buffer(_native.Backend("cpu"), _native.tensor_size(shape))
+    tensor = _native.Tensor(buffer, 0, shape)
+    tensor.fill(data, new_pool(), 1)
+    return tensor
+
+
+def quantize(values: ArrayLike, type: str) -> QuantizedArray:
+    """Round to a tensor type, as llama.cpp's tools do."""
+    import gguf
+
+    kind = types.supported(type)
+    if kind.name not in _WRITABLE:
+        raise UnsupportedError(f"llamacy quantises to {', '.join(_WRITABLE)}; not to {type}")
+    array = np.asarray(values)
+    _check_shape(array.shape, kind)
+    rows = array.reshape(-1, array.shape[-1])
+    data = np.empty((len(rows), kind.row_bytes(rows.shape[1])), np.uint8)
+    step = max(1, _PIECE // rows.shape[1])
+    for first in range(0, len(rows), step):
+        piece = np.ascontiguousarray(rows[first : first + step], np.float32)
+        rounded = gguf.quantize(piece, gguf.GGMLQuantizationType(kind.id))
+        data[first : first + step] = rounded.view(np.uint8)
+    return QuantizedArray(kind.name, array.shape, data)
+
+
+def dequantize(array: QuantizedArray) -> Floats:
+    """The float32 values that the engine's kernels stand for."""
+    if not isinstance(array, QuantizedArray):
+        raise TypeError(f"expected a QuantizedArray, not {array.__class__.__name__}")
+    values = np.empty(array.shape, np.float32)
+    upload(packed_shape(types.supported(array.type), array.shape), array.data).read(values)
+    return values

@@ -1,0 +1,206 @@
+"""The `tokenizers` pipeline that a vocabulary stands for. It never sees a special token."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
+
+_Step = dict[str, Any]
+
+
+def _split(pattern: str) -> _Step:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _bytes(*, words: bool) -> _Step:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": words,
+    }
+
+
+def _digits(*, singly: bool) -> _Step:
+    return {"type": "Digits", "individual_digits": singly}
+
+
+def _words(digits: str) -> _Step:
+    return _split(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|" + digits + r"| ?[^\s\p{L}\p{N}]+"
+        r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+class _ByteLevel(NamedTuple):
+    steps: list[_Step]
+    whole_words: bool = False  # a word that is a token is taken without merging
+    normalizers: tuple[_Step, ...] = ()
+
+
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+# By `tokenizer.ggml.pre`.
+PRE_TOKENIZERS = {
+    "gpt-2": _ByteLevel([_bytes(words=True)]),
+    "smollm": _ByteLevel([_digits(singly=True), _bytes(words=True)]),
+    "starcoder": _ByteLevel([_digits(singly=True), _bytes(words=True)]),
+    "llama-bpe": _ByteLevel([_words(r"\p{N}{1,3}"), _bytes(words=False)], whole_words=True),
+    "tekken": _ByteLevel([_split(_TEKKEN), _bytes(words=False)], whole_words=True),
+    "qwen2": _ByteLevel([_words(r"\p{N}"), _bytes(words=False)], normalizers=({"type": "NFC"},)),
+    "falcon": _ByteLevel(
+        [
+            {"type": "Punctuation", "behavior": "Contiguous"},
+            _bytes(words=True),
+            _digits(singly=False),
+            _split("[0-9][0-9][0-9]"),
+        ]
+    ),
+    "deepseek-coder": _ByteLevel(
+        [
+            *map(_split, ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+"]),
+            _digits(singly=True),
+            _bytes(words=False),
+        ]
+    ),
+}
+
+
+@contextmanager
+def blaming_the_file(message: str) -> Iterator[None]:
+    """`tokenizers` raises a bare Exception for bad data, or a panic that is not even that."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise ModelFileError(f"{message}: {error}") from None
+
+
+def _steps(stage: _Step | None) -> list[_Step]:
+    if stage is None:
+        return []
+    if stage["type"] == "Sequence":
+        inner = stage.get("pretokenizers") or stage.get("normalizers") or []
+        return [step for each in inner for step in _steps(each)]
+    # Offsets do not affect ids.
+    return [{**stage, "trim_offsets": True} if "trim_offsets" in stage else stage]
+
+
+def byte_level_name(description: dict[str, Any]) -> str:
+    """The table's name for a tokenizer.json's pipeline."""
+    found = _ByteLevel(
+        _steps(description["pre_tokenizer"]),
+        description["model"]["ignore_merges"],
+        tuple(_steps(description["normalizer"])),
+    )
+    for name, known in PRE_TOKENIZERS.items():
+        if known == found:
+            return name
+    raise UnsupportedError(
+        f"the pre-tokenizer {json.dumps(found.steps)} is none of {', '.join(PRE_TOKENIZERS)}"
+    )
+
+
+def space_prefix_scheme(description: dict[str, Any]) -> str:
+    """Where a SentencePiece tokenizer.json puts a space before text; see Tokenizer._prefixed."""
+    steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    if steps == [{"type": "Prepend", "prepend": SPACE}, replace]:
+        return "sentencepiece"
+    if steps == [replace]:
+        return "never"
+    for scheme in ("first", "always", "never"):
+        metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme}
+        if steps == [{**metaspace, "split": False}]:
+            return scheme
+    raise UnsupportedError(f"the SentencePiece pipeline {json.dumps(steps)} is not supported")
+
+
+def _merges(vocabulary: Vocabulary, pieces: dict[str, int]) -> list[tuple[str, str]]:
+    if vocabulary.family == "gpt2" or "merges" in vocabulary.settings:
+        listed = vocabulary.settings.texts("merges") if "merges" in vocabulary.settings else ()
+        pairs = [merge.partition(" ")[::2] for merge in listed]
+    else:
+        # SentencePiece joins whichever neighbours make the piece with the best score.
+        scores = vocabulary.settings.numbers("scores", len(vocabulary.tokens)).tolist()
+        best_first = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
+        pairs = [
+            (piece[:cut], piece[cut:])
+            for piece in best_first
+            for cut in range(min(len(piece), 256) - 1, 0, -1)
+            if piece[:cut] in pieces
+        ]
+    return [(a, b) for a, b in pairs if a + b in pieces and b in pieces and a in pieces]
+
+
+def _pipeline(normalizers: Any, steps: list[_Step], model: Any) -> Any:
+    from tokenizers import Tokenizer
+
+    description = {
+        "normalizer": {"type": "Sequence", "normalizers": list(normalizers)},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    pipeline = Tokenizer.from_str(json.dumps(description))
+    pipeline.model = model
+    return pipeline
+
+
+def _byte_level(vocabulary: Vocabulary, pieces: dict[str, int]) -> Any:
+    from tokenizers.models import BPE
+
+    name = vocabulary.settings.text("pre", "default")
+    if name not in PRE_TOKENIZERS:
+        raise UnsupportedError(
+            f"the pre-tokenizer {name!r} is not supported; llamacy has {', '.join(PRE_TOKENIZERS)}"
+        )
+    known = PRE_TOKENIZERS[name]
+    model = BPE(pieces, _merges(vocabulary, pieces), ignore_merges=known.whole_words)
+    return _pipeline(known.normalizers, known.steps, model)
+
+
+def _sentencepiece(vocabulary: Vocabulary, pieces: dict[str, int]) -> Any:
+    from tokenizers.models import BPE
+
+    merges = _merges(vocabulary, pieces)
+    pieces = pieces | vocabulary.of_kind(TokenType.BYTE, TokenType.UNKNOWN)
+    unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN)), None)
+    options: dict[str, Any] = {"unk_token": unknown} if unknown else {}
+    model = BPE(pieces, merges, byte_fallback=True, fuse_unk=True, **options)
+    return _pipeline([{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}], [], model)
+
+
+def _wordpiece(vocabulary: Vocabulary, pieces: dict[str, int]) -> Any:
+    from tokenizers.models import WordPiece
+
+    if vocabulary.unknown is None:
+        raise ModelFileError("a WordPiece vocabulary needs an unknown token")
+    unknown = vocabulary.tokens[vocabulary.unknown]
+    # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
+    respelled = {p[1:] if p.startswith(SPACE) else "##" + p: index for p, index in pieces.items()}
+    lowercase = vocabulary.settings.flag("normalizer.lowercase", True)
+    normalizer = {
+        "type": "BertNormalizer",
+        "clean_text": True,
+        "handle_chinese_chars": True,
+        "lowercase": lowercase,
+        "strip_accents": vocabulary.settings.flag("normalizer.strip_accents", lowercase),
+    }
+    model = WordPiece(respelled | {unknown: vocabulary.unknown}, unk_token=unknown)
+    return _pipeline([normalizer], [{"type": "BertPreTokenizer"}], model)
+
+
+def build_pipeline(vocabulary: Vocabulary) -> Any:
+    build = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece}[vocabulary.family]
+    # Special tokens are left out, so that no text can merge into one.
+    pieces = vocabulary.of_kind(TokenType.NORMAL, TokenType.USER_DEFINED)
+    with blaming_the_file("the vocabulary is inconsistent"):
+        return build(vocabulary, pieces)
