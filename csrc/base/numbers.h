@@ -52,7 +52,7 @@ LC_INLINE uint16_t lc_to_f16(float value) {
 // exp(x) = 2^n * exp(r), where r = x - n * ln 2. Results below LC_EXP_MIN are 0, which keeps slow
 // subnormal numbers out of attention.
 #define LC_EXP_MIN -64.f
-#define LC_EXP_MAX 88.f
+#define LC_EXP_MAX 89.f // where 2^n is infinity
 #define LC_LOG2_E 0x1.715476p0f
 #define LC_LN2_HIGH 0x1.62e43p-1f
 #define LC_LN2_LOW -0x1.05c61p-29f

@@ -80,6 +80,8 @@ static const char *rope_table(lc_signature *s) {
     if (!is_indices(positions)) return "the positions must be a vector of int32";
     if (!is_floats(frequencies) || frequencies->rows != 1)
         return "the frequencies must be a vector of float32";
+    if (s->operands[2] && !has_shape(s->operands[2], 1, frequencies->cols))
+        return "each frequency needs a divisor";
     return result(s, positions->rows, 2 * frequencies->cols);
 }
 
@@ -127,7 +129,7 @@ static const struct {
     [LC_OP_SILU] = {"silu", 1, like_first},
     [LC_OP_RMS_NORM] = {"rms_norm", 2, rms_norm},
     [LC_OP_MATMUL] = {"matmul", 6, matmul},
-    [LC_OP_ROPE_TABLE] = {"rope_table", 2, rope_table},
+    [LC_OP_ROPE_TABLE] = {"rope_table", 3, rope_table},
     [LC_OP_ROPE] = {"rope", 2, rope},
     [LC_OP_ATTENTION] = {"attention", 4, attention},
 };

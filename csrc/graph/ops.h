@@ -17,7 +17,8 @@ typedef enum {
     // x goes through rms_norm first. Gated, two weights give one result, silu(first) * second. A
     // residual is added to a single result.
     LC_OP_MATMUL,
-    // (positions, frequencies; magnitude): a row of cosines and then sines for each position.
+    // (positions, frequencies, optional divisors of those; magnitude): for each position, a row of
+    // cosines and then sines.
     LC_OP_ROPE_TABLE,
     // (x, table; head size, interleaved): rotates each head's leading pairs, which are neighbours
     // if interleaved and else half the table's width apart.

@@ -61,7 +61,7 @@ class Model(Resource):
             raise
 
     def _prepare(self, file: GGUFFile) -> None:
-        """Everything but reading the matrices. Tracing is what checks their shapes."""
+        """Everything but reading the weights. Tracing is what checks their shapes."""
         self._path, self._metadata = file.path, file.metadata
         metadata = Settings(file.metadata)
         if metadata.integer("split.count", 0, least=0) > 1:

@@ -37,11 +37,13 @@ void lc_cpu_rms_norm(const lc_task *task) {
 void lc_cpu_rope_table(const lc_task *task) {
     const int32_t *positions = lc_task_operand(task, 0).data;
     lc_matrix frequencies = lc_task_operand(task, 1), out = lc_task_result(task, 0);
+    const float *divisors = lc_task_operand(task, 2).data;
     float magnitude = task->node->call.params[0];
     for (int64_t row; lc_claim(task->worker, out.rows, &row);)
         for (int64_t i = 0; i < frequencies.cols; i++) {
             // The angle is rounded to a float, as it was when the model was trained.
-            float angle = (float)positions[row] * lc_row(frequencies, 0)[i];
+            float angle =
+                (float)positions[row] * (lc_row(frequencies, 0)[i] / (divisors ? divisors[i] : 1));
             double sine, cosine;
             lc_sincos(angle, &sine, &cosine);
             lc_row(out, row)[i] = (float)cosine * magnitude;

@@ -28,16 +28,13 @@ class Network:
     def has(self, name: str) -> bool:
         return name in self._weights.entries
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> None:
+    def weight(self, name: str, *shape: int) -> Tensor:
         if not self.has(name):
             raise ModelFileError(f"the tensor {name} is missing")
         found = self._weights.entries[name].shape
         if found != shape:
             raise ModelFileError(f"{name} has shape {found}, but the settings imply {shape}")
         self.unused.discard(name)
-
-    def weight(self, name: str, *shape: int) -> Tensor:
-        self._claim(name, shape)
         return self.graph._adopt(self._weights.tensors[name])
 
     def wanted(self, x: Tensor) -> Tensor:
@@ -57,13 +54,10 @@ class Network:
 
     def rope_table(self) -> Tensor:
         frequencies, magnitude = rope_frequencies(self.settings, self.size.head_size)
+        divisors = None
         if self.has("rope_freqs.weight"):
-            self._claim("rope_freqs.weight", frequencies.shape)
-            divisors = self._weights.read("rope_freqs.weight")
-            if not (divisors > 0).all():
-                raise ModelFileError("rope_freqs.weight must be positive")
-            frequencies = frequencies / divisors
-        operands = (self.positions, self.graph.constant(frequencies))
+            divisors = self.weight("rope_freqs.weight", len(frequencies))
+        operands = (self.positions, self.graph.constant(frequencies), divisors)
         return self.graph._apply("rope_table", operands, (magnitude,))
 
     def attention(self, layer: int, x: Tensor, rope_table: Tensor, *, interleaved: bool) -> Tensor:

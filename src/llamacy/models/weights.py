@@ -1,6 +1,7 @@
 """A model's tensors, in one buffer."""
 
 import re
+from contextlib import closing
 from itertools import accumulate
 
 import numpy as np
@@ -45,7 +46,7 @@ def _order_of_use(entry: TensorEntry) -> tuple[int, int]:
 
 
 class Weights(Resource):
-    """Vectors are read at once. Matrices wait for `load`, so that shapes can be checked first."""
+    """Empty until `load`, so that their shapes can be checked first."""
 
     def __init__(self, file: GGUFFile, backend: Backend) -> None:
         self.entries = file.tensors
@@ -56,21 +57,19 @@ class Weights(Resource):
             entry.name: _native.Tensor(buffer, offset, _layout(entry))
             for entry, offset in zip(ordered, offsets, strict=True)
         }
-        pool = new_pool()
-        for entry in ordered:
-            if len(entry.shape) == 1:
-                stored = file.read(entry.name)
-                values = stored.data if stored.type == "f32" else dequantize(stored)
-                self.tensors[entry.name].fill(values, pool, 1)
 
     def load(self, file: GGUFFile, report: Report) -> None:
-        matrices = [entry for entry in self.entries.values() if len(entry.shape) > 1]
-        done, total = 0, sum(entry.nbytes for entry in matrices)
-        pool, n_threads = new_pool(), default_threads()
-        for entry in sorted(matrices, key=lambda entry: entry.offset):
-            self.tensors[entry.name].load(file._handle, entry.offset, entry.nbytes, pool, n_threads)
-            done += entry.nbytes
-            report(done, total)
+        done, total = 0, sum(entry.nbytes for entry in self.entries.values())
+        n_threads = default_threads()
+        with closing(new_pool()) as pool:
+            for entry in sorted(self.entries.values(), key=lambda entry: entry.offset):
+                tensor = self.tensors[entry.name]
+                if len(entry.shape) == 1 and entry.kind != types.F32:
+                    tensor.fill(dequantize(file.read(entry.name)), pool, 1)
+                else:
+                    tensor.load(file._handle, entry.offset, entry.nbytes, pool, n_threads)
+                done += entry.nbytes
+                report(done, total)
 
     def read(self, name: str) -> Floats:
         values = np.empty(self.entries[name].shape, np.float32)

@@ -1,0 +1,66 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import llamacy
+
+from reference import tiny
+from support import ISAS, SMOL
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"kernel sets: {', '.join(ISAS)}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LLAMACY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=ISAS)
+def isa(request, monkeypatch):
+    monkeypatch.setenv("LLAMACY_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def mixed_path(tmp_path_factory):
+    """A model with every tensor type in it."""
+    return tiny.write_llama(tmp_path_factory.mktemp("mixed") / "mixed.gguf", **tiny.MIXED)
+
+
+@pytest.fixture
+def model(tiny_path):
+    with llamacy.Model(tiny_path) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="module")
+def smol(smol_folder):
+    with llamacy.Model(smol_folder, quantize="q8_0") as loaded:
+        yield loaded

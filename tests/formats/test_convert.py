@@ -1,0 +1,180 @@
+"""Hugging Face folders and hub names, and the cache of converted files."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import llamacy
+from llamacy import Model, ModelFileError, UnsupportedError
+
+from reference import tiny
+from support import SMOL, assert_same_bits, run_python
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 50,
+    "hidden_size": 64,
+    "intermediate_size": 40,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 64,
+}
+SHAPES = {
+    "model.embed_tokens": (50, 64),
+    "model.layers.0.input_layernorm": (64,),
+    **{f"model.layers.0.self_attn.{part}_proj": (64, 64) for part in "qkvo"},
+    "model.layers.0.post_attention_layernorm": (64,),
+    "model.layers.0.mlp.gate_proj": (40, 64),
+    "model.layers.0.mlp.up_proj": (40, 64),
+    "model.layers.0.mlp.down_proj": (64, 40),
+    "model.norm": (64,),
+}
+WEIGHTS = {f"{name}.weight": tiny.floats(name, *shape) for name, shape in SHAPES.items()}
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLAMACY_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path, cache):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    save_file(WEIGHTS, folder / "model.safetensors")
+    return folder
+
+
+def files_in(cache):
+    return [path for path in cache.iterdir() if path.suffix != ".lock"]
+
+
+@pytest.mark.parametrize(
+    ("quantize", "up", "down", "head"),
+    [
+        (None, "F32", "F32", "F32"),
+        ("f16", "F16", "F16", "F16"),
+        ("bf16", "BF16", "BF16", "BF16"),
+        ("Q8_0", "Q8_0", "F16", "Q8_0"),
+        ("q4_0", "Q4_0", "F16", "Q8_0"),
+    ],
+)
+def test_each_tensor_gets_its_type(folder, cache, quantize, up, down, head):
+    model = Model(folder, quantize=quantize)
+    (path,) = files_in(cache)
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    names = ("blk.0.ffn_up", "blk.0.ffn_down", "token_embd", "output_norm")
+    assert [kinds[f"{name}.weight"] for name in names] == [up, down, head, "F32"]
+    original, kind = WEIGHTS["model.layers.0.mlp.up_proj.weight"], gguf.GGMLQuantizationType[up]
+    expected = gguf.dequantize(gguf.quantize(original, kind), kind).astype(np.float32)
+    assert_same_bits(model.tensor("blk.0.ffn_up.weight"), expected)
+
+
+def test_a_gguf_file_converts_too(mixed_path, cache):
+    original, wide = Model(mixed_path), Model(mixed_path, quantize="f32")
+    assert_same_bits(wide.tensor("blk.0.ffn_up.weight"), original.tensor("blk.0.ffn_up.weight"))
+    assert wide.tokenizer.encode("é").tolist() == [0xC3, 0xA9]
+
+
+def test_conversion_happens_once_until_the_source_changes(folder, cache):
+    calls = []
+    Model(folder, progress=lambda done, total: calls.append((done, total)))
+    assert calls[-1][0] == calls[-1][1]
+    (path,) = files_in(cache)
+    made = path.stat().st_mtime_ns
+    Model(folder)
+    assert (files_in(cache), path.stat().st_mtime_ns) == ([path], made)
+    save_file({**WEIGHTS, "model.norm.weight": np.ones(64, "f4")}, folder / "model.safetensors")
+    assert (Model(folder).tensor("output_norm.weight") == 1).all()
+
+
+def test_shards_are_joined_and_a_missing_one_is_named(folder):
+    (folder / "model.safetensors").unlink()
+    homes = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(WEIGHTS)}
+    for shard in set(homes.values()):
+        save_file({name: WEIGHTS[name] for name in homes if homes[name] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert_same_bits(Model(folder).tensor("output_norm.weight"), WEIGHTS["model.norm.weight"])
+    (folder / "part-1.safetensors").unlink()
+    with pytest.raises(ModelFileError, match="part-1"):
+        Model(folder)
+
+
+def test_a_killed_conversion_and_two_at_once_leave_one_good_file(folder, cache):
+    load = "import llamacy, os, sys; llamacy.Model(sys.argv[1], progress={})"
+    assert run_python(load.format("lambda *_: os.kill(os.getpid(), 9)"), folder).returncode == -9
+    assert not list(cache.glob("*.gguf"))
+    slowly = load.format("lambda *_: __import__('time').sleep(0.05)")
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: run_python(slowly, folder), range(2)))
+    assert [(done.returncode, done.stderr) for done in results] == [(0, "")] * 2
+    (path,) = files_in(cache)
+    assert Model(path).n_vocab == 50
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "error", "message"),
+    [
+        ("config.json", b"{", ModelFileError, "not valid JSON"),
+        ("config.json", {"model_type": "rwkv"}, UnsupportedError, "rwkv.*mistral"),
+        ("config.json", {"hidden_act": "gelu"}, UnsupportedError, "gelu"),
+        ("config.json", {"hidden_size": None}, ModelFileError, "hidden_size"),
+        ("config.json", {"quantization_config": {}}, UnsupportedError, "already quantised"),
+        ("config.json", {"rope_scaling": {"type": "dynamic"}}, UnsupportedError, "dynamic"),
+        ("model.safetensors", b"version https://git-lfs.github.com", ModelFileError, "Git LFS"),
+        ("model.safetensors", bytes(9), ModelFileError, "truncated"),
+        ("tokenizer.json", b"{}", ModelFileError, "not a valid tokenizer"),
+    ],
+)
+def test_a_bad_folder_is_refused(folder, cache, name, content, error, message):
+    (folder / name).write_bytes(
+        content if isinstance(content, bytes) else json.dumps(CONFIG | content).encode()
+    )
+    with pytest.raises(error, match=message):
+        Model(folder)
+    assert files_in(cache) == []
+
+
+def test_without_a_tokenizer_only_text_is_refused(folder):
+    model = Model(folder)
+    assert llamacy.Context(model).decode([1]).logits.shape == (1, 50)
+    with pytest.raises(UnsupportedError, match="tokenizer"):
+        llamacy.generate(model, "text")
+    with pytest.raises(UnsupportedError, match=r"q8_0.*q3_x"):
+        Model(folder, quantize="q3_x")
+
+
+def test_a_cached_hub_model_needs_no_network(smol_folder, monkeypatch):
+    def refuse(*arguments):
+        raise AssertionError("the network was used")
+
+    monkeypatch.setattr("socket.socket.connect", refuse)
+    monkeypatch.setattr("socket.getaddrinfo", refuse)
+    assert Model(SMOL, quantize="q8_0").n_layer == 30
+
+
+def test_a_hub_model_is_downloaded_quietly_with_progress(smol_folder, tmp_path):
+    code = """
+        import llamacy, sys
+        totals = set()
+        model = llamacy.Model(sys.argv[1], progress=lambda done, total: totals.add(total))
+        assert 269060552 in totals, totals  # the size of its safetensors file
+        assert "Paris" in llamacy.chat(model, "What is the capital of France?", max_tokens=9).text
+    """
+    done = run_python(
+        code, SMOL, HF_HUB_CACHE=str(tmp_path / "hub"), LLAMACY_CACHE=str(tmp_path / "hub")
+    )
+    shutil.rmtree(tmp_path / "hub", ignore_errors=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_a_name_that_cannot_be_fetched_is_a_missing_file():
+    done = run_python("import llamacy; llamacy.Model('models/misspelt')", HF_HUB_OFFLINE="1")
+    assert "FileNotFoundError: models/misspelt is not a local path" in done.stderr

@@ -1,0 +1,1 @@
+"""Expected values and test files, made with NumPy and `gguf` and none of llamacy."""

@@ -1,0 +1,157 @@
+"""Small GGUF files. Their bytes come from a hash, so they are the same on every machine."""
+
+import hashlib
+import itertools
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+MIXED = {"types": TYPES, "n_embd": 256, "n_ff": 256, "n_head": 4, "n_kv_head": 2, "head_size": 64}
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL = ("<s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|eot_id|>")
+BOS, IM_START, IM_END, END_OF_TEXT, EOT = range(256, 261)
+
+# Where each type keeps its float16 factors, and a size for them that gives weights of about 1.
+_FACTORS = {
+    "Q8_0": ([0], 1 / 64),
+    "Q4_0": ([0], 1 / 4),
+    "Q5_0": ([0], 1 / 8),
+    "Q4_K": ([0, 2], [1 / 200, 1 / 28]),
+    "Q5_K": ([0, 2], [1 / 400, 1 / 28]),
+    "Q6_K": ([208], 1 / 1200),
+}
+
+
+def noise(label, *shape):
+    return np.frombuffer(
+        hashlib.shake_128(label.encode()).digest(int(np.prod(shape))), "u1"
+    ).reshape(shape)
+
+
+def floats(label, *shape):
+    """Evenly spread from -2 to 2."""
+    return (noise(label, *shape, 2).view("<i2")[..., 0] / 2**14).astype(np.float32)
+
+
+def weight_bytes(label, kind, rows, cols, size=1.0):
+    """A matrix of any type, as GGUF's bytes. Every code and scale can occur."""
+    if kind not in _FACTORS:
+        return gguf.quantize(floats(label, rows, cols) * np.float32(size), Type[kind]).view("u1")
+    length, n_bytes = gguf.GGML_QUANT_SIZES[Type[kind]]
+    blocks = noise(label, rows, cols // length, n_bytes).copy()
+    offsets, factors = _FACTORS[kind]
+    for offset, factor in zip(offsets, np.atleast_1d(factors), strict=True):
+        values = (1 + floats(f"{label} {offset}", rows, cols // length, 1) / 8).astype(float)
+        blocks[..., offset : offset + 2] = (values * factor * size).astype("<f2").view("u1")
+    return blocks.reshape(rows, -1)
+
+
+def dequantize(data, kind):
+    return gguf.dequantize(data, Type[kind]).astype(np.float32)
+
+
+def spell(data):
+    """Bytes as a byte-level vocabulary writes them."""
+    plain = [b for b in range(256) if chr(b).isprintable() and b != 32]
+    moved = [b for b in range(256) if b not in plain]
+    return "".join(chr(b if b in plain else 256 + moved.index(b)) for b in data)
+
+
+def vocabulary(pieces=()):
+    """A token for each byte, then SPECIAL, then `pieces`."""
+    tokens = [*(spell([byte]) for byte in range(256)), *SPECIAL, *map(spell, pieces)]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [3 if token in SPECIAL else 1 for token in tokens],
+        "tokenizer.ggml.bos_token_id": BOS,
+        "tokenizer.ggml.eos_token_id": END_OF_TEXT,
+        "tokenizer.chat_template": CHATML,
+    }
+
+
+def write(path, metadata, tensors, **options):
+    """Tensors are float arrays or (bytes, type). A value of None leaves its key out."""
+    metadata = dict(metadata)
+    writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"), **options)
+    for key, value in metadata.items():
+        if value is not None:
+            kind = gguf.GGUFValueType.get_type(value)
+            unsigned = type(value) is int and value >= 0
+            writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if unsigned else kind)
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tuple):
+            writer.add_tensor(name, tensor[0], raw_dtype=Type[tensor[1]])
+        elif tensor is not None:
+            writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def write_llama(
+    path, *, types=("F32",), n_vocab=261, n_embd=72, n_ff=100, n_layer=2, n_head=6, n_kv_head=2,
+    head_size=20, metadata=None, tensors=None,
+):  # fmt: skip
+    """The default sizes are awkward on purpose. Matrices take the `types` in turn."""
+    kinds = itertools.cycle(types)
+    weights = {}
+
+    def add(name, rows, cols, size=None):
+        kind = next(kinds)
+        weights[f"{name}.weight"] = (
+            weight_bytes(name, kind, rows, cols, size or 1 / np.sqrt(cols)),
+            kind,
+        )
+
+    add("token_embd", n_vocab, n_embd, 1)
+    for layer in range(n_layer):
+        for name in ("attn_norm", "ffn_norm"):
+            weights[f"blk.{layer}.{name}.weight"] = 1 + floats(f"{layer} {name}", n_embd) / 8
+        add(f"blk.{layer}.attn_q", n_head * head_size, n_embd)
+        add(f"blk.{layer}.attn_k", n_kv_head * head_size, n_embd)
+        add(f"blk.{layer}.attn_v", n_kv_head * head_size, n_embd)
+        add(f"blk.{layer}.attn_output", n_embd, n_head * head_size)
+        add(f"blk.{layer}.ffn_gate", n_ff, n_embd)
+        add(f"blk.{layer}.ffn_up", n_ff, n_embd)
+        add(f"blk.{layer}.ffn_down", n_embd, n_ff)
+    weights["output_norm.weight"] = 1 + floats("output_norm", n_embd) / 8
+    add("output", n_vocab, n_embd)
+    settings = {
+        "llama.block_count": n_layer,
+        "llama.context_length": 1024,
+        "llama.embedding_length": n_embd,
+        "llama.feed_forward_length": n_ff,
+        "llama.attention.head_count": n_head,
+        "llama.attention.head_count_kv": n_kv_head,
+        "llama.attention.key_length": head_size,
+        "llama.attention.value_length": head_size,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    return write(path, settings | vocabulary() | (metadata or {}), weights | (tensors or {}))
+
+
+def write_scripted(path, pieces, end=END_OF_TEXT, metadata=None):
+    """A model that, after any prompt, says the byte strings `pieces`, a token each, and ends."""
+    first = 256 + len(SPECIAL)
+    n_vocab = first + len(pieces)
+    following = [first] * first + [*range(first + 1, n_vocab), end]
+    tensors = {
+        "token_embd.weight": np.eye(n_vocab, dtype=np.float32),
+        "output.weight": np.eye(n_vocab, dtype=np.float32)[following].T.copy(),
+        "blk.0.attn_output.weight": np.zeros((n_vocab, 120), np.float32),
+        "blk.0.ffn_down.weight": np.zeros((n_vocab, 100), np.float32),
+    }
+    metadata = vocabulary(pieces) | (metadata or {})
+    return write_llama(
+        path, n_vocab=n_vocab, n_embd=n_vocab, n_layer=1, metadata=metadata, tensors=tensors
+    )

@@ -1,0 +1,72 @@
+"""What several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import llamacy
+
+TESTS = Path(__file__).parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ISAS = llamacy.cpu_info().available
+
+
+def shared(name):
+    """Public test data that is kept beside the checkout."""
+    path = TESTS.parent.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not beside the checkout")
+    return path
+
+
+def llama_cpp(program, *arguments):
+    """Run one of llama.cpp's programs, from the folder that LLAMACY_TEST_LLAMA_CPP names."""
+    if not os.environ.get("LLAMACY_TEST_LLAMA_CPP"):
+        pytest.skip("LLAMACY_TEST_LLAMA_CPP is not set")
+    command = [Path(os.environ["LLAMACY_TEST_LLAMA_CPP"]) / program, *map(str, arguments)]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done
+
+
+def run_python(code, *arguments, **environment):
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        env={**os.environ, **environment},
+    )
+
+
+def assert_same_bits(actual, expected):
+    assert actual.dtype == expected.dtype == np.float32
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def assert_close(actual, expected, share):
+    """Every element is within `share` of the largest expected one."""
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() <= share * np.abs(expected).max()
+
+
+def all_logits(model, tokens, **options):
+    with llamacy.Context(model, **options) as context:
+        return context.decode(llamacy.Batch(tokens, output="all")).logits
+
+
+def some_tokens(count, n_vocab=256, seed=0):
+    return np.random.RandomState(seed).randint(n_vocab, size=count).astype(np.int32)
+
+
+def snapshot(context, n_sequences=8):
+    memory = context.memory
+    held = [(memory.tokens(i).tolist(), memory.positions(i).tolist()) for i in range(n_sequences)]
+    return memory.n_used, held

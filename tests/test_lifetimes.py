@@ -1,0 +1,235 @@
+"""Objects, threads and the process. Most run in a fresh interpreter, where nothing else is alive."""
+
+import os
+import textwrap
+
+import pytest
+
+import llamacy
+from llamacy._cpu import default_threads
+
+from support import run_python
+
+PRELUDE = """
+import gc, os, signal, sys, threading, time
+import numpy as np
+import llamacy
+from llamacy import Batch, Context, Model
+gc.disable()
+path = sys.argv[1]
+
+def long_call(context):
+    context.decode(np.ones(200_000, int))
+"""
+
+
+@pytest.fixture
+def check(mixed_path):
+    def run(code):
+        done = run_python(PRELUDE + textwrap.dedent(code), mixed_path)
+        assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+    return run
+
+
+def test_dropping_the_last_reference_frees_everything(check):
+    check("""
+        model = Model(path)
+        context = Context(model)
+        llamacy.chat(context, "hi", max_tokens=2)
+        stream = llamacy.generate(model, "hi", stream=True)
+        next(stream)
+        assert llamacy.live_objects()["context"] == 2
+        del model, stream
+        out = context.decode([1])
+        assert llamacy.live_objects()["context"] == 1
+        del context
+        assert llamacy.live_objects() == {}
+    """)
+
+
+def test_closing_a_model_closes_its_contexts(check):
+    check("""
+        model = Model(path)
+        context = Context(model)
+        memory = context.memory
+        context.decode([1])
+        model.close()
+        model.close()
+        assert context.closed and "closed" in repr(context) and "closed" in repr(model)
+        assert llamacy.live_objects() == {}
+        for call in (
+            lambda: context.decode([1]), lambda: memory.n_used, lambda: Context(model),
+            lambda: model.tensor("output.weight"), lambda: llamacy.generate(model, "a"),
+        ):
+            try:
+                call()
+                raise SystemExit("no error")
+            except llamacy.ClosedError:
+                pass
+    """)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's /proc")
+def test_fifty_loads_leave_the_process_flat(check):
+    check("""
+        def usage():
+            pages = int(open("/proc/self/statm").read().split()[1])
+            counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
+            return pages * 4096, counts, len(open("/proc/self/maps").readlines())
+
+        def use():
+            llamacy.generate(Context(Model(path), n_threads=2), [1] * 99, max_tokens=2)
+
+        for _ in range(3):
+            use()
+        before = usage()
+        for _ in range(50):
+            use()
+        time.sleep(0.05)
+        after = usage()
+        assert after[0] - before[0] < 4e6 and after[1] == before[1], (before, after)
+        assert after[2] <= before[2] + 4, (before, after)
+    """)
+
+
+def test_a_constructor_that_fails_leaves_nothing_even_in_its_traceback(check):
+    check("""
+        def interrupt(done, total):
+            raise KeyboardInterrupt
+
+        try:
+            Model(path, progress=interrupt)
+        except KeyboardInterrupt:
+            assert llamacy.live_objects() == {}
+        else:
+            raise SystemExit("no error")
+    """)
+
+
+def test_ctrl_c_leaves_the_context_as_it_was(check):
+    check("""
+        context = Context(Model(path), n_ctx=10**6)
+        expected = context.decode([1, 2, 3]).logits
+        context.memory.remove(0, 2)
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            long_call(context)
+            raise SystemExit("no interrupt")
+        except KeyboardInterrupt:
+            pass
+        assert context.memory.n_used == 2
+        assert (context.decode([3]).logits == expected).all()
+    """)
+
+
+def test_a_second_call_is_refused_and_close_aborts_the_first(check):
+    check("""
+        model = Model(path)
+        context, errors = Context(model, n_ctx=10**6), []
+
+        def work():
+            try:
+                long_call(context)
+            except llamacy.AbortedError:
+                errors.append("aborted")
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        while not errors:
+            try:
+                context.memory.n_used
+            except llamacy.BusyError:
+                errors.append("busy")
+        model.close()
+        thread.join()
+        assert errors == ["busy", "aborted"] and llamacy.live_objects() == {}
+    """)
+
+
+def test_exit_while_a_daemon_thread_decodes(check):
+    check("""
+        context = Context(Model(path), n_ctx=10**6)
+        threading.Thread(target=long_call, args=(context,), daemon=True).start()
+        time.sleep(0.3)
+    """)
+
+
+def test_a_forked_child_computes_the_same_bits(check):
+    check("""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        context = Context(Model(path), n_threads=3)
+        expected = context.decode(range(50)).logits
+        context.memory.clear()
+        if (child := os.fork()) == 0:
+            same = (context.decode(range(50)).logits == expected).all()
+            context.close()
+            os._exit(0 if same else 1)
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_idle_threads_sleep(check):
+    check("""
+        context = Context(Model(path), n_threads=4)
+        context.decode([1, 2])
+        time.sleep(0.3)
+        before = time.process_time()
+        time.sleep(0.3)
+        assert time.process_time() - before < 0.03
+    """)
+
+
+def test_import_leaves_heavy_packages_alone(check):
+    check("""
+        Context(Model(path)).decode([1])
+        heavy = {"gguf", "tokenizers", "jinja2", "huggingface_hub", "tqdm", "safetensors"}
+        assert not heavy & set(sys.modules)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 64),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/cpu.max": "200000 100000",
+                "sys/fs/cgroup/a/b/cpu.max": "max 100000",
+            },
+            2,
+        ),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50000 100000"}, 1),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/docker/x",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "300000",
+                "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+            3,
+        ),
+        (
+            {
+                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 32},{i % 32 + 32}"
+                for i in range(64)
+            },
+            32,
+        ),
+    ],
+)
+def test_the_default_thread_count_on_a_large_host(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(64)), raising=False)
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content + "\n")
+    assert default_threads(tmp_path) == expected
+
+
+def test_a_kernel_set_or_device_that_is_missing_is_named(monkeypatch, tiny_path):
+    with pytest.raises(llamacy.BackendError, match=r"cuda:7.*cpu"):
+        llamacy.Model(tiny_path, device="cuda:7")
+    monkeypatch.setenv("LLAMACY_ISA", "mmx")
+    with pytest.raises(llamacy.UnsupportedError, match=r"mmx.*scalar"):
+        llamacy.Model(tiny_path)
