@@ -1,4 +1,4 @@
-"""Objects, threads and the process. Most run in a fresh interpreter, where nothing else is alive."""
+"""Objects, threads and the process. Most run in a fresh interpreter, with nothing else alive."""
 
 import os
 import textwrap
@@ -212,7 +212,7 @@ def test_import_leaves_heavy_packages_alone(check):
         ),
         (
             {
-                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 32},{i % 32 + 32}"
+                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 32},"
                 for i in range(64)
             },
             32,
