@@ -64,3 +64,9 @@ def smol_folder():
 def smol(smol_folder):
     with llamacy.Model(smol_folder, quantize="q8_0") as loaded:
         yield loaded
+
+
+@pytest.fixture
+def lora(model, tmp_path):
+    factors = tiny.lora_factors({"blk.0.attn_k.weight": (40, 72), "blk.1.ffn_up.weight": (100, 72)})
+    return llamacy.LoRA.load(model, tiny.write_lora(tmp_path / "lora.gguf", factors))

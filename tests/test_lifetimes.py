@@ -233,3 +233,52 @@ def test_a_kernel_set_or_device_that_is_missing_is_named(monkeypatch, tiny_path)
     monkeypatch.setenv("LLAMACY_ISA", "mmx")
     with pytest.raises(llamacy.UnsupportedError, match=r"mmx.*scalar"):
         llamacy.Model(tiny_path)
+
+
+def test_closing_and_dropping_in_any_order_even_during_a_call(check):
+    check("""
+        import random
+        from llamacy import tensor as lt
+
+        def work(context):
+            try:
+                while True:
+                    context.decode(Batch([1] * 40, seq_id=random.randrange(9)), capture="layer.0.*")
+                    context.set_state(context.get_state(0), 1)
+            except (llamacy.ClosedError, llamacy.AbortedError, llamacy.ContextFullError):
+                pass
+
+        for seed in range(60):
+            random.seed(seed)
+            model, pool = Model(path), llamacy.ThreadPool(2)
+            contexts = [Context(model), Context(model)]
+            for context in contexts:
+                context.attach_threadpool(pool)
+            backend = context.scheduler.backends[0]
+            objects = [model, pool, *contexts, context.graph, context.scheduler, backend]
+            objects += [lt.Event(backend), lt.Buffer(backend, 9)]
+            threads = [threading.Thread(target=work, args=(each,)) for each in contexts]
+            del model, pool, contexts, context, backend
+            for thread in threads:
+                thread.start()
+            random.shuffle(objects)
+            while objects:
+                time.sleep(random.random() * 0.004)
+                objects.pop().close() if random.random() < 0.6 else objects.pop()
+            for thread in threads:
+                thread.join()
+            assert llamacy.live_objects() == {}, (seed, llamacy.live_objects())
+    """)
+
+
+@pytest.mark.parametrize("order", ["llamacy, torch", "torch, llamacy"])
+def test_beside_pytorch(tiny_path, order):
+    pytest.importorskip("torch")
+    code = f"""
+        import sys, {order}
+        logits = llamacy.Context(llamacy.Model(sys.argv[1])).decode([1]).logits
+        shared = torch.from_dlpack(llamacy.tensor.Buffer.from_numpy(logits))
+        assert torch.allclose(shared @ shared.T, torch.tensor(logits @ logits.T))
+    """
+    done = run_python(code, tiny_path)
+    assert (done.returncode, done.stderr) == (0, "")

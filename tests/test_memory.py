@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from llamacy import Batch, Context
+import llamacy
+from llamacy import Batch, Context, Model
 
-from reference import llama
+from reference import llama, tiny
 from support import all_logits, assert_close, assert_same_bits, some_tokens
 
 
@@ -64,3 +65,106 @@ def test_edges_of_ranges_and_ids(model):
             call()
     memory.copy(5, 0)
     assert memory.n_used == 0
+
+
+@pytest.mark.parametrize(
+    ("move", "moved"),
+    [
+        (lambda memory: memory.shift(0, 40, None, 1000), [*range(40), *range(1040, 1070)]),
+        (lambda memory: memory.divide(0, 0, 64, 4), [*np.arange(64) // 4, *range(64, 70)]),
+        (lambda memory: memory.divide(0, 0, None, 3), [*np.arange(70) // 3]),
+    ],
+)
+@pytest.mark.parametrize(("kv_type", "error"), [("f32", 1e-4), ("f16", 3e-3), ("q8_0", 3e-2)])
+def test_moved_tokens_match_numpy_and_leave_their_copies_alone(
+    model, tiny_path, move, moved, kv_type, error
+):
+    context, tokens = Context(model, kv_type=kv_type), some_tokens(80)
+    context.decode(tokens[:70])
+    context.memory.copy(0, 1)
+    move(context.memory)
+    assert context.memory.positions(0).tolist() == moved
+    positions = [*range(70), *range(moved[-1] + 1, moved[-1] + 11)]
+    expected = llama.Llama(tiny_path).logits(tokens, positions, moved=moved)
+    assert_close(context.decode(Batch(tokens[70:], output="all")).logits, expected[70:], error)
+    untouched = context.decode(Batch(tokens[70:], seq_id=1)).logits[0]
+    assert_same_bits(untouched, all_logits(model, tokens, kv_type=kv_type)[-1])
+
+
+def cached_values(context):
+    """The keys and values of a state whose cache is float32."""
+    n_tokens, size = context.memory.n_used, context.model._size
+    width = 2 + 2 * size.n_layer * size.n_kv_head * size.head_size
+    return np.frombuffer(context.get_state()[-32 - 4 * n_tokens * width : -32], "f4").reshape(
+        n_tokens, -1
+    )[:, 2:]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"metadata": {"llama.rope.dimension_count": 8}},
+        {"metadata": {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}},
+        {"tensors": {"rope_freqs.weight": np.linspace(1, 8, 10, dtype="f4")}},
+    ],
+)
+def test_shifted_keys_are_those_of_decoding_there(tmp_path, options):
+    model, tokens = Model(tiny.write_llama(tmp_path / "m.gguf", **options)), some_tokens(50)
+    shifted, fresh = Context(model, kv_type="f32"), Context(model, kv_type="f32")
+    shifted.decode(Batch(tokens, pos=range(700, 750)))
+    shifted.memory.shift(0, 0, None, -697)
+    fresh.decode(Batch(tokens, pos=range(3, 53)))
+    assert_close(cached_values(shifted), cached_values(fresh), 1e-4)
+
+
+def test_a_move_that_cannot_be_made_changes_nothing(model):
+    context = Context(model, n_ctx=12)
+    context.decode(some_tokens(10))
+    context.memory.copy(0, 1)
+    before = context.get_state()
+    for start, stop, delta in ((0, None, -1), (5, None, -2), (0, 5, 2), (5, None, 2**31 - 1)):
+        with pytest.raises(ValueError, match="keep their order"):
+            context.memory.shift(0, start, stop, delta)
+    with pytest.raises(ValueError, match="by must be"):
+        context.memory.divide(0, 0, None, 0)
+    with pytest.raises(llamacy.ContextFullError, match="3 tokens needed, 2 free"):
+        context.memory.shift(0, 7, None, 1)
+    assert context.get_state() == before
+
+
+def cache_bytes(context):
+    return context.memory_usage()["cache"]["cpu"]
+
+
+def test_memory_follows_the_tokens_in_use(model):
+    context, page = Context(model, n_ctx=2**31 - 1), 2 * 2 * 32 * (20 + 32) * 2
+    assert cache_bytes(context) == 0
+    context.decode(some_tokens(2000))
+    assert cache_bytes(context) == 63 * page
+    context.memory.copy(0, 1)
+    assert cache_bytes(context) == 63 * page
+    expected = context.decode(Batch([1], seq_id=1)).logits
+    assert cache_bytes(context) == 64 * page
+
+    context.memory.remove(1, 1995)
+    context.memory.defrag()
+    assert (cache_bytes(context), context.memory_usage()["compute"]) == (63 * page, {"cpu": 0})
+    assert_same_bits(
+        context.decode(Batch([*some_tokens(2000)[1995:], 1], seq_id=1)).logits, expected
+    )
+    context.memory.clear()
+    assert cache_bytes(context) == 0
+
+
+@pytest.mark.parametrize("head_size", [20, 64, 80])
+def test_an_8_bit_cache_is_numpys_with_the_same_rounding(tmp_path, head_size):
+    path, tokens = (
+        tiny.write_llama(tmp_path / "m.gguf", head_size=head_size, n_layer=1),
+        some_tokens(150),
+    )
+    logits = all_logits(Model(path), tokens, kv_type="q8_0")
+    errors = np.abs(logits - llama.Llama(path, byte_cache=True).logits(tokens))
+    # The median, because float32 tips a few codes over to the next integer.
+    assert np.median(errors) < 2e-5
+    assert_close(logits, llama.Llama(path).logits(tokens), 2e-2)

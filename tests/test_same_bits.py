@@ -22,6 +22,7 @@ TOKENS = tiny.noise("tokens", 300).astype(np.int32)
 HASHES = {
     "f32": "27249a9bf87d7e6ca44ec771ebeaa8222b3988cb627de2a6b29ea067a5b5113c",
     "f16": "c90720914266038ea2677e44550821fbd92dd36ef6876c4d95c7b41b48fd002c",
+    "q8_0": "978026191f1cbbc11e2ba7f592bbcf99d1359f28f20996e50a7a367953b033c7",
 }
 SAMPLED = [158, 240, 209, 227, 170, 152, 51, 133, 184, 32, 183, 92]
 
@@ -44,7 +45,7 @@ def expected(models):
     return {
         (name, kv_type): all_logits(models[name, "scalar"], TOKENS, kv_type=kv_type, n_threads=1)
         for name in ("mixed", "windowed")
-        for kv_type in ("f32", "f16")
+        for kv_type in HASHES
     }
 
 
@@ -64,7 +65,7 @@ def test_the_stored_sample(isa, mixed_path):
 @given(
     name=st.sampled_from(["mixed", "windowed"]),
     isa=st.sampled_from(ISAS[::-1]),
-    kv_type=st.sampled_from(["f32", "f16"]),
+    kv_type=st.sampled_from(list(HASHES)),
     n_ubatch=st.sampled_from([1, 2, 3, 7, 33, 140, 512]),
     n_threads=st.integers(1, 4),
     n_neighbours=st.integers(0, 3),

@@ -31,6 +31,8 @@ lc_status lc_buffer_new(lc_backend *backend, size_t size, lc_buffer **result) {
     return LC_OK;
 }
 
+lc_span lc_buffer_span(const lc_buffer *buffer) { return (lc_span){buffer->data, buffer->size}; }
+
 lc_status lc_shape_check(lc_shape shape) {
     if (shape.rows < shape.packed || shape.rows > LC_MAX_DIMENSION || shape.cols < 1 ||
         shape.cols > LC_MAX_DIMENSION)
@@ -88,6 +90,8 @@ lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *po
 void lc_tensor_read(const lc_tensor *tensor, void *values) {
     tensor->buffer->backend->api->read(tensor, values);
 }
+
+uint64_t lc_tensor_checksum(const lc_tensor *tensor) { return tensor->checksum; }
 
 lc_status lc_source_read(const lc_source *source, size_t offset, size_t size, void *into) {
     if (!source->memory) return lc_file_read(source->file, source->offset + offset, size, into);

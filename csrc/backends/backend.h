@@ -13,7 +13,7 @@ typedef struct {
 } lc_control;
 
 lc_control lc_control_start(const lc_workers *workers, const atomic_bool *aborted);
-// A backend asks this between ops, on the calling thread.
+// A backend asks this between ops and within long ones, on the calling thread.
 bool lc_should_stop(lc_control *control);
 
 // One pass over a graph, with every value given its memory.
@@ -37,10 +37,24 @@ typedef struct {
     lc_status (*run)(lc_backend *backend, const lc_run *run);
 } lc_backend_api;
 
+// A run that has begun and not ended, for events to wait on.
+typedef struct lc_work {
+    struct lc_work *next;
+    uint64_t number;
+    const void *thread;
+} lc_work;
+
+void lc_work_begin(lc_backend *backend, lc_work *work);
+void lc_work_end(lc_backend *backend, lc_work *work);
+
 // A backend's own structure starts with this one.
 struct lc_backend {
     lc_object object;
     const lc_backend_api *api;
+    atomic_int locked_in; // 0, or 1 + the fork count of the process that holds the lock on these:
+    int fork_count;
+    lc_work *unfinished;
+    uint64_t n_begun;
 };
 
 struct lc_buffer {
@@ -55,6 +69,7 @@ struct lc_tensor {
     lc_buffer *buffer;
     void *data;
     lc_shape shape;
+    uint64_t checksum; // the sum of each source row's lc_checksum, seeded with its index
 };
 
 lc_status lc_cpu_open(lc_backend **backend);

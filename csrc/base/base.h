@@ -60,3 +60,5 @@ static inline void *lc_carve(lc_carver *carver, size_t size) {
 int64_t lc_nanoseconds(void);
 // Changes in a forked child, whose other threads no longer exist.
 int lc_fork_count(void);
+// Differs between any two live threads.
+const void *lc_this_thread(void);

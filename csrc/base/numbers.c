@@ -30,3 +30,34 @@ double lc_log(double x) {
     for (int n = 23; n > 0; n -= 2) sum = sum * z * z + 1. / n;
     return 2 * z * sum + exponent * 0x1.62e42fefa39efp-1;
 }
+
+uint64_t lc_checksum(const void *bytes, size_t size, uint64_t seed) {
+    enum { LANES = 4, STRIDE = LANES * sizeof(uint64_t) };
+    uint64_t lanes[LANES] = {0}, words[LANES];
+    for (size_t at = 0; at < size; at += STRIDE) {
+        if (size - at >= STRIDE) memcpy(words, (const char *)bytes + at, STRIDE);
+        else memcpy(memset(words, 0, STRIDE), (const char *)bytes + at, size - at);
+        for (int i = 0; i < LANES; i++) {
+            uint64_t product = (lanes[i] + words[i]) * 0x9e3779b97f4a7c15u;
+            lanes[i] = product ^ product >> 29;
+        }
+    }
+    for (int i = 0; i < LANES; i++) seed = lc_scramble(seed + 1) + lanes[i];
+    return lc_scramble(seed);
+}
+
+LC_INLINE void rotate_pairs(const float *restrict x, const float *restrict table, int64_t pairs,
+                            int64_t step, int64_t gap, float *restrict out) {
+    for (int64_t i = 0; i < pairs; i++) {
+        float first = x[i * step], second = x[i * step + gap];
+        out[i * step] = first * table[i] - second * table[pairs + i];
+        out[i * step + gap] = second * table[i] + first * table[pairs + i];
+    }
+}
+
+void lc_rotate_head(const float *x, int64_t head_size, const float *table, int64_t width,
+                    bool interleaved, float *out) {
+    if (interleaved) rotate_pairs(x, table, width / 2, 2, 1, out);
+    else rotate_pairs(x, table, width / 2, 1, width / 2, out);
+    if (width < head_size) memcpy(out + width, x + width, (head_size - width) * sizeof(float));
+}

@@ -1,10 +1,19 @@
 // Conversions and elementary functions of our own: libm's last bits differ between machines.
 #pragma once
 
+#include <fenv.h>
 #include <math.h>
 #include <string.h>
 
 #include "base/base.h"
+
+// Sets the default rounding and denormal modes, and returns those to put back with fesetenv.
+static inline fenv_t lc_default_float_modes(void) {
+    fenv_t previous;
+    fegetenv(&previous);
+    fesetenv(FE_DFL_ENV);
+    return previous;
+}
 
 LC_INLINE uint32_t lc_bits(float value) {
     uint32_t bits;
@@ -49,6 +58,23 @@ LC_INLINE uint16_t lc_to_f16(float value) {
 // Adding this rounds a small float to an integer, and leaves that integer in the low bits.
 #define LC_ROUNDER 0x1.8p23f
 
+// Below this magnitude a block rounds to zeros: 127 / magnitude could overflow.
+#define LC_SMALLEST_BLOCK 0x1p-120f
+
+// Rounds to codes from -127 to 127, and returns their scale. Compared as an integer a NaN is the
+// largest, and so reaches any result through the scale.
+LC_INLINE float lc_round_to_bytes(const float *restrict x, int count, int8_t *restrict codes) {
+    int32_t largest_bits = 0;
+    for (int i = 0; i < count; i++) {
+        int32_t bits = lc_bits(x[i]) & 0x7fffffff;
+        largest_bits = bits > largest_bits ? bits : largest_bits;
+    }
+    float largest = lc_from_bits(largest_bits);
+    float inverse = largest >= LC_SMALLEST_BLOCK ? 127 / largest : 0;
+    for (int i = 0; i < count; i++) codes[i] = (int8_t)lc_bits(x[i] * inverse + LC_ROUNDER);
+    return largest / 127;
+}
+
 // exp(x) = 2^n * exp(r), where r = x - n * ln 2. Results below LC_EXP_MIN are 0, which keeps slow
 // subnormal numbers out of attention.
 #define LC_EXP_MIN -64.f
@@ -71,7 +97,21 @@ LC_INLINE float lc_exp(float x) {
     return sum * lc_from_bits((lc_bits(rounded) + 127) << 23);
 }
 
+// SplitMix64's output function: each bit of the result depends on every bit of x.
+LC_INLINE uint64_t lc_scramble(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+    return x ^ x >> 31;
+}
+
+// Tells different bytes apart, short of malice. It is part of a stored format: never change it.
+uint64_t lc_checksum(const void *bytes, size_t size, uint64_t seed);
+
 // For |angle| < 2^32.
 void lc_sincos(double angle, double *sine, double *cosine);
 // For x > 0.
 double lc_log(double x);
+
+// Copies one head, rotating its first `width` dimensions by a row of a rope table.
+void lc_rotate_head(const float *x, int64_t head_size, const float *table, int64_t width,
+                    bool interleaved, float *out);

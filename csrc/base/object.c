@@ -8,6 +8,7 @@ static const char *const KIND_NAMES[LC_KIND_COUNT] = {
     [LC_KIND_GRAPH] = "graph",         [LC_KIND_PLAN] = "graph_allocator",
     [LC_KIND_SCHEDULER] = "scheduler", [LC_KIND_CONTEXT] = "context",
     [LC_KIND_SAMPLER] = "sampler",     [LC_KIND_FILE] = "file",
+    [LC_KIND_EVENT] = "event",
 };
 
 static atomic_long live[LC_KIND_COUNT];

@@ -4,10 +4,16 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+#include <time.h>
+
+#include "base/affinity.h"
+#include "base/numbers.h"
 
 // Long enough to bridge the Python between two generated tokens.
 enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 256, LINE = 128 };
+enum { TURN_NANOSECONDS = 10000000 };
 
 // A counter that threads wait on: they spin briefly, then sleep.
 typedef struct {
@@ -29,8 +35,11 @@ typedef struct {
 // The threads of one process. A forked child drops its copy without touching the locks.
 typedef struct lc_crew {
     int fork_count, n_members;
+    const lc_pool *pool;
     pthread_mutex_t turn;
-    lc_job *job; // NULL tells a started member to exit
+    pthread_cond_t turn_over;
+    const void *caller; // whose turn it is
+    lc_job *job;        // NULL tells a started member to exit
     void *data;
     int n_workers;
     atomic_bool crowded;
@@ -41,7 +50,8 @@ typedef struct lc_crew {
 
 struct lc_pool {
     lc_object object;
-    int n_cpus;
+    int n_cpus, n_pinned;
+    int32_t *pinned;
     _Atomic(lc_crew *) crew;
 };
 
@@ -127,6 +137,8 @@ static void work(lc_crew *crew, int index) {
 static void *serve(void *argument) {
     member *self = argument;
     lc_crew *crew = self->crew;
+    const lc_pool *pool = crew->pool;
+    if (pool->n_pinned) lc_pin(pool->pinned[(self - crew->members) % pool->n_pinned], NULL);
     fesetenv(FE_DFL_ENV);
     for (unsigned seen = 0;; seen++) {
         counter_wait(&self->start, seen, crew);
@@ -164,6 +176,7 @@ static void dismiss(lc_crew *crew) {
         }
         counter_destroy(&crew->passed);
         pthread_mutex_destroy(&crew->turn);
+        pthread_cond_destroy(&crew->turn_over);
     }
     lc_unmap(crew, sizeof *crew);
 }
@@ -175,7 +188,9 @@ static lc_crew *crew_of_this_process(lc_pool *pool) {
     if (!fresh) return NULL;
     fresh->fork_count = lc_fork_count();
     fresh->n_members = 1;
+    fresh->pool = pool;
     pthread_mutex_init(&fresh->turn, NULL);
+    pthread_cond_init(&fresh->turn_over, NULL);
     counter_init(&fresh->passed);
     // An inherited crew stays mapped: another thread may still be reading its fork count.
     if (atomic_compare_exchange_strong(&pool->crew, &current, fresh)) return fresh;
@@ -183,35 +198,78 @@ static lc_crew *crew_of_this_process(lc_pool *pool) {
     return current;
 }
 
-lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, void *data) {
+// Waits a little for the pool to be free, and takes it if so. Returns whose turn it is.
+static const void *try_turn(lc_crew *crew, bool *reentered) {
+    pthread_mutex_lock(&crew->turn);
+    *reentered = crew->caller == lc_this_thread();
+    if (crew->caller && !*reentered) {
+        struct timespec deadline;
+        clock_gettime(CLOCK_REALTIME, &deadline);
+        deadline.tv_nsec += TURN_NANOSECONDS;
+        deadline.tv_sec += deadline.tv_nsec / 1000000000;
+        deadline.tv_nsec %= 1000000000;
+        pthread_cond_timedwait(&crew->turn_over, &crew->turn, &deadline);
+    }
+    if (!crew->caller) crew->caller = lc_this_thread();
+    const void *caller = crew->caller;
+    pthread_mutex_unlock(&crew->turn);
+    return caller;
+}
+
+static void end_turn(lc_crew *crew) {
+    pthread_mutex_lock(&crew->turn);
+    crew->caller = NULL;
+    pthread_cond_signal(&crew->turn_over);
+    pthread_mutex_unlock(&crew->turn);
+}
+
+static void lead(lc_crew *crew, int n_threads, lc_job *job, void *data) {
+    const lc_pool *pool = crew->pool;
+    crew->job = job;
+    crew->data = data;
+    crew->n_workers = n_threads;
+    atomic_store(&crew->crowded, n_threads > pool->n_cpus);
+    for (int i = 0; i < n_threads; i++) atomic_store(&crew->members[i].taken[0], 0);
+    for (int i = 1; i < n_threads; i++) counter_advance(&crew->members[i].start);
+    lc_affinity callers_cpus;
+    bool pinned = pool->n_pinned && lc_pin(pool->pinned[0], &callers_cpus);
+    fenv_t callers_modes = lc_default_float_modes();
+    work(crew, 0);
+    fesetenv(&callers_modes);
+    if (pinned) lc_unpin(&callers_cpus);
+}
+
+lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*give_up)(void *),
+                      void *data) {
     if (n_threads < 1 || n_threads > LC_MAX_THREADS)
         return lc_fail(LC_BAD_ARGUMENT, "the thread count must be from 1 to %d", LC_MAX_THREADS);
     lc_crew *crew = crew_of_this_process(pool);
     if (!crew) return lc_fail_memory();
-    pthread_mutex_lock(&crew->turn);
+    bool reentered;
+    while (try_turn(crew, &reentered) != lc_this_thread())
+        if (give_up && give_up(data)) return lc_fail(LC_ABORTED, "the call was aborted");
+    if (reentered) return lc_fail(LC_BUSY, "the thread pool is inside a call of this thread's");
     lc_status status = hire(crew, n_threads);
-    if (status == LC_OK) {
-        crew->job = job;
-        crew->data = data;
-        crew->n_workers = n_threads;
-        atomic_store(&crew->crowded, n_threads > pool->n_cpus);
-        for (int i = 0; i < n_threads; i++) atomic_store(&crew->members[i].taken[0], 0);
-        for (int i = 1; i < n_threads; i++) counter_advance(&crew->members[i].start);
-        fenv_t callers_modes;
-        fegetenv(&callers_modes);
-        fesetenv(FE_DFL_ENV);
-        work(crew, 0);
-        fesetenv(&callers_modes);
-    }
-    pthread_mutex_unlock(&crew->turn);
+    if (status == LC_OK) lead(crew, n_threads, job, data);
+    end_turn(crew);
     return status;
 }
 
-static void destroy_pool(void *pool) { dismiss(atomic_load(&((lc_pool *)pool)->crew)); }
+static void destroy_pool(void *object) {
+    lc_pool *pool = object;
+    dismiss(atomic_load(&pool->crew));
+    free(pool->pinned);
+}
 
-lc_status lc_pool_new(int n_cpus, lc_pool **pool) {
-    *pool = lc_object_new(sizeof **pool, LC_KIND_POOL, destroy_pool);
-    if (!*pool) return lc_fail_memory();
-    (*pool)->n_cpus = n_cpus;
+lc_status lc_pool_new(int n_cpus, const int32_t *pinned, int n_pinned, lc_pool **result) {
+    lc_pool *pool = lc_object_new(sizeof *pool, LC_KIND_POOL, destroy_pool);
+    if (!pool || !(pool->pinned = lc_allocate(n_pinned, sizeof *pinned))) {
+        lc_release(pool);
+        return lc_fail_memory();
+    }
+    pool->n_cpus = n_cpus;
+    for (; pool->n_pinned < n_pinned; pool->n_pinned++)
+        pool->pinned[pool->n_pinned] = pinned[pool->n_pinned];
+    *result = pool;
     return LC_OK;
 }

@@ -13,7 +13,9 @@ typedef struct {
 typedef void lc_job(lc_worker *worker, void *data);
 
 // Runs `job` on `n_threads` threads, each with the default floating-point modes, and waits for all.
-lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, void *data);
+// While another caller has the pool, it asks `give_up` (if set) now and then whether to go on.
+lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*give_up)(void *data),
+                      void *data);
 
 // Ends a phase: waits for every worker, whose writes are then visible.
 void lc_barrier(lc_worker *worker);

@@ -65,3 +65,8 @@ int lc_fork_count(void) {
     pthread_once(&once, watch_forks);
     return fork_count;
 }
+
+const void *lc_this_thread(void) {
+    static _Thread_local char marker;
+    return &marker;
+}

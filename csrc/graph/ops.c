@@ -35,6 +35,14 @@ static const char *take_rows(lc_signature *s) {
     return result(s, indices->rows, table->cols);
 }
 
+static const char *replace_rows(lc_signature *s) {
+    const lc_shape *x = s->operands[0], *flags = s->operands[2];
+    if (x && (!has_shape(s->operands[1], x->rows, x->cols) || !is_indices(flags) ||
+              flags->rows != x->rows))
+        return "each row needs a replacement and a flag";
+    return like_first(s);
+}
+
 static const char *binary(lc_signature *s) {
     const lc_shape *a = s->operands[0], *b = s->operands[1];
     if (a && !has_shape(b, a->rows, a->cols) && !has_shape(b, 1, a->cols))
@@ -124,6 +132,8 @@ static const struct {
     shape_rule *rule;
 } OPS[LC_OP_COUNT] = {
     [LC_OP_TAKE_ROWS] = {"take_rows", 2, take_rows},
+    [LC_OP_COPY] = {"copy", 1, like_first},
+    [LC_OP_REPLACE_ROWS] = {"replace_rows", 3, replace_rows},
     [LC_OP_ADD] = {"add", 2, binary},
     [LC_OP_MUL] = {"mul", 2, binary},
     [LC_OP_SILU] = {"silu", 1, like_first},
@@ -140,7 +150,9 @@ lc_status lc_op_find(const char *name, lc_op *op) {
     return lc_fail(LC_UNSUPPORTED, "there is no op named %s", name);
 }
 
-const char *lc_op_name(lc_op op) { return OPS[op].name; }
+const char *lc_op_name(int index) {
+    return index >= 0 && index < LC_OP_COUNT ? OPS[index].name : NULL;
+}
 
 lc_status lc_op_infer(lc_op op, lc_signature *signature) {
     for (int i = OPS[op].n_operands; i < LC_MAX_OPERANDS; i++)

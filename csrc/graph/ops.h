@@ -6,6 +6,10 @@
 typedef enum {
     // (table, indices): the table's rows at the int32 indices. The table may be packed.
     LC_OP_TAKE_ROWS,
+    // (x)
+    LC_OP_COPY,
+    // (x, replacement, flags): each row of x, or of the replacement where its int32 flag is set.
+    LC_OP_REPLACE_ROWS,
     // (a, b): b has a's shape, or is one row that serves every row of a.
     LC_OP_ADD,
     LC_OP_MUL,
@@ -28,6 +32,7 @@ typedef enum {
     LC_OP_ATTENTION,
     LC_OP_COUNT,
 } lc_op;
+_Static_assert((int)LC_OP_COUNT <= (int)LC_MAX_OPS, "a profile must have room for every op");
 
 enum { LC_MATMUL_X, LC_MATMUL_NORM, LC_MATMUL_RESIDUAL, LC_MATMUL_WEIGHTS };
 enum { LC_MATMUL_EPSILON, LC_MATMUL_GATED };
@@ -52,6 +57,5 @@ typedef struct {
 } lc_signature;
 
 lc_status lc_op_find(const char *name, lc_op *op);
-const char *lc_op_name(lc_op op);
 // Checks the operands and parameters and fills in the results. Kernels rely on these checks.
 lc_status lc_op_infer(lc_op op, lc_signature *signature);

@@ -8,7 +8,8 @@
 enum { POLL_NANOSECONDS = 50000000 };
 
 lc_control lc_control_start(const lc_workers *workers, const atomic_bool *aborted) {
-    return (lc_control){*workers, aborted, lc_nanoseconds() + POLL_NANOSECONDS};
+    int64_t next_poll = workers->poll_first ? 0 : lc_nanoseconds() + POLL_NANOSECONDS;
+    return (lc_control){*workers, aborted, next_poll};
 }
 
 bool lc_should_stop(lc_control *control) {
@@ -19,11 +20,17 @@ bool lc_should_stop(lc_control *control) {
     return control->aborted && atomic_load_explicit(control->aborted, memory_order_relaxed);
 }
 
-static void destroy_scheduler(void *object) {
-    lc_scheduler *scheduler = object;
+static void trim(lc_scheduler *scheduler) {
     lc_release(scheduler->plan);
     lc_release(scheduler->arena);
     lc_release(scheduler->scratch);
+    scheduler->plan = NULL;
+    scheduler->arena = scheduler->scratch = NULL;
+}
+
+static void destroy_scheduler(void *object) {
+    lc_scheduler *scheduler = object;
+    trim(scheduler);
     lc_release(scheduler->backend);
     free(scheduler->addresses);
 }
@@ -35,6 +42,18 @@ lc_status lc_scheduler_new(lc_backend *backend, lc_scheduler **scheduler) {
     return LC_OK;
 }
 
+static lc_status enter(lc_scheduler *scheduler) {
+    if (!atomic_exchange(&scheduler->busy, true)) return LC_OK;
+    return lc_fail(LC_BUSY, "the scheduler is inside another call");
+}
+
+static lc_status leave(lc_scheduler *scheduler, lc_status status) {
+    size_t arena = scheduler->arena ? scheduler->arena->size : 0;
+    atomic_store(&scheduler->size, arena + (scheduler->scratch ? scheduler->scratch->size : 0));
+    atomic_store(&scheduler->busy, false);
+    return status;
+}
+
 static lc_status reserve(lc_backend *backend, lc_buffer **buffer, size_t size) {
     if (*buffer && (*buffer)->size >= size) return LC_OK;
     lc_release(*buffer);
@@ -43,13 +62,13 @@ static lc_status reserve(lc_backend *backend, lc_buffer **buffer, size_t size) {
     return lc_buffer_new(backend, size + size / 8, buffer);
 }
 
-static lc_status replan(lc_scheduler *scheduler, lc_graph *graph, const int64_t *symbols) {
+static lc_status prepare(lc_scheduler *scheduler, lc_graph *graph, const int64_t *symbols) {
     lc_plan *old = scheduler->plan;
-    if (old && old->graph == graph && memcmp(old->symbols, symbols, sizeof old->symbols) == 0)
-        return LC_OK;
-    LC_TRY(lc_plan_new(graph, symbols, &scheduler->plan));
-    lc_release(old);
-    return LC_OK;
+    if (!old || old->graph != graph || memcmp(old->symbols, symbols, sizeof old->symbols) != 0) {
+        LC_TRY(lc_plan_new(graph, symbols, &scheduler->plan));
+        lc_release(old);
+    }
+    return reserve(scheduler->backend, &scheduler->arena, scheduler->plan->size);
 }
 
 static lc_status bind(lc_scheduler *scheduler, const lc_bindings *bindings) {
@@ -97,24 +116,39 @@ static lc_status check_cache(const lc_run *run) {
 static lc_status step(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
                       const lc_cache_view *cache, lc_control *control) {
     lc_backend *backend = scheduler->backend;
-    LC_TRY(replan(scheduler, graph, bindings->symbols));
-    LC_TRY(reserve(backend, &scheduler->arena, scheduler->plan->size));
+    LC_TRY(prepare(scheduler, graph, bindings->symbols));
     LC_TRY(bind(scheduler, bindings));
     lc_run run = {graph, bindings->symbols, scheduler->addresses, cache, control, NULL};
     LC_TRY(check_cache(&run));
     LC_TRY(reserve(backend, &scheduler->scratch, backend->api->scratch_size(backend, &run)));
     run.scratch = scheduler->scratch->data;
-    return backend->api->run(backend, &run);
+    if (lc_should_stop(control)) return lc_fail(LC_ABORTED, "the call was aborted");
+    lc_work work;
+    lc_work_begin(backend, &work);
+    lc_status status = backend->api->run(backend, &run);
+    lc_work_end(backend, &work);
+    return status;
 }
 
 lc_status lc_scheduler_step(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
                             const lc_cache_view *cache, lc_control *control) {
-    if (atomic_exchange(&scheduler->busy, true))
-        return lc_fail(LC_BUSY, "the scheduler is inside another call");
-    lc_status status = step(scheduler, graph, bindings, cache, control);
-    atomic_store(&scheduler->busy, false);
-    return status;
+    LC_TRY(enter(scheduler));
+    return leave(scheduler, step(scheduler, graph, bindings, cache, control));
 }
+
+lc_status lc_scheduler_reserve(lc_scheduler *scheduler, lc_graph *graph,
+                               const int64_t symbols[LC_MAX_SYMBOLS]) {
+    LC_TRY(enter(scheduler));
+    return leave(scheduler, prepare(scheduler, graph, symbols));
+}
+
+lc_status lc_scheduler_trim(lc_scheduler *scheduler) {
+    LC_TRY(enter(scheduler));
+    trim(scheduler);
+    return leave(scheduler, LC_OK);
+}
+
+size_t lc_scheduler_size(const lc_scheduler *scheduler) { return atomic_load(&scheduler->size); }
 
 lc_status lc_scheduler_run(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
                            const lc_workers *workers) {

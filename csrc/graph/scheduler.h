@@ -7,7 +7,8 @@ struct lc_scheduler {
     lc_object object;
     lc_backend *backend;
     atomic_bool busy;
-    lc_plan *plan; // of the latest run
+    atomic_size_t size; // of the arena and scratch
+    lc_plan *plan;      // of the latest run
     lc_buffer *arena, *scratch;
     void **addresses;
     int64_t address_capacity;

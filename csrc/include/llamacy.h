@@ -10,12 +10,19 @@
 #include <stddef.h>
 #include <stdint.h>
 
+// Host memory that the engine reads or writes in place. Its size is always checked.
+typedef struct {
+    void *data;
+    size_t size;
+} lc_span;
+
 // ---- Errors ----
 
 typedef enum {
     LC_OK,
     LC_BAD_ARGUMENT,
     LC_BAD_FILE,
+    LC_BAD_STATE,
     LC_NO_MEMORY,
     LC_UNSUPPORTED,
     LC_CONTEXT_FULL,
@@ -39,6 +46,7 @@ typedef enum {
     LC_KIND_FILE,
     LC_KIND_BACKEND,
     LC_KIND_BUFFER,
+    LC_KIND_EVENT,
     LC_KIND_TENSOR,
     LC_KIND_GRAPH,
     LC_KIND_PLAN,
@@ -52,6 +60,7 @@ typedef struct lc_pool lc_pool;
 typedef struct lc_file lc_file;
 typedef struct lc_backend lc_backend;
 typedef struct lc_buffer lc_buffer;
+typedef struct lc_event lc_event;
 typedef struct lc_tensor lc_tensor;
 typedef struct lc_graph lc_graph;
 typedef struct lc_plan lc_plan;
@@ -71,7 +80,9 @@ enum { LC_MAX_THREADS = 1024 };
 
 // Threads start when first needed. Callers that share a pool take turns. `n_cpus` is how many
 // threads can really run at once: with more than that, a waiting thread yields instead of spinning.
-lc_status lc_pool_new(int n_cpus, lc_pool **pool);
+// With `n_pinned` > 0, thread i runs on CPU pinned[i % n_pinned]; thread 0 is the caller, for as
+// long as its call lasts.
+lc_status lc_pool_new(int n_cpus, const int32_t *pinned, int n_pinned, lc_pool **pool);
 
 // ---- Files ----
 
@@ -90,11 +101,18 @@ lc_status lc_cpu_selected(const char **name);
 lc_status lc_backend_open(const char *name, lc_backend **backend);
 // Zero-filled. Host memory becomes resident only as it is written.
 lc_status lc_buffer_new(lc_backend *backend, size_t size, lc_buffer **buffer);
+lc_span lc_buffer_span(const lc_buffer *buffer);
+
+// An event marks the work that its backend had been given when it was last recorded.
+lc_status lc_event_new(lc_backend *backend, lc_event **event);
+void lc_event_record(lc_event *event);
+// Whether that work has finished. The calling thread's own work does not count.
+bool lc_event_done(const lc_event *event);
 
 // ---- Tensors ----
 
 // Types are numbered as in GGUF.
-enum { LC_F32 = 0, LC_F16 = 1, LC_I32 = 26, LC_BF16 = 30 };
+enum { LC_F32 = 0, LC_F16 = 1, LC_Q8_0 = 8, LC_I32 = 26, LC_BF16 = 30 };
 enum { LC_ALIGNMENT = 64, LC_MAX_DIMENSION = 1 << 28 };
 
 // Every value is a matrix. A dense one is row-major LC_F32 or LC_I32; a packed one is a weight of
@@ -124,6 +142,8 @@ typedef struct {
 lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
 // Writes rows * cols four-byte values: dequantised floats, or a dense tensor's own elements.
 void lc_tensor_read(const lc_tensor *tensor, void *values);
+// A checksum of the source that filled the tensor. Saved state is bound to it, so it never changes.
+uint64_t lc_tensor_checksum(const lc_tensor *tensor);
 
 // ---- Graphs ----
 
@@ -155,20 +175,20 @@ size_t lc_plan_size(const lc_plan *plan);
 
 // ---- Running a graph ----
 
-// How a call is to run. `poll`, if set, is called between ops on the calling thread, about every
-// 50 ms; if it returns true the call stops with LC_ABORTED.
+// The name of the index-th op; NULL past the last, which comes before LC_MAX_OPS.
+enum { LC_MAX_OPS = 64 };
+const char *lc_op_name(int index);
+
+// How a call is to run. `poll`, if set, is called on the calling thread about every 50 ms, and at
+// the start if `poll_first`; if it returns true the call stops with LC_ABORTED.
 typedef struct {
     lc_pool *pool;
     int n_threads;
     bool (*poll)(void *data);
     void *poll_data;
+    bool poll_first;
+    int64_t *op_nanoseconds; // if set, each op's time is added at its index
 } lc_workers;
-
-// Host memory that a graph reads or writes in place. Its size is checked against the shape.
-typedef struct {
-    void *data;
-    size_t size;
-} lc_span;
 
 // Inputs and outputs are in the order in which the graph declared them.
 typedef struct {
@@ -181,52 +201,98 @@ typedef struct {
 lc_status lc_scheduler_new(lc_backend *backend, lc_scheduler **scheduler);
 lc_status lc_scheduler_run(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
                            const lc_workers *workers);
+// Takes the arena for such a run now. Memory is otherwise taken as runs need it, and kept.
+lc_status lc_scheduler_reserve(lc_scheduler *scheduler, lc_graph *graph,
+                               const int64_t symbols[LC_MAX_SYMBOLS]);
+// Gives that memory back, and lets go of the latest graph.
+lc_status lc_scheduler_trim(lc_scheduler *scheduler);
+size_t lc_scheduler_size(const lc_scheduler *scheduler);
 
 // ---- Contexts ----
 
 typedef struct {
     int n_vocab, n_layers, n_kv_heads, head_size;
-    int kv_type; // LC_F32 or LC_F16
+    int kv_type; // LC_F32, LC_F16 or LC_Q8_0
     int64_t n_ctx;
     int n_ubatch;
 } lc_context_params;
 
 typedef struct {
     int64_t n_tokens;
-    const int32_t *tokens, *seq_ids;
+    const int32_t *tokens; // NULL if the graph takes embeddings instead; the cache then records -1
+    const int32_t *seq_ids;
     const int32_t *positions; // NULL continues each sequence; else they rise within a sequence
     const bool *wanted;       // which tokens have a row in the outputs
+    bool causal; // if not, each sequence must be new, and its tokens all see each other
+    // Names what computes these tokens, such as a set of adapters. 0 is for a result that the token
+    // ids alone cannot reproduce.
+    uint64_t origin;
 } lc_batch;
 
 // A context serves one call at a time: each function below returns LC_BUSY during another.
 lc_status lc_context_new(lc_scheduler *scheduler, const lc_context_params *params,
                          lc_context **context);
 
-// The inputs of a model's graph, one LC_I32 column each, and its symbols.
+// The first inputs of a model's graph, one LC_I32 column each, and its symbols.
 enum { LC_INPUT_TOKENS, LC_INPUT_POSITIONS, LC_INPUT_WANTED_ROWS, LC_MODEL_INPUTS };
 enum { LC_SYMBOL_TOKENS, LC_SYMBOL_WANTED };
 
-// Appends the batch to its sequences and runs `graph` over it in micro-batches. Each output has a
-// row for every token or for every wanted token, as its symbol says.
+// Appends the batch to its sequences and runs `graph` over it in micro-batches. `bindings` has the
+// outputs and any further inputs, each with a row for every token or for every wanted token, as its
+// symbol says. Its symbols are not read.
 lc_status lc_context_decode(lc_context *context, lc_graph *graph, const lc_batch *batch,
-                            const lc_span *outputs, int n_outputs, const lc_workers *workers);
+                            const lc_bindings *bindings, const lc_workers *workers);
+// Takes back the latest decode, given its sequence ids.
+lc_status lc_context_retract(lc_context *context, const int32_t *seq_ids, int64_t n_tokens);
 
 // From any thread: makes the running call, if any, return LC_ABORTED soon.
 void lc_context_abort(lc_context *context);
 // Waits until no other thread of this process is inside a call on the context.
 void lc_context_wait(lc_context *context);
 
-// Cached tokens over all sequences; one that several sequences share counts once.
-lc_status lc_memory_used(lc_context *context, int64_t *n_used);
-// Points at a sequence's token ids and positions, valid until the context next changes.
-lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, int64_t *length,
-                             const int32_t **tokens, const int32_t **positions);
+// Cached tokens over all sequences, of which a shared one counts once; and the bytes of their
+// pages.
+lc_status lc_memory_used(lc_context *context, int64_t *n_used, size_t *n_bytes);
+
+// The pointers are valid until the context next changes. The first `n_exact` tokens are just as a
+// fresh decode of their ids under `origin` would leave them.
+typedef struct {
+    int64_t length, n_exact;
+    uint64_t origin;
+    const int32_t *tokens, *positions;
+} lc_sequence_info;
+
+lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, lc_sequence_info *info);
 // Drops the tokens at positions [start, stop). Dropping a tail allocates nothing.
 lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop);
 // Replaces `to` with `from`. The two share pages until one of them writes.
 lc_status lc_memory_copy(lc_context *context, int32_t from, int32_t to);
 // Drops every sequence but `seq_id`; all of them if it is negative.
 lc_status lc_memory_keep(lc_context *context, int32_t seq_id);
+// Makes sequences share the pages that hold the same tokens, and frees working memory.
+lc_status lc_memory_defrag(lc_context *context);
+
+// How keys were rotated: an angle for each pair and position. See the op "rope".
+typedef struct {
+    const float *frequencies;
+    int n_pairs;
+    bool interleaved;
+} lc_rotation;
+
+// Moves the tokens at positions [start, stop) to (position + delta) / divisor, and rotates their
+// keys to match. They may not pass other tokens. Those that were shared then count towards the
+// quota.
+lc_status lc_memory_move(lc_context *context, int32_t seq_id, int64_t start, int64_t stop,
+                         int64_t delta, int64_t divisor, const lc_rotation *rotation);
+
+// ---- State ----
+
+// Sequence `seq_id`, or all if it is negative, in the form that memory/state.c describes.
+lc_status lc_state_size(lc_context *context, int32_t seq_id, size_t *size);
+lc_status lc_state_write(lc_context *context, int32_t seq_id, lc_span into);
+// Replaces sequence `seq_id` with the state's only one; or, if it is negative, all sequences with
+// the state's own, whose ids may go up to `last_id`. The bytes need not be trusted.
+lc_status lc_state_read(lc_context *context, int32_t seq_id, int32_t last_id, lc_span from);
 
 // ---- Sampling ----
 

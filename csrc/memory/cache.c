@@ -4,14 +4,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static size_t page_size(const lc_cache *cache) {
-    return lc_head_offset(&cache->layout, cache->layout.n_layers, 0);
-}
-
 static lc_page *new_page(lc_cache *cache) {
     lc_page *page = lc_allocate(1, sizeof *page);
     if (!page) return NULL;
-    *page = (lc_page){cache->backend->api->allocate(cache->backend, page_size(cache)), 1};
+    *page =
+        (lc_page){cache->backend->api->allocate(cache->backend, lc_page_size(&cache->layout)), 1};
+    cache->n_pages += page->data != NULL;
     if (page->data) return page;
     free(page);
     return NULL;
@@ -19,7 +17,8 @@ static lc_page *new_page(lc_cache *cache) {
 
 static void release_page(lc_cache *cache, lc_page *page) {
     if (--page->references > 0) return;
-    cache->backend->api->free(cache->backend, page->data, page_size(cache));
+    cache->backend->api->free(cache->backend, page->data, lc_page_size(&cache->layout));
+    cache->n_pages--;
     free(page);
 }
 
@@ -29,9 +28,15 @@ static lc_status own_page(lc_cache *cache, lc_sequence *sequence, int64_t number
     if (shared->references == 1) return LC_OK;
     lc_page *copy = new_page(cache);
     if (!copy) return lc_fail_memory();
-    memcpy(copy->data, shared->data, page_size(cache));
+    memcpy(copy->data, shared->data, lc_page_size(&cache->layout));
     release_page(cache, shared);
     sequence->pages[number] = copy;
+    return LC_OK;
+}
+
+lc_status lc_cache_own_pages(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end) {
+    for (int64_t page = first / LC_PAGE; page * LC_PAGE < end; page++)
+        LC_TRY(own_page(cache, sequence, page));
     return LC_OK;
 }
 
@@ -48,6 +53,24 @@ static void release_cell(lc_cache *cache, int32_t cell) {
     cache->cells[cell] = cache->first_free_cell;
     cache->first_free_cell = cell;
     cache->n_used--;
+}
+
+lc_status lc_cache_own_cells(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end) {
+    int64_t needed = 0, free = cache->quota - cache->n_used;
+    for (int64_t i = first; i < end; i++) needed += cache->cells[sequence->cells[i]] > 1;
+    if (needed > free) return lc_fail_full(needed, free);
+    LC_TRY(lc_grow(&cache->cells, &cache->cell_capacity, cache->n_used + needed, sizeof(int32_t)));
+    for (int64_t i = first; i < end; i++) {
+        release_cell(cache, sequence->cells[i]);
+        sequence->cells[i] = take_cell(cache);
+    }
+    return LC_OK;
+}
+
+void lc_cache_share_cell(lc_cache *cache, lc_sequence *sequence, int64_t index, int32_t cell) {
+    cache->cells[cell]++;
+    release_cell(cache, sequence->cells[index]);
+    sequence->cells[index] = cell;
 }
 
 static lc_status make_room(lc_sequence *sequence, int64_t length) {
@@ -133,7 +156,28 @@ lc_status lc_cache_append(lc_cache *cache, lc_sequence *sequence, int32_t token,
     return LC_OK;
 }
 
+// There must be room already.
+static void share(lc_cache *cache, lc_sequence *to, const lc_sequence *from, int64_t end) {
+    for (int64_t i = to->length; i < end; i++) {
+        to->tokens[i] = from->tokens[i];
+        to->positions[i] = from->positions[i];
+        to->cells[i] = from->cells[i];
+        cache->cells[from->cells[i]]++;
+    }
+    for (; to->n_pages * LC_PAGE < end; to->n_pages++)
+        (to->pages[to->n_pages] = from->pages[to->n_pages])->references++;
+    to->length = end;
+}
+
+lc_status lc_cache_append_shared(lc_cache *cache, lc_sequence *sequence, const lc_sequence *from,
+                                 int64_t end) {
+    LC_TRY(make_room(sequence, end));
+    share(cache, sequence, from, end);
+    return LC_OK;
+}
+
 void lc_cache_truncate(lc_cache *cache, lc_sequence *sequence, int64_t length) {
+    sequence->n_exact = lc_min(sequence->n_exact, length);
     while (sequence->length > length) release_cell(cache, sequence->cells[--sequence->length]);
     while (sequence->n_pages > lc_ceil_div(length, LC_PAGE))
         release_page(cache, sequence->pages[--sequence->n_pages]);
@@ -143,17 +187,16 @@ void lc_cache_truncate(lc_cache *cache, lc_sequence *sequence, int64_t length) {
 static lc_status close_gap(lc_cache *cache, lc_sequence *sequence, int64_t to, int64_t from) {
     const lc_cache_layout *layout = &cache->layout;
     int64_t count = sequence->length - from;
-    for (int64_t page = to / LC_PAGE; page * LC_PAGE < to + count; page++)
-        LC_TRY(own_page(cache, sequence, page));
-    float *key = lc_allocate(2 * layout->head_size, sizeof(float));
-    if (!key) return lc_fail_memory();
-    float *value = key + layout->head_size;
-    for (size_t offset = 0; offset < page_size(cache); offset += lc_head_size(layout))
+    LC_TRY(lc_cache_own_pages(cache, sequence, to, to + count));
+    char *slot = lc_allocate(1, lc_slot_size(layout));
+    if (!slot) return lc_fail_memory();
+    for (size_t offset = 0; offset < lc_page_size(layout); offset += lc_head_size(layout))
         for (int64_t i = 0; i < count; i++) {
-            lc_slot_read(layout, sequence, offset, from + i, key, value);
-            lc_slot_write(layout, sequence, offset, to + i, key, value);
+            lc_slot_read(layout, sequence, offset, from + i, slot);
+            lc_slot_write(layout, sequence, offset, to + i, slot);
         }
-    free(key);
+    free(slot);
+    sequence->n_exact = lc_min(sequence->n_exact, to);
     for (int64_t i = 0; i < count; i++) {
         int32_t displaced = sequence->cells[to + i];
         sequence->tokens[to + i] = sequence->tokens[from + i];
@@ -175,15 +218,49 @@ lc_status lc_cache_copy(lc_cache *cache, const lc_sequence *from, lc_sequence *t
     if (from == to) return LC_OK;
     LC_TRY(make_room(to, from->length));
     lc_cache_truncate(cache, to, 0);
-    for (int64_t i = 0; i < from->length; i++) {
-        to->tokens[i] = from->tokens[i];
-        to->positions[i] = from->positions[i];
-        to->cells[i] = from->cells[i];
-        cache->cells[from->cells[i]]++;
+    share(cache, to, from, from->length);
+    to->origin = from->origin;
+    to->n_exact = from->n_exact;
+    return LC_OK;
+}
+
+// The cells that a sequence has on one page.
+typedef struct {
+    lc_page **page;
+    const int32_t *cells;
+    int count;
+} page_use;
+
+static int compare_uses(const void *first, const void *second) {
+    const page_use *a = first, *b = second;
+    int order = memcmp(a->cells, b->cells, lc_min(a->count, b->count) * sizeof(int32_t));
+    return order ? order : a->count - b->count;
+}
+
+// Pages never have gaps. What can be wasted is a copy whose own tokens have since been removed.
+lc_status lc_cache_defrag(lc_cache *cache) {
+    int64_t n_uses = 0;
+    for (int64_t s = 0; s < cache->n_sequences; s++) n_uses += cache->sequences[s]->n_pages;
+    page_use *uses = lc_allocate(n_uses, sizeof *uses), *next = uses;
+    if (!uses) return lc_fail_memory();
+    for (int64_t s = 0; s < cache->n_sequences; s++) {
+        lc_sequence *sequence = cache->sequences[s];
+        for (int64_t at = 0; at < sequence->length; at += LC_PAGE)
+            *next++ = (page_use){&sequence->pages[at / LC_PAGE], sequence->cells + at,
+                                 lc_min(LC_PAGE, sequence->length - at)};
     }
-    for (int64_t i = 0; i < from->n_pages; i++) (to->pages[i] = from->pages[i])->references++;
-    to->length = from->length;
-    to->n_pages = from->n_pages;
+    // In this order, a use that another one begins with stands just before such a one.
+    qsort(uses, n_uses, sizeof *uses, compare_uses);
+    for (int64_t i = n_uses - 2; i >= 0; i--) {
+        page_use use = uses[i], longer = uses[i + 1];
+        if (use.count > longer.count ||
+            memcmp(use.cells, longer.cells, use.count * sizeof(int32_t)))
+            continue;
+        (*longer.page)->references++;
+        release_page(cache, *use.page);
+        *use.page = *longer.page;
+    }
+    free(uses);
     return LC_OK;
 }
 

@@ -3,7 +3,8 @@
 // A page holds LC_PAGE consecutive tokens of one sequence, for every layer and head. Each head has
 // its keys as [dimension][token], so that a token is a lane, and then its values as
 // [dimension / LC_PANEL][token][LC_PANEL], so that a dimension is. Both are panels of floats as
-// the matrix kernels read them.
+// the matrix kernels read them. In an 8-bit cache each of the two is followed by its float scales,
+// as [dimension / LC_BLOCK][token].
 #pragma once
 
 #include "backends/backend.h"
@@ -16,17 +17,31 @@ typedef struct {
 } lc_cache_layout;
 
 static inline size_t lc_element_size(const lc_cache_layout *layout) {
-    return layout->type == LC_F32 ? 4 : 2;
+    return layout->type == LC_F32 ? 4 : layout->type == LC_F16 ? 2 : 1;
 }
-static inline size_t lc_keys_size(const lc_cache_layout *layout) {
+// For one key or value.
+static inline size_t lc_scale_count(const lc_cache_layout *layout) {
+    return layout->type == LC_Q8_0 ? lc_ceil_div(layout->head_size, LC_BLOCK) : 0;
+}
+// Where the parts of a head start in its share of a page, and the size of that.
+static inline size_t lc_key_scales_start(const lc_cache_layout *layout) {
     return lc_element_size(layout) * LC_PAGE * layout->head_size;
 }
-static inline size_t lc_head_size(const lc_cache_layout *layout) {
-    return lc_keys_size(layout) +
+static inline size_t lc_values_start(const lc_cache_layout *layout) {
+    return lc_key_scales_start(layout) + lc_scale_count(layout) * LC_PAGE * sizeof(float);
+}
+static inline size_t lc_value_scales_start(const lc_cache_layout *layout) {
+    return lc_values_start(layout) +
            lc_element_size(layout) * LC_PAGE * lc_round_up(layout->head_size, LC_PANEL);
+}
+static inline size_t lc_head_size(const lc_cache_layout *layout) {
+    return lc_value_scales_start(layout) + lc_scale_count(layout) * LC_PAGE * sizeof(float);
 }
 static inline size_t lc_head_offset(const lc_cache_layout *layout, int layer, int head) {
     return ((size_t)layer * layout->n_heads + head) * lc_head_size(layout);
+}
+static inline size_t lc_page_size(const lc_cache_layout *layout) {
+    return lc_head_offset(layout, layout->n_layers, 0);
 }
 
 typedef struct {
@@ -38,6 +53,8 @@ typedef struct {
 typedef struct {
     int32_t id;
     int64_t length, capacity;
+    int64_t n_exact; // see lc_sequence_info
+    uint64_t origin;
     int32_t *tokens, *positions;
     int32_t *cells; // a token that sequences share has the same cell in each
     lc_page **pages;
@@ -47,7 +64,7 @@ typedef struct {
 typedef struct {
     lc_backend *backend;
     lc_cache_layout layout;
-    int64_t quota, n_used;
+    int64_t quota, n_used, n_pages;
     lc_sequence **sequences; // in order of id
     int64_t n_sequences, sequence_capacity;
     // A cell in use holds its count of sequences. A free one holds the next free cell.
@@ -69,6 +86,7 @@ struct lc_cache_view {
     const lc_cache_layout *layout;
     const lc_stretch *stretches;
     int n_stretches, n_tokens;
+    bool causal;
 };
 
 // NULL if there is none.
@@ -79,20 +97,46 @@ void lc_cache_prune(lc_cache *cache);
 
 // Adds a token, on a page that no other sequence shares. The caller checks the quota.
 lc_status lc_cache_append(lc_cache *cache, lc_sequence *sequence, int32_t token, int32_t position);
+// Goes on from a page's end with the tokens that `from` has there, up to `end`, by sharing its
+// page.
+lc_status lc_cache_append_shared(lc_cache *cache, lc_sequence *sequence, const lc_sequence *from,
+                                 int64_t end);
 void lc_cache_truncate(lc_cache *cache, lc_sequence *sequence, int64_t length);
 // Drops tokens [first, end) by index, and closes the gap.
 lc_status lc_cache_remove(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
 lc_status lc_cache_copy(lc_cache *cache, const lc_sequence *from, lc_sequence *to);
 // Drops every sequence but the one with this id.
 void lc_cache_keep(lc_cache *cache, int32_t id);
+// Readies tokens [first, end) to be written. The sequence reads the same afterwards.
+lc_status lc_cache_own_pages(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
+// Stops counting tokens [first, end) as shared, if the quota allows.
+lc_status lc_cache_own_cells(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
+// Counts a token as the same one that `cell` stands for.
+void lc_cache_share_cell(lc_cache *cache, lc_sequence *sequence, int64_t index, int32_t cell);
+lc_status lc_cache_defrag(lc_cache *cache);
 void lc_cache_destroy(lc_cache *cache);
 
 // The index of the first token whose position is at least `position`.
 int64_t lc_sequence_search(const lc_sequence *sequence, int64_t position);
 
-// Writes or reads one token's key and value for one head, each head_size elements of the cache's
-// type. `offset` is from lc_head_offset.
+lc_status lc_cache_move(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end,
+                        int64_t delta, int64_t divisor, const lc_rotation *rotation);
+
+size_t lc_cache_state_size(const lc_cache *cache, int32_t id);
+lc_status lc_cache_write_state(const lc_cache *cache, int32_t id, lc_span into);
+lc_status lc_cache_read_state(lc_cache *cache, int32_t id, int32_t last_id, int n_vocab,
+                              lc_span from);
+
+// Outside a page, a key or value is its head_size elements and then its scales; and a slot is one
+// token's key and then its value, for one head. Neither need be aligned.
+static inline size_t lc_slot_size(const lc_cache_layout *layout) {
+    return 2 *
+           (lc_element_size(layout) * layout->head_size + lc_scale_count(layout) * sizeof(float));
+}
+void lc_vector_encode(const lc_cache_layout *layout, const float *x, char *encoded);
+void lc_vector_decode(const lc_cache_layout *layout, const char *encoded, float *x);
+// `offset` is from lc_head_offset.
 void lc_slot_write(const lc_cache_layout *layout, const lc_sequence *sequence, size_t offset,
-                   int64_t index, const void *key, const void *value);
+                   int64_t index, const char *slot);
 void lc_slot_read(const lc_cache_layout *layout, const lc_sequence *sequence, size_t offset,
-                  int64_t index, void *key, void *value);
+                  int64_t index, char *slot);

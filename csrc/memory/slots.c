@@ -1,38 +1,75 @@
-// One token's place within a page.
-#include <string.h>
-
+// One token's key and value: their encoding, and their place within a page.
+#include "base/numbers.h"
 #include "memory/cache.h"
+
+void lc_vector_encode(const lc_cache_layout *layout, const float *x, char *encoded) {
+    int size = layout->head_size;
+    if (layout->type == LC_F32) memcpy(encoded, x, size * sizeof(float));
+    for (int d = 0; layout->type == LC_F16 && d < size; d++)
+        memcpy(encoded + 2 * d, &(uint16_t){lc_to_f16(x[d])}, 2);
+    for (int d = 0; layout->type == LC_Q8_0 && d < size; d += LC_BLOCK) {
+        float scale = lc_round_to_bytes(x + d, lc_min(LC_BLOCK, size - d), (int8_t *)encoded + d);
+        memcpy(encoded + size + d / LC_BLOCK * sizeof scale, &scale, sizeof scale);
+    }
+}
+
+void lc_vector_decode(const lc_cache_layout *layout, const char *encoded, float *x) {
+    int size = layout->head_size;
+    if (layout->type == LC_F32) memcpy(x, encoded, size * sizeof(float));
+    for (int d = 0; layout->type == LC_F16 && d < size; d++) {
+        uint16_t half;
+        memcpy(&half, encoded + 2 * d, 2);
+        x[d] = lc_from_f16(half);
+    }
+    for (int d = 0; layout->type == LC_Q8_0 && d < size; d++) {
+        float scale;
+        memcpy(&scale, encoded + size + d / LC_BLOCK * sizeof scale, sizeof scale);
+        x[d] = (int8_t)encoded[d] * scale;
+    }
+}
 
 LC_INLINE void exchange(bool writing, char *cached, char *plain, size_t size) {
     memcpy(writing ? cached : plain, writing ? plain : cached, size);
 }
 
+// Between `count` elements side by side and one token's column of a panel.
+LC_INLINE void exchange_column(bool writing, char *panel, int token, char *plain, int count,
+                               size_t size) {
+    for (int i = 0; i < count; i++)
+        exchange(writing, panel + (i * LC_PAGE + token) * size, plain + i * size, size);
+}
+
 LC_INLINE void transfer(bool writing, size_t element, const lc_cache_layout *layout, char *head,
-                        int slot, char *key, char *value) {
-    int size = layout->head_size;
-    char *values = head + lc_keys_size(layout);
-    for (int d = 0; d < size; d++)
-        exchange(writing, head + (d * LC_PAGE + slot) * element, key + d * element, element);
+                        int token, char *slot) {
+    int size = layout->head_size, n_scales = lc_scale_count(layout);
+    char *value = slot + lc_slot_size(layout) / 2, *values = head + lc_values_start(layout);
+    char *key_scales = head + lc_key_scales_start(layout);
+    char *value_scales = head + lc_value_scales_start(layout);
+    exchange_column(writing, head, token, slot, size, element);
     for (int d = 0; d < size; d += LC_PANEL)
-        exchange(writing, values + (d * LC_PAGE + slot * LC_PANEL) * element, value + d * element,
+        exchange(writing, values + (d * LC_PAGE + token * LC_PANEL) * element, value + d * element,
                  lc_min(LC_PANEL, size - d) * element);
+    exchange_column(writing, key_scales, token, slot + size * element, n_scales, sizeof(float));
+    exchange_column(writing, value_scales, token, value + size * element, n_scales, sizeof(float));
 }
 
 LC_INLINE void transfer_slot(bool writing, const lc_cache_layout *layout,
-                             const lc_sequence *sequence, size_t offset, int64_t index, void *key,
-                             void *value) {
+                             const lc_sequence *sequence, size_t offset, int64_t index,
+                             char *slot) {
     char *head = sequence->pages[index / LC_PAGE]->data + offset;
-    if (lc_element_size(layout) == 2)
-        transfer(writing, 2, layout, head, index % LC_PAGE, key, value);
-    else transfer(writing, 4, layout, head, index % LC_PAGE, key, value);
+    switch (lc_element_size(layout)) {
+    case 1: transfer(writing, 1, layout, head, index % LC_PAGE, slot); break;
+    case 2: transfer(writing, 2, layout, head, index % LC_PAGE, slot); break;
+    default: transfer(writing, 4, layout, head, index % LC_PAGE, slot);
+    }
 }
 
 void lc_slot_write(const lc_cache_layout *layout, const lc_sequence *sequence, size_t offset,
-                   int64_t index, const void *key, const void *value) {
-    transfer_slot(true, layout, sequence, offset, index, (void *)key, (void *)value);
+                   int64_t index, const char *slot) {
+    transfer_slot(true, layout, sequence, offset, index, (char *)slot);
 }
 
 void lc_slot_read(const lc_cache_layout *layout, const lc_sequence *sequence, size_t offset,
-                  int64_t index, void *key, void *value) {
-    transfer_slot(false, layout, sequence, offset, index, key, value);
+                  int64_t index, char *slot) {
+    transfer_slot(false, layout, sequence, offset, index, slot);
 }

@@ -17,7 +17,7 @@
 #include "base/base.h"
 
 enum { LC_PANEL = 32, LC_BLOCK = 32, LC_QUADS = LC_BLOCK / 4, LC_MAX_UNIT = 256 };
-enum { LC_Q4_0 = 2, LC_Q5_0 = 6, LC_Q8_0 = 8, LC_Q4_K = 12, LC_Q5_K = 13, LC_Q6_K = 14 };
+enum { LC_Q4_0 = 2, LC_Q5_0 = 6, LC_Q4_K = 12, LC_Q5_K = 13, LC_Q6_K = 14 };
 
 // A weight is scale * code - min if the type has mins, else scale * (code - 2^(bits - 1)).
 typedef enum {

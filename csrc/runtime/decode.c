@@ -10,66 +10,88 @@ typedef struct {
     int64_t index;
 } placement;
 
+// An input or output of the graph, over the whole batch.
+typedef struct {
+    lc_span whole;
+    lc_shape shape;
+} port;
+
 typedef struct {
     lc_context *context;
     lc_graph *graph;
     const lc_batch *batch;
-    const lc_span *outputs;
-    int n_outputs;
     int64_t n_placed;
-    // Working arrays
+    // Working arrays. Ports and slices have the inputs and then the outputs.
     placement *placements;
-    int32_t *positions, *wanted_rows;
+    int32_t *tokens, *positions, *wanted_rows;
     lc_stretch *stretches;
-    lc_shape *output_shapes;
-    lc_span *output_slices;
+    port *ports;
+    lc_span *slices;
 } decoding;
 
 static size_t lay_out(decoding *d, void *base) {
     lc_carver carver = {base, 0};
-    int64_t n_tokens = d->batch->n_tokens, most = lc_min(n_tokens, d->context->params.n_ubatch);
+    int64_t n_tokens = d->batch->n_tokens, n_ports = d->graph->n_inputs + d->graph->n_outputs;
     d->placements = lc_carve(&carver, n_tokens * sizeof(placement));
+    d->tokens = lc_carve(&carver, n_tokens * sizeof(int32_t));
     d->positions = lc_carve(&carver, n_tokens * sizeof(int32_t));
-    d->wanted_rows = lc_carve(&carver, most * sizeof(int32_t));
-    d->stretches = lc_carve(&carver, most * sizeof(lc_stretch));
-    d->output_shapes = lc_carve(&carver, d->n_outputs * sizeof(lc_shape));
-    d->output_slices = lc_carve(&carver, d->n_outputs * sizeof(lc_span));
+    d->wanted_rows = lc_carve(&carver, n_tokens * sizeof(int32_t));
+    d->stretches = lc_carve(&carver, n_tokens * sizeof(lc_stretch));
+    d->ports = lc_carve(&carver, n_ports * sizeof(port));
+    d->slices = lc_carve(&carver, n_ports * sizeof(lc_span));
     return carver.used;
 }
 
 static lc_status check_batch(const lc_context *context, const lc_batch *batch) {
     if (batch->n_tokens < 1) return lc_fail(LC_BAD_ARGUMENT, "the batch has no tokens");
     for (int64_t i = 0; i < batch->n_tokens; i++) {
-        if (batch->tokens[i] < 0 || batch->tokens[i] >= context->params.n_vocab)
+        if (batch->tokens && (batch->tokens[i] < 0 || batch->tokens[i] >= context->params.n_vocab))
             return lc_fail(LC_BAD_ARGUMENT,
                            "token id %d at index %" PRId64 " is outside the vocabulary of %d",
                            batch->tokens[i], i, context->params.n_vocab);
         if (batch->seq_ids[i] < 0)
             return lc_fail(LC_BAD_ARGUMENT, "the sequence id at index %" PRId64 " is negative", i);
+        if (!batch->causal && lc_cache_find(&context->cache, batch->seq_ids[i]))
+            return lc_fail(LC_BAD_ARGUMENT,
+                           "without causal attention a sequence must arrive in one call, and "
+                           "sequence %d has tokens already",
+                           batch->seq_ids[i]);
     }
     int64_t free = context->cache.quota - context->cache.n_used;
     return batch->n_tokens <= free ? LC_OK : lc_fail_full(batch->n_tokens, free);
 }
 
-static lc_status check_outputs(decoding *d) {
-    if (d->n_outputs != d->graph->n_outputs)
-        return lc_fail(LC_BAD_ARGUMENT, "the graph has %d outputs", d->graph->n_outputs);
+static lc_status connect(decoding *d, const lc_bindings *given) {
+    const lc_graph *graph = d->graph;
+    if (given->n_inputs < 0 || LC_MODEL_INPUTS + given->n_inputs != graph->n_inputs ||
+        given->n_outputs != graph->n_outputs)
+        return lc_fail(LC_BAD_ARGUMENT, "the graph has other inputs or outputs");
     int64_t totals[LC_MAX_SYMBOLS] = {[LC_SYMBOL_TOKENS] = d->batch->n_tokens};
     for (int64_t i = 0; i < d->batch->n_tokens; i++)
         totals[LC_SYMBOL_WANTED] += d->batch->wanted[i];
-    for (int i = 0; i < d->graph->n_values; i++) {
-        const lc_value *value = &d->graph->values[i];
-        if (value->role != LC_OUTPUT) continue;
-        if (value->shape.rows >= 0 ||
-            d->outputs[value->slot].size != lc_dense_size(value->shape, totals))
-            return lc_fail(LC_BAD_ARGUMENT, "output %d has the wrong size", value->slot);
-        d->output_shapes[value->slot] = value->shape;
+    const lc_span own[LC_MODEL_INPUTS] = {
+        [LC_INPUT_TOKENS] = {d->tokens, totals[LC_SYMBOL_TOKENS] * sizeof(int32_t)},
+        [LC_INPUT_POSITIONS] = {d->positions, totals[LC_SYMBOL_TOKENS] * sizeof(int32_t)},
+        [LC_INPUT_WANTED_ROWS] = {d->wanted_rows, totals[LC_SYMBOL_WANTED] * sizeof(int32_t)},
+    };
+    for (int i = 0; i < graph->n_values; i++) {
+        const lc_value *value = &graph->values[i];
+        bool output = value->role == LC_OUTPUT;
+        if (!output && value->role != LC_INPUT) continue;
+        lc_span whole = output ? given->outputs[value->slot]
+                        : value->slot < LC_MODEL_INPUTS
+                            ? own[value->slot]
+                            : given->inputs[value->slot - LC_MODEL_INPUTS];
+        if (whole.size != lc_dense_size(value->shape, totals))
+            return lc_fail(LC_BAD_ARGUMENT, "an input or output has the wrong size");
+        d->ports[output * graph->n_inputs + value->slot] = (port){whole, value->shape};
     }
     return LC_OK;
 }
 
 static lc_status place_tokens(decoding *d) {
     const lc_batch *batch = d->batch;
+    uint64_t origin = batch->tokens && batch->causal ? batch->origin : 0;
     for (int64_t i = 0; i < batch->n_tokens; i++, d->n_placed++) {
         lc_sequence *sequence;
         LC_TRY(lc_cache_open(&d->context->cache, batch->seq_ids[i], &sequence));
@@ -81,79 +103,98 @@ static lc_status place_tokens(decoding *d) {
                            "position %" PRId64 " at index %" PRId64
                            " does not continue sequence %d, which goes on from %" PRId64,
                            position, i, sequence->id, next);
-        LC_TRY(lc_cache_append(&d->context->cache, sequence, batch->tokens[i], position));
-        d->placements[i] = (placement){sequence, index};
+        d->tokens[i] = batch->tokens ? batch->tokens[i] : -1;
         d->positions[i] = position;
+        LC_TRY(lc_cache_append(&d->context->cache, sequence, d->tokens[i], position));
+        d->placements[i] = (placement){sequence, index};
+        if (index == 0) sequence->origin = origin;
+        if (origin && origin == sequence->origin && sequence->n_exact == index && position == index)
+            sequence->n_exact++;
     }
     return LC_OK;
 }
 
+// Without causal attention, a micro-batch goes on until each of its sequences is whole.
+static int64_t micro_batch_size(const decoding *d, int64_t first) {
+    int64_t size = 0, n_open = 0;
+    while (first + size < d->batch->n_tokens && (size < d->context->params.n_ubatch || n_open)) {
+        placement at = d->placements[first + size++];
+        if (!d->batch->causal) n_open += (at.index == 0) - (at.index == at.sequence->length - 1);
+    }
+    return size;
+}
+
 static lc_cache_view view_of(decoding *d, int64_t first, int n_tokens) {
-    lc_cache_view view = {&d->context->cache.layout, d->stretches, 0, n_tokens};
+    lc_cache_view view = {&d->context->cache.layout, d->stretches, 0, n_tokens, d->batch->causal};
     lc_stretch *last = NULL;
     for (int row = 0; row < n_tokens; row++) {
         placement at = d->placements[first + row];
-        if (last && last->sequence == at.sequence && last->n_rows < LC_MAX_STRETCH) last->n_rows++;
-        else
-            *(last = &d->stretches[view.n_stretches++]) =
-                (lc_stretch){at.sequence, at.index, row, 1};
+        if (!last || last->sequence != at.sequence || last->n_rows == LC_MAX_STRETCH) {
+            last = &d->stretches[view.n_stretches++];
+            *last = (lc_stretch){at.sequence, at.index, row, 0};
+        }
+        last->n_rows++;
     }
     return view;
 }
 
 static lc_status run_micro_batches(decoding *d, const lc_workers *workers) {
+    const lc_graph *graph = d->graph;
     lc_control control = lc_control_start(workers, &d->context->aborted);
-    for (int i = 0; i < d->n_outputs; i++) d->output_slices[i] = (lc_span){d->outputs[i].data, 0};
-    for (int64_t first = 0; first < d->batch->n_tokens; first += d->context->params.n_ubatch) {
-        int n_tokens = lc_min(d->batch->n_tokens - first, d->context->params.n_ubatch),
-            n_wanted = 0;
-        for (int row = 0; row < n_tokens; row++)
-            if (d->batch->wanted[first + row]) d->wanted_rows[n_wanted++] = row;
-        lc_span inputs[LC_MODEL_INPUTS] = {
-            [LC_INPUT_TOKENS] = {(void *)(d->batch->tokens + first), n_tokens * sizeof(int32_t)},
-            [LC_INPUT_POSITIONS] = {d->positions + first, n_tokens * sizeof(int32_t)},
-            [LC_INPUT_WANTED_ROWS] = {d->wanted_rows, n_wanted * sizeof(int32_t)},
-        };
-        lc_bindings bindings = {{[LC_SYMBOL_TOKENS] = n_tokens, [LC_SYMBOL_WANTED] = n_wanted},
-                                inputs,
-                                d->output_slices,
-                                LC_MODEL_INPUTS,
-                                d->n_outputs};
-        for (int i = 0; i < d->n_outputs; i++) {
-            lc_span *slice = &d->output_slices[i];
-            *slice = (lc_span){(char *)slice->data + slice->size,
-                               lc_dense_size(d->output_shapes[i], bindings.symbols)};
+    lc_bindings part = {
+        {0}, d->slices, d->slices + graph->n_inputs, graph->n_inputs, graph->n_outputs};
+    int64_t done[LC_MAX_SYMBOLS] = {0};
+    while (done[LC_SYMBOL_TOKENS] < d->batch->n_tokens) {
+        int64_t first = done[LC_SYMBOL_TOKENS], n_tokens = micro_batch_size(d, first), n_wanted = 0;
+        for (int64_t row = 0; row < n_tokens; row++)
+            if (d->batch->wanted[first + row])
+                d->wanted_rows[done[LC_SYMBOL_WANTED] + n_wanted++] = row;
+        part.symbols[LC_SYMBOL_TOKENS] = n_tokens;
+        part.symbols[LC_SYMBOL_WANTED] = n_wanted;
+        for (int i = 0; i < graph->n_inputs + graph->n_outputs; i++) {
+            port p = d->ports[i];
+            size_t start = p.shape.rows < 0 ? lc_dense_size(p.shape, done) : 0;
+            d->slices[i] =
+                (lc_span){(char *)p.whole.data + start, lc_dense_size(p.shape, part.symbols)};
         }
         lc_cache_view view = view_of(d, first, n_tokens);
-        LC_TRY(lc_scheduler_step(d->context->scheduler, d->graph, &bindings, &view, &control));
+        LC_TRY(lc_scheduler_step(d->context->scheduler, d->graph, &part, &view, &control));
+        done[LC_SYMBOL_TOKENS] += n_tokens;
+        done[LC_SYMBOL_WANTED] += n_wanted;
     }
     return LC_OK;
 }
 
-static void undo(decoding *d) {
-    while (d->n_placed > 0) {
-        placement at = d->placements[--d->n_placed];
-        lc_cache_truncate(&d->context->cache, at.sequence, at.index);
+static void retract(lc_cache *cache, const int32_t *seq_ids, int64_t n_tokens) {
+    for (int64_t i = 0; i < n_tokens; i++) {
+        lc_sequence *sequence = lc_cache_find(cache, seq_ids[i]);
+        if (sequence && sequence->length) lc_cache_truncate(cache, sequence, sequence->length - 1);
     }
-    lc_cache_prune(&d->context->cache);
+    lc_cache_prune(cache);
 }
 
-static lc_status decode(decoding *d, const lc_workers *workers) {
+static lc_status decode(decoding *d, const lc_bindings *bindings, const lc_workers *workers) {
     LC_TRY(check_batch(d->context, d->batch));
     void *arrays = lc_allocate(1, lay_out(d, NULL));
     if (!arrays) return lc_fail_memory();
     lay_out(d, arrays);
-    lc_status status = check_outputs(d);
+    lc_status status = connect(d, bindings);
     if (status == LC_OK) status = place_tokens(d);
     if (status == LC_OK) status = run_micro_batches(d, workers);
-    if (status != LC_OK) undo(d);
+    if (status != LC_OK) retract(&d->context->cache, d->batch->seq_ids, d->n_placed);
     free(arrays);
     return status;
 }
 
 lc_status lc_context_decode(lc_context *context, lc_graph *graph, const lc_batch *batch,
-                            const lc_span *outputs, int n_outputs, const lc_workers *workers) {
+                            const lc_bindings *bindings, const lc_workers *workers) {
     LC_TRY(lc_context_enter(context));
-    decoding d = {context, graph, batch, outputs, .n_outputs = n_outputs};
-    return lc_context_leave(context, decode(&d, workers));
+    decoding d = {context, graph, .batch = batch};
+    return lc_context_leave(context, decode(&d, bindings, workers));
+}
+
+lc_status lc_context_retract(lc_context *context, const int32_t *seq_ids, int64_t n_tokens) {
+    LC_TRY(lc_context_enter(context));
+    retract(&context->cache, seq_ids, n_tokens);
+    return lc_context_leave(context, LC_OK);
 }

@@ -177,26 +177,12 @@ static lc_status find_candidates(lc_sampler *s, const lc_choice *choice) {
     return LC_OK;
 }
 
-// SplitMix64's output function.
-static uint64_t scramble(uint64_t x) {
-    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
-    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
-    return x ^ x >> 31;
-}
-
-static fenv_t enter_default_modes(void) {
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
-    return callers;
-}
-
 lc_status lc_sampler_draw(lc_sampler *s, const lc_choice *choice, uint64_t seed, uint64_t step,
                           int32_t *token) {
-    fenv_t callers = enter_default_modes();
+    fenv_t callers = lc_default_float_modes();
     lc_status status = find_candidates(s, choice);
     if (status == LC_OK) {
-        uint64_t random = scramble(scramble(seed) + (step + 1) * 0x9e3779b97f4a7c15u);
+        uint64_t random = lc_scramble(lc_scramble(seed) + (step + 1) * 0x9e3779b97f4a7c15u);
         double left = (random >> 11) * 0x1p-53 * sum_weights(s->candidates, s->n_candidates);
         int i = 0;
         while (i + 1 < s->n_candidates && (left -= weight_of(s->candidates[i])) >= 0) i++;
@@ -207,7 +193,7 @@ lc_status lc_sampler_draw(lc_sampler *s, const lc_choice *choice, uint64_t seed,
 }
 
 lc_status lc_sampler_probs(lc_sampler *s, const lc_choice *choice, float *probs) {
-    fenv_t callers = enter_default_modes();
+    fenv_t callers = lc_default_float_modes();
     lc_status status = find_candidates(s, choice);
     if (status == LC_OK) {
         double total = sum_weights(s->candidates, s->n_candidates);
@@ -222,7 +208,7 @@ lc_status lc_sampler_probs(lc_sampler *s, const lc_choice *choice, float *probs)
 lc_status lc_log_sum_exp(const float *logits, int64_t n_rows, int64_t n_cols, double *results) {
     const lc_kernels *kernels;
     LC_TRY(lc_kernels_select(&kernels));
-    fenv_t callers = enter_default_modes();
+    fenv_t callers = lc_default_float_modes();
     for (int64_t row = 0; row < n_rows; row++, logits += n_cols) {
         float best = kernels->maximum(logits, n_cols), weights[CHUNK];
         double total = 0;

@@ -3,6 +3,7 @@
 from llamacy import tensor
 from llamacy._cpu import cpu_info
 from llamacy._native import live_objects
+from llamacy.adapters import LoRA
 from llamacy.batch import Batch, Output
 from llamacy.context import Context
 from llamacy.errors import (
@@ -21,7 +22,8 @@ from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.perplexity import perplexity
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion
-from llamacy.tensor.scheduler import devices
+from llamacy.tensor.backend import devices
+from llamacy.threads import ThreadPool
 from llamacy.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
@@ -36,11 +38,13 @@ __all__ = [
     "Context",
     "ContextFullError",
     "LlamacyError",
+    "LoRA",
     "Model",
     "ModelFileError",
     "Output",
     "Sampling",
     "StateError",
+    "ThreadPool",
     "Tokenizer",
     "UnsupportedError",
     "chat",

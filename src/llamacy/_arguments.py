@@ -62,3 +62,32 @@ def ids(name: str, values: Any, most: int = INT32_MAX) -> Ids:
 
 def path(value: PathLike) -> Path:
     return Path(os.path.expanduser(os.fsdecode(value)))
+
+
+def floats(name: str, values: Any, shape: tuple[int | None, ...]) -> Floats:
+    """A fresh float32 array of finite numbers. None in `shape` is any length."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
+        raise TypeError(f"{name} must be numbers, not {array.dtype}")
+    if array.ndim != len(shape) or any(
+        want not in (None, n) for want, n in zip(shape, array.shape, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}".replace("None", "n"))
+    with np.errstate(over="ignore"):
+        result = np.array(array, np.float32, order="C")
+    if not np.isfinite(result).all():
+        raise ValueError(f"{name} must hold only finite numbers")
+    return result
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def index(value: Any, n_tokens: int) -> int:
+    """Into a batch; it may be negative."""
+    if not -n_tokens <= integer("an index", value, -(2**63), 2**63) < n_tokens:
+        raise IndexError(f"index {value} is outside the batch of {n_tokens} tokens")
+    return operator.index(value)

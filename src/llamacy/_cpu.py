@@ -28,7 +28,7 @@ def _words(path: Path) -> list[str]:
         return []
 
 
-def _allowed_cpus() -> set[int]:
+def allowed_cpus() -> set[int]:
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return set(range(os.cpu_count() or 1))
@@ -62,9 +62,9 @@ def _cgroup_quota(root: Path) -> float:
 
 def default_threads(root: Path = Path("/")) -> int:
     """The least of the physical cores, the affinity mask and the control group's quota."""
-    least = min(_physical_cores(root, _allowed_cpus()), _cgroup_quota(root), _native.MAX_THREADS)
+    least = min(_physical_cores(root, allowed_cpus()), _cgroup_quota(root), _native.MAX_THREADS)
     return max(1, int(least))
 
 
 def new_pool() -> _native.Pool:
-    return _native.Pool(len(_allowed_cpus()))
+    return _native.Pool(len(allowed_cpus()))

@@ -1,6 +1,6 @@
 """What every object that owns native memory has in common."""
 
-from typing import NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from llamacy import _native
 from llamacy.errors import ClosedError
@@ -37,5 +37,5 @@ class Resource:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __reduce__(self) -> NoReturn:
+    def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError(f"a {type(self).__name__} cannot be pickled or copied")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from llamacy import _arguments
 from llamacy._arguments import Floats, Ids, IdsLike
@@ -40,20 +40,31 @@ def _wanted(output: OutputChoice, seq_ids: Ids, one_sequence: bool) -> Mask:
 class Batch:
     """Tokens for one call, of one sequence or many.
 
+    `embeddings`, `[n, n_embd]`, may stand in place of `tokens`.
     `seq_id` is one id, or one for each token. `pos` defaults to continuing each sequence. `output`
     picks the tokens that get logits: "last" (of each sequence), "all", "none" or a boolean mask.
     """
 
     def __init__(
         self,
-        tokens: IdsLike,
+        tokens: IdsLike | None = None,
         *,
+        embeddings: ArrayLike | None = None,
         seq_id: int | IdsLike = 0,
         pos: IdsLike | None = None,
+        token_types: IdsLike | None = None,
         output: OutputChoice = "last",
     ) -> None:
-        self._tokens = _arguments.ids("token ids", tokens)
-        n_tokens = len(self._tokens)
+        self._tokens: Ids | None = None
+        self._embeddings: Floats | None = None
+        if (tokens is None) == (embeddings is None):
+            raise TypeError("a batch takes either tokens or embeddings")
+        if embeddings is None:
+            self._tokens = _arguments.ids("token ids", tokens)
+            n_tokens = len(self._tokens)
+        else:
+            self._embeddings = _arguments.floats("embeddings", embeddings, (None, None))
+            n_tokens = len(self._embeddings)
         if n_tokens == 0:
             raise ValueError("the batch has no tokens")
         one_sequence = np.isscalar(seq_id)
@@ -62,6 +73,9 @@ class Batch:
         else:
             self._seq_ids = _per_token("seq_id", seq_id, n_tokens)
         self._positions = None if pos is None else _per_token("pos", pos, n_tokens)
+        self._types = (
+            None if token_types is None else _per_token("token_types", token_types, n_tokens)
+        )
         self._wanted = _wanted(output, self._seq_ids, one_sequence)
 
     @classmethod
@@ -89,11 +103,22 @@ class Batch:
 class Output:
     """The results of one call. It owns its arrays: later calls and `close()` leave them alone.
 
-    `logits` has a row for each wanted token, in batch order; `indices` says which those are.
+    `logits` has a row for each wanted token, in batch order; `indices` says which those are. So has
+    `embeddings`, if the context gives them. `pooled` is by sequence id, and `activations` by name.
     """
 
-    def __init__(self, logits: Floats, wanted: Mask) -> None:
+    def __init__(
+        self,
+        wanted: Mask,
+        logits: Floats,
+        embeddings: Floats | None,
+        pooled: dict[int, Floats],
+        activations: dict[str, Floats],
+    ) -> None:
         self.logits = logits
+        self.embeddings = embeddings
+        self.pooled = pooled
+        self.activations = activations
         self._wanted = wanted
 
     @property
@@ -101,16 +126,19 @@ class Output:
         return np.flatnonzero(self._wanted).astype(np.int32)
 
     def _row(self, index: int) -> int:
-        n_tokens = len(self._wanted)
-        if not -n_tokens <= _arguments.integer("the index", index, -(2**63), 2**63) < n_tokens:
-            raise IndexError(f"index {index} is outside the batch of {n_tokens} tokens")
-        if not self._wanted[index]:
+        if not self._wanted[_arguments.index(index, len(self._wanted))]:
             raise IndexError(f"the batch asked for no output at index {index}")
         return int(np.count_nonzero(self._wanted[:index]))
 
     def logits_at(self, index: int) -> Floats:
         """The logits of the token at this index in the batch, which may be negative."""
         row: Floats = self.logits[self._row(index)]
+        return row
+
+    def embeddings_at(self, index: int) -> Floats:
+        if self.embeddings is None:
+            raise ValueError("there are no embeddings: set the context's output_embeddings")
+        row: Floats = self.embeddings[self._row(index)]
         return row
 
     def __repr__(self) -> str:

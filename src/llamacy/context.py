@@ -1,25 +1,53 @@
-"""A context: the cache and threads with which a model decodes."""
+"""A context: the cache, adapters and threads with which a model decodes."""
 
 import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from llamacy import _arguments, _native
-from llamacy._arguments import IdsLike
-from llamacy._cpu import new_pool
+from llamacy import _arguments, _native, state
+from llamacy._arguments import Floats, IdsLike, PathLike
 from llamacy._resource import Resource
+from llamacy.activations import POOLINGS, Patch, captured_names, patch_arrays, pool
+from llamacy.adapters import Adapters, LoRA
 from llamacy.batch import Batch, Output
 from llamacy.errors import UnsupportedError
+from llamacy.formats.files import replacing
 from llamacy.memory import Memory
 from llamacy.model import Model
-from llamacy.tensor import types
+from llamacy.models.variant import GraphCache, Variant
+from llamacy.params import ContextParams
+from llamacy.tensor import Graph, Scheduler, types
 from llamacy.tensor.scheduler import thread_count
+from llamacy.threads import ThreadPool
+from llamacy.timing import Perf, Profile
 
-_KV_TYPES = ("f32", "f16")
+_Value = TypeVar("_Value")
 
 
-def _limit(name: str, value: int | None) -> int | None:
-    return None if value is None else _arguments.integer(name, value, 1)
+class _Option(Generic[_Value]):
+    """A field of `params`, as a property of the context."""
+
+    def __init__(self, *, settable: bool = False) -> None:
+        self._settable = settable
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, context: "Context | None", owner: type) -> _Value:
+        return self if context is None else getattr(context._params, self._name)  # type: ignore[return-value]
+
+    def __set__(self, context: "Context", value: _Value) -> None:
+        if not self._settable:
+            raise AttributeError(f"{self._name} is fixed when the context is made")
+        context._check_idle()
+        changes: dict[str, Any] = {self._name: value}
+        context._params = replace(context._params, **changes)
 
 
 class Context(Resource):
@@ -33,6 +61,17 @@ class Context(Resource):
 
     _handle: _native.Context
 
+    n_ctx = _Option[int]()
+    n_batch = _Option[int | None]()
+    n_ubatch = _Option[int]()
+    n_seq_max = _Option[int | None]()
+    n_threads = _Option[int](settable=True)
+    n_threads_batch = _Option[int](settable=True)
+    kv_type = _Option[str]()
+    output_embeddings = _Option[bool](settable=True)
+    pooling = _Option[str]()
+    causal_attn = _Option[bool](settable=True)
+
     def __init__(
         self,
         model: Model,
@@ -44,66 +83,297 @@ class Context(Resource):
         n_threads: int | None = None,
         n_threads_batch: int | None = None,
         kv_type: str = "f16",
+        output_embeddings: bool = False,
+        pooling: str | None = None,
+        causal_attn: bool | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"a context needs a Model, not {type(model).__name__}")
         model._check_open()
-        if kv_type == "q8_0":
-            raise UnsupportedError("a q8_0 cache is not supported; llamacy has f32 and f16")
-        self._model = model
-        self._n_ctx = _limit("n_ctx", n_ctx) or model.n_ctx_train
-        self._n_batch = _limit("n_batch", n_batch)
-        self._n_ubatch = _arguments.integer("n_ubatch", n_ubatch, 1)
-        self._n_seq_max = _limit("n_seq_max", n_seq_max)
-        self._kv_type = _arguments.one_of("kv_type", kv_type, _KV_TYPES)
-        self._n_threads = thread_count("n_threads", n_threads)
-        self.n_threads_batch = self._n_threads if n_threads_batch is None else n_threads_batch
-        self._task_lock = threading.Lock()
-        self._pool = new_pool()
-        self._handle = _native.Context(
-            _native.Scheduler(model._backend._handle),
-            n_vocab=model.n_vocab,
-            n_layers=model.n_layer,
-            n_kv_heads=model._size.n_kv_head,
-            head_size=model._size.head_size,
-            kv_type=types.supported(kv_type).id,
-            n_ctx=self._n_ctx,
-            n_ubatch=self._n_ubatch,
+        n_threads = thread_count("n_threads", n_threads)
+        settings = model._settings
+        own_pooling = POOLINGS[settings.integer("pooling_type", 0, least=0, most=len(POOLINGS) - 1)]
+        self._params = ContextParams(
+            n_ctx=model.n_ctx_train if n_ctx is None else n_ctx,
+            n_batch=n_batch,
+            n_ubatch=n_ubatch,
+            n_seq_max=n_seq_max,
+            n_threads=n_threads,
+            n_threads_batch=n_threads if n_threads_batch is None else n_threads_batch,
+            kv_type=kv_type,
+            output_embeddings=output_embeddings,
+            pooling=own_pooling if pooling is None else pooling,
+            causal_attn=settings.flag("attention.causal", True)
+            if causal_attn is None
+            else causal_attn,
         )
-        self._memory = Memory(self._handle, self._n_seq_max)
-        model._contexts.add(self)
+        self._model = model
+        self._adapters = Adapters()
+        self._adapted_graphs = GraphCache()
+        self._pools: tuple[ThreadPool, ThreadPool] | None = None
+        self._abort_callback: Callable[[], object] | None = None
+        self._n_aborts = 0
+        self._task_lock = threading.Lock()
+        self._perf = Perf(model._load_ms)
+        self._profiles: tuple[Profile, ...] = ()
+        self._scheduler = Scheduler([model._backend], n_threads=n_threads)
+        self._handle = self._new_handle(self.n_ctx)
+        self._memory = Memory(self._handle, self.n_seq_max, model._rotation())
+        model._register(self)
 
-    def decode(self, batch: Batch | IdsLike) -> Output:
-        """Append the batch's tokens to their sequences, and compute the logits that it asks for.
+    def _new_handle(self, n_ctx: int) -> _native.Context:
+        size = self._model._size
+        return _native.Context(
+            self._scheduler._handle,
+            n_vocab=size.n_vocab,
+            n_layers=size.n_layer,
+            n_kv_heads=size.n_kv_head,
+            head_size=size.head_size,
+            kv_type=types.supported(self.kv_type).id,
+            n_ctx=n_ctx,
+            n_ubatch=self.n_ubatch,
+        )
 
-        Bare ids continue sequence 0, with logits for the last one.
+    def _check_idle(self) -> None:
+        self._handle.used()
+
+    def close(self) -> None:
+        """Free the cache and threads. A call that another thread is making is aborted first."""
+        self.abort()
+        super().close()
+        self._scheduler.close()
+        self._adapted_graphs.clear()
+        self._adapters, self._pools, self._abort_callback = Adapters(), None, None
+
+    def _describe(self) -> str:
+        return f"n_ctx={self.n_ctx}, kv_type={self.kv_type}, n_threads={self.n_threads}"
+
+    # ---- Decoding ----
+
+    def decode(
+        self,
+        batch: Batch | IdsLike,
+        *,
+        capture: str | Iterable[str] = (),
+        patch: Patch | None = None,
+    ) -> Output:
+        """Append the batch's tokens to their sequences, and compute the outputs that it asks for.
+
+        Bare ids continue sequence 0, with logits for the last one. `capture` names activations to
+        return, with globs; `patch` is {name: {batch index: vector}}, and overwrites those rows.
         """
+        n_aborts, started = self._n_aborts, time.perf_counter()
         self._check_open()
         if not isinstance(batch, Batch):
             batch = Batch(batch)
-        if self._n_batch is not None and len(batch) > self._n_batch:
-            raise ValueError(f"the batch has {len(batch)} tokens, and n_batch is {self._n_batch}")
-        if self._n_seq_max is not None and batch._seq_ids.max() >= self._n_seq_max:
-            raise ValueError(
-                f"sequence id {batch._seq_ids.max()} is not below n_seq_max, {self._n_seq_max}"
+        self._check_batch(batch)
+        model, adapters, names = self._model, self._adapters, self._model._activation_names
+        inputs = {**adapters.inputs, "embeddings": batch._embeddings}
+        if patch is not None:
+            inputs |= patch_arrays(patch, names, len(batch), model.n_embd)
+        variant = self._variant(
+            adapters,
+            from_embeddings=batch._embeddings is not None,
+            capture=captured_names(capture, names),
+            patch=tuple(sorted(patch or ())),
+        )
+        call = self._call(len(batch), n_aborts)
+        try:
+            results = self._run(
+                self._handle, variant, batch, inputs, 0 if patch else adapters.origin, call
             )
-        logits = np.empty((np.count_nonzero(batch._wanted), self._model.n_vocab), np.float32)
-        self._handle.decode(
-            self._model._graph._lower(),
+            output = Output(
+                batch._wanted,
+                results["logits"],
+                results.get("output_embeddings"),
+                pool(results["hidden"], batch._seq_ids, self.pooling) if variant.pooled else {},
+                {name: results[name] for name in variant.capture},
+            )
+            for profile in self._profiles:
+                profile._nanoseconds.update(call.nanoseconds_by_op())
+            self._perf = self._perf._plus(len(batch), 1000 * (time.perf_counter() - started))
+            return output
+        except BaseException:
+            # Ctrl-C late in a call is raised only here, after the engine has finished.
+            if call.succeeded and not self.closed:
+                self._handle.retract(batch._seq_ids)
+            raise
+
+    def warmup(self) -> None:
+        """Pay the costs of a first call now. The cache and `perf` stay as they are."""
+        self._check_idle()
+        adapters, handle = self._adapters, self._new_handle(2)
+        call = self._call(2, self._n_aborts)
+        self._run(handle, self._variant(adapters), Batch([0, 0]), adapters.inputs, 0, call)
+
+    def _check_batch(self, batch: Batch) -> None:
+        params, width = self._params, self._model.n_embd
+        if params.n_batch is not None and len(batch) > params.n_batch:
+            raise ValueError(f"the batch has {len(batch)} tokens, and n_batch is {params.n_batch}")
+        if params.n_seq_max is not None and batch._seq_ids.max() >= params.n_seq_max:
+            raise ValueError(
+                f"sequence id {batch._seq_ids.max()} is not below n_seq_max, {params.n_seq_max}"
+            )
+        if batch._embeddings is not None and batch._embeddings.shape[1] != width:
+            raise ValueError(f"embeddings must be {width} wide, not {batch._embeddings.shape[1]}")
+        if batch._types is not None and batch._types.any():
+            raise UnsupportedError(f"a {self._model.architecture} model has no token types")
+
+    def _variant(self, adapters: Adapters, **options: Any) -> Variant:
+        embeddings = self._params.output_embeddings
+        return Variant(
+            embeddings=embeddings,
+            pooled=embeddings and self._params.pooling != "none",
+            steered_layers=tuple(adapters.control),
+            loras=adapters.active_loras,
+            **options,
+        )
+
+    def _call(self, n_tokens: int, n_aborts: int) -> _native.Call:
+        if self._pools:
+            shared = self._pools[n_tokens > 1]
+            threads = shared._handle, shared.n_threads
+        else:
+            params = self._params
+            threads = (
+                self._scheduler._pool,
+                params.n_threads_batch if n_tokens > 1 else params.n_threads,
+            )
+        callback = self._abort_callback
+
+        # The count catches an abort that came before the engine was entered.
+        def should_stop() -> object:
+            return self._n_aborts != n_aborts or (callback is not None and callback())
+
+        return _native.Call(*threads, should_stop, callback is not None, bool(self._profiles))
+
+    def _run(
+        self,
+        handle: _native.Context,
+        variant: Variant,
+        batch: Batch,
+        inputs: dict[str, Any],
+        origin: int,
+        call: _native.Call,
+    ) -> dict[str, Floats]:
+        graphs = self._adapted_graphs if variant.loras else self._model._graphs
+        graph = graphs.get(variant, self._model._trace)
+        results = graph._empty_outputs((len(batch), int(np.count_nonzero(batch._wanted))))
+        handle.decode(
+            graph._lower(),
             batch._tokens,
             batch._seq_ids,
             batch._positions,
             batch._wanted,
-            [logits],
-            self._pool,
-            self._n_threads if len(batch) == 1 else self._n_threads_batch,
+            self._params.causal_attn,
+            origin,
+            [inputs[name] for name in graph.inputs[3:]],
+            results.values(),
+            call,
         )
-        return Output(logits, batch._wanted)
+        return results
 
-    def close(self) -> None:
-        """Free the cache and threads. A call that another thread is making is aborted first."""
-        super().close()
-        self._pool.close()
+    # ---- Threads and stopping ----
+
+    def attach_threadpool(self, pool: ThreadPool, batch_pool: ThreadPool | None = None) -> None:
+        """Run on all the threads of `pool`; calls of several tokens on `batch_pool`, if given."""
+        self._check_idle()
+        pools = (pool, pool if batch_pool is None else batch_pool)
+        for each in pools:
+            if not isinstance(each, ThreadPool):
+                raise TypeError(f"expected a ThreadPool, not {type(each).__name__}")
+            each._check_open()
+        self._pools = pools
+
+    def detach_threadpool(self) -> None:
+        self._check_idle()
+        self._pools = None
+
+    def set_abort_callback(self, callback: Callable[[], object] | None) -> None:
+        """It is asked as each call starts and about every 50 ms. A true result stops the call."""
+        self._check_idle()
+        if callback is not None and not callable(callback):
+            raise TypeError("the abort callback must be a function or None")
+        self._abort_callback = callback
+
+    def abort(self) -> None:
+        """From any thread: make the running call or task raise AbortedError. Idle, do nothing."""
+        self._n_aborts += 1
+        self._handle.abort()
+
+    def synchronize(self) -> None:
+        """Wait until no other thread is inside a call."""
+        self._handle.wait()
+
+    # ---- Adapters ----
+
+    def _adapt(self, adapters: Adapters) -> None:
+        self._check_idle()
+        dropped = set(self._adapters.active_loras) - {each for each, _ in adapters.loras.values()}
+        if dropped:
+            # Its latest graph holds their memory.
+            self._scheduler._handle.trim()
+        self._adapted_graphs.keep_only({each for each, _ in adapters.loras.values()})
+        self._adapters = adapters
+
+    def set_lora(self, lora: LoRA, scale: float = 1.0) -> None:
+        """Add an adapter, or change its scale. Tokens that are cached stay as they are."""
+        self._adapt(self._adapters.with_lora(self._model, lora, scale))
+
+    def remove_lora(self, lora: LoRA) -> None:
+        self._check_open()
+        self._adapt(self._adapters.without_lora(lora))
+
+    def clear_loras(self) -> None:
+        self._adapt(replace(self._adapters, loras={}))
+
+    def set_control_vector(
+        self,
+        vector: ArrayLike | PathLike | None,
+        *,
+        strength: float = 1.0,
+        layers: Iterable[int] | None = None,
+    ) -> None:
+        """Add row l of `[n_layer, n_embd]`, or of llama.cpp's file, to the output of layer l."""
+        self._adapt(self._adapters.with_control(self._model, vector, strength, layers))
+
+    # ---- State ----
+
+    def _chosen(self, seq_id: int | None) -> int:
+        return -1 if seq_id is None else self._memory._id(seq_id)
+
+    def _take_state(self, seq_id: int | None) -> memoryview:
+        return state.take(
+            self._handle, self._chosen(seq_id), self._model.fingerprint, self._adapters.origin
+        )
+
+    def state_size(self, seq_id: int | None = None) -> int:
+        """The length of `get_state(seq_id)`."""
+        return state.size(self._handle, self._chosen(seq_id))
+
+    def get_state(self, seq_id: int | None = None) -> bytes:
+        """One sequence, or all of them."""
+        return bytes(self._take_state(seq_id))
+
+    def set_state(self, data: bytes | bytearray | memoryview, seq_id: int | None = None) -> None:
+        """Replace all sequences with the state's, or sequence `seq_id` with its only one."""
+        self._check_idle()
+        sequences = state.sequences_of(data, self._model.fingerprint, self._adapters.origin)
+        self._handle.read_state(self._chosen(seq_id), self._memory._last_id, sequences)
+
+    def save_state(self, path: PathLike, seq_id: int | None = None) -> None:
+        """The file is written whole or not at all."""
+        data = self._take_state(seq_id)
+        with replacing(_arguments.path(path)) as partial:
+            partial.write_bytes(data)
+
+    def load_state(self, path: PathLike, seq_id: int | None = None) -> None:
+        with _arguments.path(path).open("rb") as file:
+            # A model given by mistake is refused before all of it is read.
+            state.check_magic(file.peek(64))
+            self.set_state(file.read(), seq_id)
+
+    # ---- Looking inside ----
 
     @property
     def model(self) -> Model:
@@ -114,45 +384,50 @@ class Context(Resource):
         return self._memory
 
     @property
-    def n_ctx(self) -> int:
-        return self._n_ctx
+    def params(self) -> ContextParams:
+        return self._params
 
     @property
     def n_ctx_per_seq(self) -> int:
         """One sequence may use the whole quota."""
-        return self._n_ctx
+        return self.n_ctx
 
     @property
-    def n_batch(self) -> int | None:
-        return self._n_batch
+    def scheduler(self) -> Scheduler:
+        return self._scheduler
 
     @property
-    def n_ubatch(self) -> int:
-        return self._n_ubatch
+    def graph(self) -> Graph:
+        """A copy of the graph that `decode` runs now. Printing it lists the ops."""
+        self._check_open()
+        graph = self._model._trace(self._variant(self._adapters))
+        self._model._register(graph)
+        return graph
 
     @property
-    def n_seq_max(self) -> int | None:
-        return self._n_seq_max
+    def perf(self) -> Perf:
+        return self._perf
 
-    @property
-    def kv_type(self) -> str:
-        return self._kv_type
+    def reset_perf(self) -> None:
+        self._perf = Perf(self._perf.t_load_ms)
 
-    @property
-    def n_threads(self) -> int:
-        return self._n_threads
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Time each op in the calls within the block."""
+        self._check_open()
+        profile = Profile()
+        self._profiles += (profile,)
+        try:
+            yield profile
+        finally:
+            self._profiles = tuple(each for each in self._profiles if each is not profile)
 
-    @n_threads.setter
-    def n_threads(self, count: int) -> None:
-        self._n_threads = thread_count("n_threads", count)
-
-    @property
-    def n_threads_batch(self) -> int:
-        return self._n_threads_batch
-
-    @n_threads_batch.setter
-    def n_threads_batch(self, count: int) -> None:
-        self._n_threads_batch = thread_count("n_threads_batch", count)
-
-    def _describe(self) -> str:
-        return f"n_ctx={self._n_ctx}, kv_type={self._kv_type}, n_threads={self._n_threads}"
+    def memory_usage(self) -> dict[str, dict[str, int]]:
+        """Bytes by purpose, then by backend. The model's contexts share its weights."""
+        sizes = {
+            "weights": self._model._weights.nbytes,
+            "adapters": sum(weights.nbytes for weights, _ in self._adapters.loras.values()),
+            "cache": self._handle.used()[1],
+            "compute": self._scheduler.size,
+        }
+        return {purpose: {self._model._backend.name: size} for purpose, size in sizes.items()}

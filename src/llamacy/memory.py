@@ -4,13 +4,23 @@ import numpy as np
 
 from llamacy import _arguments, _native
 from llamacy._arguments import INT32_MAX, Ids
+from llamacy.errors import UnsupportedError
+from llamacy.models.rope import Rotation
+
+
+def _span(start: int, stop: int | None) -> tuple[int, int]:
+    start = _arguments.integer("start", start, 0, 2**62)
+    return start, 2**62 if stop is None else _arguments.integer("stop", stop, start, 2**62)
 
 
 class Memory:
     """Ranges are half-open, and of positions. A sequence that was never used is empty."""
 
-    def __init__(self, handle: _native.Context, n_seq_max: int | None) -> None:
+    def __init__(
+        self, handle: _native.Context, n_seq_max: int | None, rotation: Rotation | None
+    ) -> None:
         self._handle = handle
+        self._rotation = rotation
         self._last_id = INT32_MAX if n_seq_max is None else n_seq_max - 1
 
     def _id(self, seq_id: int) -> int:
@@ -19,7 +29,7 @@ class Memory:
     @property
     def n_used(self) -> int:
         """Cached tokens over all sequences. One that several share counts once."""
-        return self._handle.n_used()
+        return self._handle.used()[0]
 
     def tokens(self, seq_id: int) -> Ids:
         return np.frombuffer(self._handle.sequence(self._id(seq_id))[0], np.int32).copy()
@@ -29,9 +39,7 @@ class Memory:
 
     def remove(self, seq_id: int, start: int = 0, stop: int | None = None) -> None:
         """Drop the tokens from position `start` up to `stop`. The others keep their positions."""
-        start = _arguments.integer("start", start, 0, 2**62)
-        stop = 2**62 if stop is None else _arguments.integer("stop", stop, start, 2**62)
-        self._handle.remove(self._id(seq_id), start, stop)
+        self._handle.remove(self._id(seq_id), *_span(start, stop))
 
     def copy(self, src: int, dst: int) -> None:
         """Replace `dst` with `src`. They share memory until one of them changes."""
@@ -44,5 +52,30 @@ class Memory:
     def clear(self) -> None:
         self._handle.keep(-1)
 
+    def shift(self, seq_id: int, start: int, stop: int | None, delta: int) -> None:
+        """Add `delta` to those positions, and rotate the keys to match.
+
+        The tokens may not pass others. Any that were shared then count towards `n_ctx` anew.
+        """
+        self._move(seq_id, start, stop, _arguments.integer("delta", delta, -INT32_MAX), 1)
+
+    def divide(self, seq_id: int, start: int, stop: int | None, by: int) -> None:
+        """Like `shift`, but each of those positions is divided by `by`, rounding down."""
+        self._move(seq_id, start, stop, 0, _arguments.integer("by", by, 1))
+
+    def defrag(self) -> None:
+        """Merge pages that hold the same tokens, and give back working memory."""
+        self._handle.defrag()
+
+    def _move(self, seq_id: int, start: int, stop: int | None, delta: int, divisor: int) -> None:
+        if self._rotation is None:
+            raise UnsupportedError("only a model with rotary positions can move its tokens")
+        self._handle.move(self._id(seq_id), *_span(start, stop), delta, divisor, *self._rotation)
+
+    def _exact_tokens(self, seq_id: int, origin: int) -> Ids:
+        """The start of the sequence that a fresh decode under `origin` would give bit for bit."""
+        tokens, _, n_exact, filled_under = self._handle.sequence(seq_id)
+        return np.frombuffer(tokens, np.int32, n_exact if filled_under == origin else 0)
+
     def __repr__(self) -> str:
-        return f"<llamacy Memory: {'closed' if self._handle.closed else f'{self.n_used} tokens'}>"
+        return f"<llamacy Memory{': closed' if self._handle.closed else ''}>"

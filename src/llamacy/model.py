@@ -1,10 +1,17 @@
 """A model: weights that never change, and the graphs traced over them."""
 
+import hashlib
+import os
+import threading
+import time
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from llamacy import _arguments
 from llamacy._arguments import Floats, PathLike
@@ -16,8 +23,10 @@ from llamacy.formats.sources import resolve
 from llamacy.models import architecture_named
 from llamacy.models.dimensions import Dimensions
 from llamacy.models.layers import Network
+from llamacy.models.rope import Rotation
+from llamacy.models.variant import GraphCache, Variant
 from llamacy.models.weights import Weights
-from llamacy.tensor import Backend, GGUFFile
+from llamacy.tensor import Backend, GGUFFile, Graph, Scheduler
 from llamacy.tensor.gguf_file import naming
 from llamacy.tokenizer import Tokenizer
 
@@ -45,9 +54,15 @@ class Model(Resource):
             _arguments.integer("n_gpu_layers", n_gpu_layers, -1)
         if long_rope:
             raise UnsupportedError("long_rope is for a model with two sets of RoPE factors")
-        self._contexts: weakref.WeakSet[Resource] = weakref.WeakSet()
+        local = _arguments.path(source)
+        where = str(local.absolute()) if local.exists() else os.fspath(source)
+        self._reference = where, {"revision": revision, "quantize": quantize, "device": device}
+        self._dependants: weakref.WeakSet[Resource] = weakref.WeakSet()
+        self._dependants_lock = threading.RLock()
+        self._graphs = GraphCache()
+        started = time.perf_counter()
         self._parts = ExitStack()
-        self._backend = self._parts.enter_context(Backend(device))
+        self._backend = Backend(device)
         self._handle = self._backend._handle
         try:
             with GGUFFile(resolve(source, revision, quantize, progress)) as file:
@@ -59,6 +74,8 @@ class Model(Resource):
             # The traceback, which a notebook keeps, would otherwise keep the weights too.
             self.close()
             raise
+        self._load_ms = 1000 * (time.perf_counter() - started)
+        self._fingerprint = self._take_fingerprint()
 
     def _prepare(self, file: GGUFFile) -> None:
         """Everything but reading the weights. Tracing is what checks their shapes."""
@@ -69,17 +86,57 @@ class Model(Resource):
         self._architecture = architecture_named(metadata.text("general.architecture"))
         if "token_embd.weight" not in file.tensors:
             raise ModelFileError("this is not a whole model: token_embd.weight is missing")
-        settings = metadata.under(self._architecture.name)
-        self._size = Dimensions.read(settings, file.tensors["token_embd.weight"].shape[0])
-        self._weights = self._parts.enter_context(Weights(file, self._backend))
+        self._settings = metadata.under(self._architecture.name)
+        self._size = Dimensions.read(self._settings, file.tensors["token_embd.weight"].shape[0])
+        self._weights = Weights(file, self._backend)
+        self._parts.callback(self._weights.close)
 
-        net = Network(self._weights, settings, self._size)
-        self._graph = self._parts.enter_context(net.graph)
-        self._graph.output("logits", net.head(self._architecture.forward(net)))
+        net = self._network(Variant())
+        self._graphs.get(Variant(), lambda _: net.graph)
+        net.decoder(self._architecture.forward)
+        self._activation_names, self._plain_rotation = tuple(net.activations), net.rotation
         if net.unused:
             raise UnsupportedError(
                 f"the tensor {min(net.unused)} has no place in a {self.architecture} model"
             )
+
+    def _register(self, dependant: Resource) -> None:
+        """To be closed with the model."""
+        with self._dependants_lock:
+            self._check_open()
+            self._dependants.add(dependant)
+
+    def _network(self, variant: Variant) -> Network:
+        self._check_open()
+        return Network(self._weights, self._settings, self._size, variant)
+
+    def _trace(self, variant: Variant) -> Graph:
+        return self._network(variant).decoder(self._architecture.forward)
+
+    def _rotation(self) -> Rotation | None:
+        rotation = self._plain_rotation
+        if rotation and "rope_freqs.weight" in self._weights.entries:
+            return rotation._replace(
+                frequencies=rotation.frequencies / self.tensor("rope_freqs.weight")
+            )
+        return rotation
+
+    def _take_fingerprint(self) -> str:
+        """Saved state holds this, so how it is made must not change."""
+        lines = [
+            f"{key} {np.asarray(value).tolist()!a}"
+            for key, value in self._metadata.items()
+            if key.startswith(self._settings.prefix) and not isinstance(value, tuple)
+        ] + [
+            f"{name} {entry.kind.id} {entry.shape} {self._weights.tensors[name].checksum}"
+            for name, entry in self._weights.entries.items()
+        ]
+        return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the weights and the architecture's settings, the same on every machine."""
+        return self._fingerprint
 
     @property
     def architecture(self) -> str:
@@ -117,11 +174,39 @@ class Model(Resource):
             raise KeyError(f"the model has no tensor named {name!r}")
         return self._weights.read(name)
 
+    def unembed(self, hidden: ArrayLike) -> Floats:
+        """The logits that hidden states `[..., n_embd]` give through the final norm and the head."""
+        leading = np.shape(hidden)[:-1]
+        rows = _arguments.floats("hidden", hidden, (*leading, self.n_embd))
+        with (
+            self._network(Variant()).unembedding() as graph,
+            Scheduler([self._backend]) as scheduler,
+        ):
+            logits = scheduler.run(graph, hidden=rows.reshape(-1, self.n_embd))["logits"]
+        return logits.reshape(*leading, self.n_vocab)
+
     def close(self) -> None:
-        """Free the weights, and close every context of the model."""
-        for context in list(self._contexts):
-            context.close()
+        """Free the weights, and close the model's contexts and adapters."""
+        with self._dependants_lock:
+            self._backend.close()
+            dependants = list(self._dependants)
+        for dependant in dependants:
+            dependant.close()
+        self._graphs.clear()
         self._parts.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By reference: the other process opens the same source."""
+        self._check_open()
+        return _reopen, (*self._reference, self._fingerprint)
 
     def _describe(self) -> str:
         return f"{self.architecture}, {self.n_layer} layers of {self.n_embd}, {self._path.name}"
+
+
+def _reopen(source: str, options: dict[str, Any], fingerprint: str) -> Model:
+    model = Model(source, **options, progress=False)
+    if model.fingerprint != fingerprint:
+        model.close()
+        raise ModelFileError(f"{source} has changed since the model was pickled")
+    return model

@@ -8,7 +8,7 @@ import pytest
 import llamacy
 from llamacy import Model
 
-from reference import llama
+from reference import llama, tiny
 from support import all_logits, llama_cpp, shared
 
 
@@ -36,3 +36,58 @@ def test_perplexity_is_that_of_llama_perplexity(quantized):
     model = Model(quantized)
     ours = llamacy.perplexity(model, model.tokenizer.encode(text.read_text())[: 3 * 512])
     assert (ours.value, ours.stderr) == pytest.approx((float(value), float(stderr)), rel=0.01)
+
+
+@pytest.fixture(scope="module")
+def half(smol_folder):
+    with Model(smol_folder, quantize="f16") as model:
+        yield model
+
+
+def assert_acts_as_there(context, *flags):
+    """The flags change llama-perplexity's figure much, and to ours."""
+    text, model = shared("wikitext-2-test-head.txt"), context.model
+    done = llama_cpp(
+        "llama-perplexity",
+        "-m",
+        model._path,
+        "-f",
+        text,
+        "--chunks",
+        1,
+        "-c",
+        128,
+        "-b",
+        128,
+        *flags,
+    )
+    theirs = float(re.search(r"PPL = (\S+)", done.stdout + done.stderr)[1])
+    tokens = model.tokenizer.encode(text.read_text())[:128]
+    assert llamacy.perplexity(context, tokens, n_ctx=128).value == pytest.approx(theirs, rel=3e-3)
+    assert llamacy.perplexity(model, tokens, n_ctx=128).value != pytest.approx(theirs, rel=0.05)
+
+
+def test_a_gguf_adapter_acts_as_it_does_there(half, tmp_path):
+    shapes = {
+        f"blk.{i}.{name}.weight": shape
+        for i in (2, 15)
+        for name, shape in (("attn_k", (192, 576)), ("ffn_down", (576, 1536)))
+    }
+    path, context = (
+        tiny.write_lora(tmp_path / "lora.gguf", tiny.lora_factors(shapes)),
+        llamacy.Context(half),
+    )
+    context.set_lora(llamacy.LoRA.load(half, path), 0.7)
+    assert_acts_as_there(context, "--lora-scaled", f"{path}:0.7")
+
+
+def test_its_control_vector_acts_as_it_does_there(half, tmp_path):
+    (tmp_path / "glad").write_text("I am so happy and delighted today\n")
+    (tmp_path / "sad").write_text("I am so sad and miserable today\n")
+    path, context = tmp_path / "control.gguf", llamacy.Context(half)
+    files = ("--positive-file", tmp_path / "glad", "--negative-file", tmp_path / "sad")
+    llama_cpp("llama-cvector-generator", "-m", half._path, *files, "--method", "mean", "-o", path)
+    context.set_control_vector(path, strength=6, layers=range(5, 21))
+    assert_acts_as_there(
+        context, "--control-vector-scaled", f"{path}:6", "--control-vector-layer-range", 5, 20
+    )

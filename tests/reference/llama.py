@@ -31,9 +31,9 @@ def round_activations(x):
 
 
 class Llama:
-    def __init__(self, path, dtype=np.float64):
+    def __init__(self, path, dtype=np.float64, byte_cache=False):
         reader = gguf.GGUFReader(path)
-        self.dtype = dtype
+        self.dtype, self.byte_cache = dtype, byte_cache
         self.settings = {
             key.removeprefix("llama."): field.contents()
             for key, field in reader.fields.items()
@@ -61,29 +61,42 @@ class Llama:
         rotated[..., 0:width:2], rotated[..., 1:width:2] = pairs.real, pairs.imag
         return rotated
 
-    def attention(self, layer, x, positions, visible):
+    def attention(self, layer, x, positions, visible, moved):
         q, k, v = (
             self.linear(f"blk.{layer}.attn_{part}", x)
             .reshape(len(x), -1, self.head_size)
             .swapaxes(0, 1)
             for part in "qkv"
         )
-        k, v = (np.repeat(each, len(q) // len(each), 0) for each in (self.rotate(k, positions), v))
-        scores = self.rotate(q, positions) @ k.swapaxes(1, 2) / self.dtype(np.sqrt(self.head_size))
+        k, v = (np.repeat(each, len(q) // len(each), 0) for each in (k, v))
+        q, keys = self.rotate(q, positions), self.stored(self.rotate(k, positions))
+        scores, v = q @ keys.swapaxes(1, 2), self.stored(v)
+        if moved is not None:
+            later = self.rotate(k, np.concatenate([moved, positions[len(moved) :]]))
+            scores[:, len(moved) :] = q[:, len(moved) :] @ later.swapaxes(1, 2)
+        scores /= self.dtype(np.sqrt(self.head_size))
         scores = np.where(visible, scores, -np.inf)
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(len(x), -1)
 
-    def logits(self, tokens, positions=None, hidden=None):
-        """`hidden[i, j]` keeps token i from seeing token j."""
+    def stored(self, heads):
+        if not self.byte_cache:
+            return heads
+        padded = np.pad(heads, ((0, 0), (0, 0), (0, -self.head_size % 32)))
+        return round_activations(padded)[..., : self.head_size]
+
+    def logits(self, tokens, positions=None, hidden=None, moved=None, causal=True):
+        """`hidden[i, j]` keeps token i from seeing token j. The first tokens take the positions
+        `moved` before the others arrive."""
         positions = np.arange(len(tokens)) if positions is None else np.asarray(positions)
         window = self.settings.get("attention.sliding_window", np.inf)
-        visible = np.tri(len(tokens), dtype=bool) & (positions[:, None] - positions < window)
+        visible = np.abs(positions[:, None] - positions) < window
+        visible &= np.tri(len(tokens), dtype=bool) | (not causal)
         visible &= True if hidden is None else ~hidden
         x = self.weights["token_embd.weight"][tokens]
         for layer in range(self.settings["block_count"]):
             heads = self.attention(
-                layer, self.norm(f"blk.{layer}.attn_norm", x), positions, visible
+                layer, self.norm(f"blk.{layer}.attn_norm", x), positions, visible, moved
             )
             x = x + self.linear(f"blk.{layer}.attn_output", heads)
             normed = self.norm(f"blk.{layer}.ffn_norm", x)

@@ -155,3 +155,24 @@ def write_scripted(path, pieces, end=END_OF_TEXT, metadata=None):
     return write_llama(
         path, n_vocab=n_vocab, n_embd=n_vocab, n_layer=1, metadata=metadata, tensors=tensors
     )
+
+
+def lora_factors(shapes, rank=3, label=""):
+    """For weights of these shapes, by name: (A, B)."""
+    return {
+        name: (
+            floats(f"{label}{name} a", rank, cols) / 8,
+            floats(f"{label}{name} b", rows, rank) / 8,
+        )
+        for name, (rows, cols) in shapes.items()
+    }
+
+
+def write_lora(path, factors, alpha=6.0, metadata=None):
+    settings = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": alpha}
+    tensors = {
+        f"{name}.lora_{half}": matrix
+        for name, pair in factors.items()
+        for half, matrix in zip("ab", pair, strict=True)
+    }
+    return write(path, settings | (metadata or {}), tensors)

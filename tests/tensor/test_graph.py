@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 
 import llamacy
-from llamacy import _native
 from llamacy import tensor as lt
-from llamacy.tensor.fusion import fuse
 
 from reference import llama, tiny
 from support import assert_close, assert_same_bits
@@ -45,7 +43,7 @@ def test_the_arena_is_reused_along_a_chain(scheduler):
     for _ in range(50):
         x = lt.silu(x) + start
     g.output("y", x)
-    assert _native.Plan(g._lower(), [10]).size == 3 * 10 * 256 * 4
+    assert lt.GraphAllocator(g, x=(10, 256)).size == 3 * 10 * 256 * 4
 
     given = tiny.floats("x", 10, 256)
     expected = first = llama.silu(given.astype(float))
@@ -55,7 +53,7 @@ def test_the_arena_is_reused_along_a_chain(scheduler):
 
 
 def test_a_layer_fuses_to_five_ops(model):
-    ops = [node.op for node in fuse(model._graph._program).nodes]
+    ops = list(llamacy.Context(model).graph.ops)
     assert ops[2:7] == ["matmul", "attention", "matmul", "matmul", "matmul"]
     assert not {"add", "mul", "silu", "rms_norm", "rope"} & set(ops)
 
@@ -79,3 +77,23 @@ def test_fusion_keeps_values_that_are_also_outputs(scheduler, monkeypatch, kept)
     monkeypatch.setenv("LLAMACY_FUSION", "0")
     for name, expected in run().items():
         assert_same_bits(fused[name], expected)
+
+
+def test_an_input_may_be_an_output_and_a_value_may_be_two(scheduler):
+    g, given = lt.Graph(), tiny.floats("x", 2, 4)
+    x = g.input("x", (None, 4))
+    y = x + x
+    for name, value in (("same", x), ("y", y), ("again", y)):
+        g.output(name, value)
+    results = scheduler.run(g, x=given)
+    assert_same_bits(np.stack(list(results.values())), np.stack([given, 2 * given, 2 * given]))
+    assert str(g).splitlines()[0] == "y: f32[n, 4] = add(x, x)"
+
+
+def test_reserving_and_splits(scheduler):
+    g = lt.Graph()
+    g.output("y", lt.silu(lt.silu(g.input("x", (None, 64)))))
+    assert scheduler.size == 0
+    scheduler.reserve(g, x=(1000, 64))
+    assert scheduler.size >= lt.GraphAllocator(g, x=(1000, 64)).size == 1000 * 64 * 4
+    assert scheduler.splits(g) == [("cpu", ("silu", "silu"))]

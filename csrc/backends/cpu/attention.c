@@ -30,7 +30,7 @@ typedef struct {
     int64_t shared_segments; // the most that any sequence has, or 0 if segments are not shared
     // Scratch
     float *shared_summaries, *queries, *merged, *summaries, *scores, *key;
-    uint16_t *halves;
+    char *slot;
 } attention;
 
 // The queries of one stretch and key head, a row for each token and query head.
@@ -65,7 +65,7 @@ static size_t set_up(attention *a, const lc_task *task) {
     const lc_worker *worker = task->worker;
     if (view->n_tokens <= FEW_TOKENS && worker->count > 1) {
         for (int i = 0; i < view->n_stretches; i++) {
-            int64_t length = view->stretches[i].first_index + view->stretches[i].n_rows;
+            int64_t length = view->stretches[i].sequence->length;
             if (length > SEGMENT)
                 a->shared_segments = lc_max(a->shared_segments, lc_ceil_div(length, SEGMENT));
         }
@@ -81,7 +81,7 @@ static size_t set_up(attention *a, const lc_task *task) {
     a->summaries = lc_carve_own(&carver, worker, rows * summary_bytes);
     a->scores = lc_carve_own(&carver, worker, QUERY_TILE * SEGMENT * sizeof(float));
     a->key = lc_carve_own(&carver, worker, a->head_size * sizeof(float));
-    a->halves = lc_carve_own(&carver, worker, 2 * a->head_size * sizeof(uint16_t));
+    a->slot = lc_carve_own(&carver, worker, lc_slot_size(a->layout));
     return carver.used;
 }
 
@@ -96,19 +96,19 @@ static void read_head(const attention *a, lc_matrix x, int64_t row, int head, fl
                    out);
 }
 
+static void encode(const attention *a, const float *x, char *out) {
+    if (a->layout->type == LC_F16) a->task->kernels->to_f16(x, a->head_size, (uint16_t *)out);
+    else lc_vector_encode(a->layout, x, out);
+}
+
 static void write_cache(const attention *a, const lc_stretch *stretch, int head) {
     for (int t = 0; t < stretch->n_rows; t++) {
         int64_t row = stretch->first_row + t;
         read_head(a, a->k, row, head, a->key);
-        const void *key = a->key, *value = lc_row(a->v, row) + head * a->head_size;
-        if (a->layout->type == LC_F16) {
-            a->task->kernels->to_f16(key, a->head_size, a->halves);
-            a->task->kernels->to_f16(value, a->head_size, a->halves + a->head_size);
-            key = a->halves;
-            value = a->halves + a->head_size;
-        }
+        encode(a, a->key, a->slot);
+        encode(a, lc_row(a->v, row) + head * a->head_size, a->slot + lc_slot_size(a->layout) / 2);
         lc_slot_write(a->layout, stretch->sequence, lc_head_offset(a->layout, a->layer, head),
-                      stretch->first_index + t, key, value);
+                      stretch->first_index + t, a->slot);
     }
 }
 
@@ -121,7 +121,9 @@ static void open_block(const attention *a, int64_t index, query_block *block) {
         int64_t own = stretch->first_index + t, position = stretch->sequence->positions[own];
         block->first[t] =
             a->window ? lc_sequence_search(stretch->sequence, position - a->window + 1) : 0;
-        block->end[t] = own + 1;
+        block->end[t] = a->view->causal ? own + 1
+                        : a->window ? lc_sequence_search(stretch->sequence, position + a->window)
+                                    : stretch->sequence->length;
     }
 }
 
@@ -144,12 +146,14 @@ static void add_values(const attention *a, const query_block *block, const float
     size_t token_bytes = LC_PANEL * lc_element_size(a->layout);
     while (first < end) {
         int64_t slot = first % LC_PAGE, count = lc_min(end - first, LC_PAGE - slot);
-        const char *values = head_at(block, first) + lc_keys_size(a->layout);
+        const char *head = head_at(block, first), *values = head + lc_values_start(a->layout);
+        const float *scales = (const float *)(head + lc_value_scales_start(a->layout));
         const char *next_keys = head_at(block, first + SEGMENT);
         for (int d = 0; d < a->width; d += LC_PANEL)
             a->task->kernels->multiply_floats(&(lc_float_product){
-                .type = a->layout->type,
+                .type = a->layout->type == LC_Q8_0 ? LC_BYTE_VALUES : a->layout->type,
                 .panel = values + (d + slot) * token_bytes,
+                .scales = a->layout->type == LC_Q8_0 ? scales + d + slot : NULL,
                 .upcoming = next_keys + d * token_bytes,
                 .depth = count,
                 .x = weights + (first - base),
@@ -177,9 +181,10 @@ static void summarise_tile(const attention *a, const query_block *block, int64_t
     memset(summaries, 0, n_rows * a->summary_size * sizeof(float));
     for (int64_t at = first[0] / LC_PAGE * LC_PAGE; at < end[n_rows - 1]; at += LC_PAGE)
         kernels->multiply_floats(&(lc_float_product){
-            .type = a->layout->type,
+            .type = a->layout->type == LC_Q8_0 ? LC_BYTE_KEYS : a->layout->type,
             .panel = head_at(block, at),
-            .upcoming = head_at(block, at) + lc_keys_size(a->layout),
+            .scales = (const float *)(head_at(block, at) + lc_key_scales_start(a->layout)),
+            .upcoming = head_at(block, at) + lc_values_start(a->layout),
             .depth = a->head_size,
             .x = a->queries + first_row * a->head_size,
             .x_stride = a->head_size,
@@ -249,8 +254,7 @@ static float *shared_summaries(const attention *a, const query_block *block, int
 
 static void share_segments(const attention *a, int64_t n_blocks) {
     query_block block;
-    for (int64_t item, opened = -1;
-         lc_claim(a->task->worker, n_blocks * a->shared_segments, &item);) {
+    for (int64_t item, opened = -1; lc_task_claim(a->task, n_blocks * a->shared_segments, &item);) {
         int64_t segment = item % a->shared_segments;
         if (opened != item / a->shared_segments) {
             open_block(a, opened = item / a->shared_segments, &block);
@@ -287,12 +291,12 @@ void lc_cpu_attention(const lc_task *task) {
     set_up(&a, task);
     int n_stretches = a.view->n_stretches;
     int64_t n_blocks = (int64_t)n_stretches * a.layout->n_heads, index;
-    while (lc_claim(task->worker, n_blocks, &index))
+    while (lc_task_claim(task, n_blocks, &index))
         write_cache(&a, &a.view->stretches[index % n_stretches], index / n_stretches);
     lc_barrier(task->worker);
 
     if (a.shared_segments) share_segments(&a, n_blocks);
-    while (lc_claim(task->worker, n_blocks, &index)) {
+    while (lc_task_claim(task, n_blocks, &index)) {
         query_block block;
         open_block(&a, index, &block);
         attend(&a, &block);

@@ -1,6 +1,9 @@
 // The CPU backend: every worker walks the whole graph, with a barrier after each node.
 #include "backends/cpu/cpu.h"
 
+// With fewer rows, reading the clock for each item of work would show in the speed.
+enum { SLOW_ROWS = 16 };
+
 typedef struct {
     lc_backend base;
     const lc_kernels *kernels;
@@ -11,6 +14,8 @@ static const struct {
     lc_scratch_rule *scratch;
 } DRIVERS[LC_OP_COUNT] = {
     [LC_OP_TAKE_ROWS] = {lc_cpu_take_rows, NULL},
+    [LC_OP_COPY] = {lc_cpu_map, NULL},
+    [LC_OP_REPLACE_ROWS] = {lc_cpu_replace_rows, NULL},
     [LC_OP_ADD] = {lc_cpu_map, NULL},
     [LC_OP_MUL] = {lc_cpu_map, NULL},
     [LC_OP_SILU] = {lc_cpu_map, NULL},
@@ -25,7 +30,7 @@ static bool has_work(const lc_task *task) { return lc_task_result(task, 0).rows 
 
 static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
     lc_worker worker = {.count = run->control->workers.n_threads};
-    lc_task task = {run, NULL, ((const cpu_backend *)backend)->kernels, &worker, NULL};
+    lc_task task = {run, NULL, ((const cpu_backend *)backend)->kernels, .worker = &worker};
     size_t size = 0;
     for (int n = 0; n < run->graph->n_nodes; n++) {
         task.node = &run->graph->nodes[n];
@@ -35,33 +40,44 @@ static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
     return size;
 }
 
-typedef struct {
-    const lc_run *run;
-    const lc_kernels *kernels;
-    atomic_bool bad_index;
-    // The node after which to stop. Were it a flag, a worker that read it late could stop one
-    // barrier before the others.
-    atomic_int stop_after;
-} pass;
+static bool stopping(const lc_task *task) {
+    return atomic_load_explicit(&task->pass->last_node, memory_order_relaxed) == task->node;
+}
+
+static void poll(const lc_task *task) {
+    if (task->worker->index == 0 && !stopping(task) && lc_should_stop(task->run->control))
+        atomic_store(&task->pass->last_node, task->node);
+}
+
+bool lc_task_claim(const lc_task *task, int64_t n_items, int64_t *item) {
+    if (task->slow) poll(task);
+    return !stopping(task) && lc_claim(task->worker, n_items, item);
+}
 
 static void walk(lc_worker *worker, void *data) {
-    pass *p = data;
-    lc_task task = {p->run, NULL, p->kernels, worker, &p->bad_index};
-    for (int n = 0; n < p->run->graph->n_nodes; n++) {
-        task.node = &p->run->graph->nodes[n];
+    lc_pass *pass = data;
+    lc_task task = {pass->run, NULL, pass->kernels, worker, .pass = pass};
+    int64_t *times = worker->index == 0 ? pass->run->control->workers.op_nanoseconds : NULL;
+    for (int n = 0; n < pass->run->graph->n_nodes; n++) {
+        task.node = &pass->run->graph->nodes[n];
         if (!has_work(&task)) continue;
+        task.slow = lc_task_result(&task, 0).rows >= SLOW_ROWS;
+        int64_t start = times ? lc_nanoseconds() : 0;
         DRIVERS[task.node->op].run(&task);
-        if (worker->index == 0 && lc_should_stop(p->run->control)) atomic_store(&p->stop_after, n);
+        poll(&task);
         lc_barrier(worker);
-        if (atomic_load_explicit(&p->stop_after, memory_order_relaxed) == n) return;
+        if (times) times[task.node->op] += lc_nanoseconds() - start;
+        if (stopping(&task)) return;
     }
 }
 
+static bool give_up(void *pass) { return lc_should_stop(((lc_pass *)pass)->run->control); }
+
 static lc_status run_graph(lc_backend *backend, const lc_run *run) {
-    pass p = {run, ((cpu_backend *)backend)->kernels, false, -1};
+    lc_pass p = {run, ((cpu_backend *)backend)->kernels, false, NULL};
     const lc_workers *workers = &run->control->workers;
-    LC_TRY(lc_pool_run(workers->pool, workers->n_threads, walk, &p));
-    if (p.stop_after >= 0) return lc_fail(LC_ABORTED, "the call was aborted");
+    LC_TRY(lc_pool_run(workers->pool, workers->n_threads, walk, give_up, &p));
+    if (p.last_node) return lc_fail(LC_ABORTED, "the call was aborted");
     return p.bad_index ? lc_fail(LC_BAD_ARGUMENT, "take_rows: an index is out of range") : LC_OK;
 }
 

@@ -5,29 +5,40 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "base/pool.h"
 
+// What the workers of one run share.
+typedef struct {
+    const lc_run *run;
+    const lc_kernels *kernels;
+    atomic_bool bad_index; // set by an op that meets an index outside its table
+    // The node at which to stop. Were it a flag, a worker that read it late could stop one barrier
+    // before the others.
+    _Atomic(const lc_node *) last_node;
+} lc_pass;
+
 typedef struct {
     const lc_run *run;
     const lc_node *node;
     const lc_kernels *kernels;
     lc_worker *worker;
-    atomic_bool *bad_index; // set by an op that meets an index outside its table
+    lc_pass *pass;
+    bool slow; // long enough to poll for a stop within it
 } lc_task;
+
+// lc_claim, which gives nothing more once the run is to stop.
+bool lc_task_claim(const lc_task *task, int64_t n_items, int64_t *item);
 
 // Every worker calls a driver, and a barrier follows.
 typedef void lc_driver(const lc_task *task);
 // The scratch memory that the driver will use. Only the worker's count is set.
 typedef size_t lc_scratch_rule(const lc_task *task);
 
-lc_driver lc_cpu_take_rows, lc_cpu_map, lc_cpu_rms_norm, lc_cpu_rope_table, lc_cpu_rope;
+lc_driver lc_cpu_take_rows, lc_cpu_replace_rows, lc_cpu_map, lc_cpu_rms_norm, lc_cpu_rope_table,
+    lc_cpu_rope;
 lc_driver lc_cpu_matmul, lc_cpu_attention;
 lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_attention_scratch;
 
 lc_status lc_cpu_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
 void lc_cpu_read(const lc_tensor *tensor, void *values);
-
-// Copies one head, rotating its first `width` dimensions by a row of a rope table.
-void lc_rotate_head(const float *x, int64_t head_size, const float *table, int64_t width,
-                    bool interleaved, float *out);
 
 static inline lc_matrix lc_task_operand(const lc_task *task, int index) {
     return lc_operand(task->run, task->node, index);

@@ -78,7 +78,7 @@ static void prepare_input(const product *p) {
     if (p->private_input) {
         for (tile = 0; tile < n_tiles; tile++) prepare_tile(p, tile);
     } else {
-        while (lc_claim(p->task->worker, n_tiles, &tile)) prepare_tile(p, tile);
+        while (lc_task_claim(p->task, n_tiles, &tile)) prepare_tile(p, tile);
         lc_barrier(p->task->worker);
     }
 }
@@ -146,7 +146,7 @@ void lc_cpu_matmul(const lc_task *task) {
     int64_t n_tokens = p.x.rows, tile = task->kernels->token_tile;
     int64_t per_item =
         lc_round_up(lc_ceil_div(n_tokens, lc_ceil_div(n_tokens, LC_TOKEN_PANEL)), tile);
-    for (int64_t item; lc_claim(task->worker, lc_ceil_div(n_tokens, per_item) * n_panels, &item);) {
+    for (int64_t item; lc_task_claim(task, lc_ceil_div(n_tokens, per_item) * n_panels, &item);) {
         int64_t first_token = item / n_panels * per_item, panel = item % n_panels;
         int result = 0;
         while (panel >= panels[result]) panel -= panels[result++];

@@ -5,9 +5,9 @@
 void lc_cpu_take_rows(const lc_task *task) {
     lc_matrix table = lc_task_operand(task, 0), out = lc_task_result(task, 0);
     const int32_t *indices = lc_task_operand(task, 1).data;
-    for (int64_t row; lc_claim(task->worker, out.rows, &row);) {
+    for (int64_t row; lc_task_claim(task, out.rows, &row);) {
         int32_t index = indices[row];
-        if (index < 0 || index >= table.rows) atomic_store(task->bad_index, true);
+        if (index < 0 || index >= table.rows) atomic_store(&task->pass->bad_index, true);
         else if (table.packed)
             lc_unpack_row(lc_type_find(table.type), table.data, index, table.cols,
                           lc_row(out, row));
@@ -15,13 +15,21 @@ void lc_cpu_take_rows(const lc_task *task) {
     }
 }
 
+void lc_cpu_replace_rows(const lc_task *task) {
+    lc_matrix out = lc_task_result(task, 0);
+    const int32_t *flags = lc_task_operand(task, 2).data;
+    for (int64_t row; lc_task_claim(task, out.rows, &row);)
+        memcpy(lc_row(out, row), lc_row(lc_task_operand(task, flags[row] != 0), row),
+               out.cols * sizeof(float));
+}
+
 void lc_cpu_map(const lc_task *task) {
     static const lc_mapping MAPPINGS[] = {
-        [LC_OP_ADD] = LC_ADD, [LC_OP_MUL] = LC_MUL, [LC_OP_SILU] = LC_SILU};
+        [LC_OP_COPY] = LC_COPY, [LC_OP_ADD] = LC_ADD, [LC_OP_MUL] = LC_MUL, [LC_OP_SILU] = LC_SILU};
     lc_matrix a = lc_task_operand(task, 0), b = lc_task_operand(task, 1),
               out = lc_task_result(task, 0);
     if (!b.data) b = a;
-    for (int64_t row; lc_claim(task->worker, out.rows, &row);)
+    for (int64_t row; lc_task_claim(task, out.rows, &row);)
         task->kernels->map(MAPPINGS[task->node->op], (lc_rows_view){lc_row(out, row), 0},
                            (lc_rows_view){lc_row(a, row), 0},
                            (lc_rows_view){lc_row(b, b.rows == 1 ? 0 : row), 0}, 1, out.cols);
@@ -29,7 +37,7 @@ void lc_cpu_map(const lc_task *task) {
 
 void lc_cpu_rms_norm(const lc_task *task) {
     lc_matrix x = lc_task_operand(task, 0), out = lc_task_result(task, 0);
-    for (int64_t row; lc_claim(task->worker, out.rows, &row);)
+    for (int64_t row; lc_task_claim(task, out.rows, &row);)
         task->kernels->rms_norm(lc_row(x, row), lc_task_operand(task, 1).data, x.cols,
                                 task->node->call.params[0], lc_row(out, row));
 }
@@ -39,7 +47,7 @@ void lc_cpu_rope_table(const lc_task *task) {
     lc_matrix frequencies = lc_task_operand(task, 1), out = lc_task_result(task, 0);
     const float *divisors = lc_task_operand(task, 2).data;
     float magnitude = task->node->call.params[0];
-    for (int64_t row; lc_claim(task->worker, out.rows, &row);)
+    for (int64_t row; lc_task_claim(task, out.rows, &row);)
         for (int64_t i = 0; i < frequencies.cols; i++) {
             // The angle is rounded to a float, as it was when the model was trained.
             float angle =
@@ -51,28 +59,12 @@ void lc_cpu_rope_table(const lc_task *task) {
         }
 }
 
-LC_INLINE void rotate_pairs(const float *restrict x, const float *restrict table, int64_t pairs,
-                            int64_t step, int64_t gap, float *restrict out) {
-    for (int64_t i = 0; i < pairs; i++) {
-        float first = x[i * step], second = x[i * step + gap];
-        out[i * step] = first * table[i] - second * table[pairs + i];
-        out[i * step + gap] = second * table[i] + first * table[pairs + i];
-    }
-}
-
-void lc_rotate_head(const float *x, int64_t head_size, const float *table, int64_t width,
-                    bool interleaved, float *out) {
-    if (interleaved) rotate_pairs(x, table, width / 2, 2, 1, out);
-    else rotate_pairs(x, table, width / 2, 1, width / 2, out);
-    if (width < head_size) memcpy(out + width, x + width, (head_size - width) * sizeof(float));
-}
-
 void lc_cpu_rope(const lc_task *task) {
     lc_matrix x = lc_task_operand(task, 0), table = lc_task_operand(task, 1),
               out = lc_task_result(task, 0);
     const double *params = task->node->call.params;
     int64_t head_size = params[LC_ROPE_HEAD_SIZE];
-    for (int64_t row; lc_claim(task->worker, out.rows, &row);)
+    for (int64_t row; lc_task_claim(task, out.rows, &row);)
         for (int64_t at = 0; at < x.cols; at += head_size)
             lc_rotate_head(lc_row(x, row) + at, head_size, lc_row(table, row), table.cols,
                            params[LC_ROPE_INTERLEAVED] != 0, lc_row(out, row) + at);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "backends/cpu/cpu.h"
+#include "base/numbers.h"
 
 // A piece is read and packed while it is in the L2 cache.
 enum { PIECE_BYTES = 128 << 10 };
@@ -14,9 +15,17 @@ typedef struct {
     size_t row_bytes;
     int64_t piece_rows;
     uint8_t *staging;
+    atomic_ullong checksum;
     atomic_int status;
     lc_error error; // errors are kept per thread, so a worker's must be carried to the caller
 } filling;
+
+static uint64_t checksum_rows(const uint8_t *rows, size_t row_bytes, int64_t first, int64_t count) {
+    uint64_t sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += lc_checksum(rows + i * row_bytes, row_bytes, first + i);
+    return sum;
+}
 
 static void fill_pieces(lc_worker *worker, void *data) {
     filling *f = data;
@@ -30,6 +39,7 @@ static void fill_pieces(lc_worker *worker, void *data) {
             if (atomic_exchange(&f->status, status) == LC_OK) f->error = *lc_last_error();
             return;
         }
+        atomic_fetch_add(&f->checksum, checksum_rows(rows, f->row_bytes, first, count));
         for (int64_t i = 0; i < count; i++) {
             uint8_t *panel = (uint8_t *)f->tensor->data + (first + i - i % LC_PANEL) * f->row_bytes;
             f->type->pack_row(rows + i * f->row_bytes, shape.cols, panel, i % LC_PANEL);
@@ -38,13 +48,19 @@ static void fill_pieces(lc_worker *worker, void *data) {
 }
 
 lc_status lc_cpu_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads) {
-    if (!tensor->shape.packed) return lc_source_read(source, 0, source->size, tensor->data);
+    if (!tensor->shape.packed) {
+        LC_TRY(lc_source_read(source, 0, source->size, tensor->data));
+        tensor->checksum =
+            checksum_rows(tensor->data, tensor->shape.cols * sizeof(float), 0, tensor->shape.rows);
+        return LC_OK;
+    }
     filling f = {tensor, lc_type_find(tensor->shape.type), source, .status = LC_OK};
     f.row_bytes = lc_row_bytes(f.type->format, tensor->shape.cols);
     f.piece_rows = lc_ceil_div(PIECE_BYTES, f.row_bytes * LC_PANEL) * LC_PANEL;
     n_threads = lc_min(n_threads, lc_ceil_div(tensor->shape.rows, f.piece_rows));
     if (!(f.staging = lc_allocate(n_threads * f.piece_rows, f.row_bytes))) return lc_fail_memory();
-    lc_status status = lc_pool_run(pool, n_threads, fill_pieces, &f);
+    lc_status status = lc_pool_run(pool, n_threads, fill_pieces, NULL, &f);
+    tensor->checksum = f.checksum;
     free(f.staging);
     return f.status == LC_OK ? status : lc_fail(f.status, "%s", f.error.message);
 }

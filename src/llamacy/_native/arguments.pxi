@@ -30,34 +30,57 @@ cdef class Spans:
         return self.spans[index].data
 
 
-cdef c.flag poll_python(void *call) noexcept with gil:
+cdef c.flag poll_python(void *data) noexcept with gil:
+    cdef Call call = <Call>data
     try:
         PyErr_CheckSignals()
-        return False
+        return True if call.should_stop is not None and call.should_stop() else False
     except BaseException as error:
-        (<Call>call).error = error
+        call.error = error
         return True
 
 
 cdef class Call:
-    """The threads of one native call, and the exception that interrupted it, if any."""
+    """How one native call runs, and how it ended."""
 
     cdef c.lc_workers workers
     cdef Handle pool
-    cdef object error
+    cdef object should_stop, error
+    cdef int64_t times[<int>c.LC_MAX_OPS]
+    cdef readonly bint succeeded
 
-    def __cinit__(self, Pool pool not None, int n_threads):
+    def __cinit__(
+        self, Pool pool not None, int n_threads,
+        should_stop=None, bint ask_first=False, bint timed=False,
+    ):
         if not 1 <= n_threads <= c.LC_MAX_THREADS:
             raise ValueError(f"the thread count must be from 1 to {c.LC_MAX_THREADS}")
         self.pool = pool.hold()
+        self.should_stop = should_stop
         self.workers = c.lc_workers(
-            <c.lc_pool *>self.pool.pointer, n_threads, poll_python, <void *>self
+            <c.lc_pool *>self.pool.pointer, n_threads, poll_python, <void *>self, ask_first, NULL
         )
+        if timed:
+            self.workers.op_nanoseconds = self.times
 
     cdef int finish(self, c.lc_status status) except -1:
+        self.succeeded = status == c.LC_OK
+        # A traceback may keep this call, but must not keep the pool's threads.
+        self.pool.close()
         if self.error is None:
             return check(status)
         try:
             raise self.error
         finally:
             self.error = None
+
+    cdef const c.lc_workers *start(self) except NULL:
+        self.pool.get()
+        return &self.workers
+
+    def nanoseconds_by_op(self):
+        return {
+            c.lc_op_name(op).decode(): self.times[op]
+            for op in range(<int>c.LC_MAX_OPS)
+            if self.times[op]
+        }

@@ -32,8 +32,12 @@ def tensor_size(shape):
 
 
 cdef class Pool(Handle):
-    def __cinit__(self, int n_cpus):
-        check(c.lc_pool_new(n_cpus, <c.lc_pool **>&self.pointer))
+    def __cinit__(self, int n_cpus, pinned=b""):
+        cdef Spans given = Spans([pinned])
+        cdef c.lc_span cpus = given.spans[0]
+        check(c.lc_pool_new(
+            n_cpus, <int32_t *>cpus.data, cpus.size // 4, <c.lc_pool **>&self.pointer
+        ))
 
 
 cdef class File(Handle):
@@ -58,6 +62,30 @@ cdef class Backend(Handle):
 cdef class Buffer(Handle):
     def __cinit__(self, Backend backend not None, size_t size):
         check(c.lc_buffer_new(<c.lc_backend *>backend.get(), size, <c.lc_buffer **>&self.pointer))
+
+
+cdef class BufferBytes:
+    """A buffer's memory, for NumPy. It cannot be closed, so a view never dangles."""
+
+    cdef Handle held
+
+    def __cinit__(self, Buffer buffer not None):
+        self.held = buffer.hold()
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        cdef c.lc_span span = c.lc_buffer_span(<c.lc_buffer *>self.held.pointer)
+        PyBuffer_FillInfo(view, self, span.data, span.size, False, flags)
+
+
+cdef class Event(Handle):
+    def __cinit__(self, Backend backend not None):
+        check(c.lc_event_new(<c.lc_backend *>backend.get(), <c.lc_event **>&self.pointer))
+
+    def record(self):
+        c.lc_event_record(<c.lc_event *>self.get())
+
+    def done(self):
+        return <bint>c.lc_event_done(<c.lc_event *>self.get())
 
 
 cdef class Tensor(Handle):
@@ -89,6 +117,10 @@ cdef class Tensor(Handle):
         self.fill_from(
             c.lc_source(NULL, <c.lc_file *>held.pointer, offset, size), Call(pool, n_threads)
         )
+
+    @property
+    def checksum(self):
+        return c.lc_tensor_checksum(<c.lc_tensor *>self.get())
 
     def read(self, out):
         cdef Spans pinned = Spans([out], True)

@@ -13,49 +13,67 @@ cdef class Context(Handle):
         if self.pointer == NULL:
             return
         cdef Handle held = self.hold()
+        self.abort()
         Handle.close(self)
-        c.lc_context_abort(<c.lc_context *>held.pointer)
+        with nogil:
+            c.lc_context_wait(<c.lc_context *>held.pointer)
+
+    def abort(self):
+        if self.pointer != NULL:
+            c.lc_context_abort(self.context())
+
+    def wait(self):
+        cdef Handle held = self.hold()
         with nogil:
             c.lc_context_wait(<c.lc_context *>held.pointer)
 
     def decode(
-        self, Graph graph not None, tokens, seq_ids, positions, wanted, outputs,
-        Pool pool, int n_threads,
+        self, Graph graph not None, tokens, seq_ids, positions, wanted, bint causal,
+        uint64_t origin, inputs, outputs, Call call not None,
     ):
-        cdef Spans given = Spans([tokens, seq_ids, wanted, b"" if positions is None else positions])
-        cdef Spans targets = Spans(outputs, True)
-        cdef size_t count = given.spans[2].size
-        cdef c.lc_batch batch = c.lc_batch(
-            count,
-            <int32_t *>given.sized(0, 4 * count),
-            <int32_t *>given.sized(1, 4 * count),
-            NULL,
-            <c.flag *>given.spans[2].data,
+        cdef Spans given = Spans(
+            [b"" if ids is None else ids for ids in (tokens, seq_ids, positions, wanted)]
         )
+        cdef size_t count = given.spans[3].size
+        cdef c.lc_batch batch = c.lc_batch(
+            count, NULL, <int32_t *>given.sized(1, 4 * count), NULL,
+            <c.flag *>given.spans[3].data, causal, origin,
+        )
+        if tokens is not None:
+            batch.tokens = <int32_t *>given.sized(0, 4 * count)
         if positions is not None:
-            batch.positions = <int32_t *>given.sized(3, 4 * count)
-        cdef Call call = Call(pool, n_threads)
+            batch.positions = <int32_t *>given.sized(2, 4 * count)
+        cdef Spans sources = Spans(inputs), targets = Spans(outputs, True)
+        cdef c.lc_bindings bindings = bindings_of(sources, targets, ())
+        cdef const c.lc_workers *workers = call.start()
         cdef Handle held = self.hold(), held_graph = graph.hold()
         cdef c.lc_status status
         with nogil:
             status = c.lc_context_decode(
                 <c.lc_context *>held.pointer, <c.lc_graph *>held_graph.pointer, &batch,
-                targets.spans, targets.count, &call.workers,
+                &bindings, workers,
             )
         call.finish(status)
 
-    def n_used(self):
-        cdef int64_t count
-        check(c.lc_memory_used(self.context(), &count))
-        return count
+    def retract(self, seq_ids):
+        cdef Spans given = Spans([seq_ids])
+        cdef c.lc_span ids = given.spans[0]
+        check(c.lc_context_retract(self.context(), <int32_t *>ids.data, ids.size // 4))
+
+    def used(self):
+        """The tokens in use, and the bytes of their pages."""
+        cdef int64_t n_tokens
+        cdef size_t n_bytes
+        check(c.lc_memory_used(self.context(), &n_tokens, &n_bytes))
+        return n_tokens, n_bytes
 
     def sequence(self, int32_t seq_id):
-        """The bytes of a sequence's token ids, and of its positions."""
-        cdef int64_t length
-        cdef const int32_t *tokens
-        cdef const int32_t *positions
-        check(c.lc_memory_sequence(self.context(), seq_id, &length, &tokens, &positions))
-        return (<char *>tokens)[:4 * length], (<char *>positions)[:4 * length]
+        """The bytes of a sequence's token ids and of its positions; n_exact; and origin."""
+        cdef c.lc_sequence_info info
+        check(c.lc_memory_sequence(self.context(), seq_id, &info))
+        tokens = (<char *>info.tokens)[:4 * info.length]
+        positions = (<char *>info.positions)[:4 * info.length]
+        return tokens, positions, info.n_exact, info.origin
 
     def remove(self, int32_t seq_id, int64_t start, int64_t stop):
         check(c.lc_memory_remove(self.context(), seq_id, start, stop))
@@ -65,3 +83,39 @@ cdef class Context(Handle):
 
     def keep(self, int32_t seq_id):
         check(c.lc_memory_keep(self.context(), seq_id))
+
+    def defrag(self):
+        check(c.lc_memory_defrag(self.context()))
+
+    def move(
+        self, int32_t seq_id, int64_t start, int64_t stop, int64_t delta, int64_t divisor,
+        frequencies, bint interleaved,
+    ):
+        cdef Spans given = Spans([frequencies])
+        cdef c.lc_span span = given.spans[0]
+        cdef c.lc_rotation rotation = c.lc_rotation(<float *>span.data, span.size // 4, interleaved)
+        cdef Handle held = self.hold()
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_memory_move(
+                <c.lc_context *>held.pointer, seq_id, start, stop, delta, divisor, &rotation
+            )
+        check(status)
+
+    def state_size(self, int32_t seq_id):
+        cdef size_t size
+        check(c.lc_state_size(self.context(), seq_id, &size))
+        return size
+
+    def write_state(self, int32_t seq_id, into):
+        cdef Spans target = Spans([into], True)
+        cdef Handle held = self.hold()
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_state_write(<c.lc_context *>held.pointer, seq_id, target.spans[0])
+        check(status)
+
+    def read_state(self, int32_t seq_id, int32_t last_id, data):
+        """Keeps the GIL, so that no other thread changes the bytes once they are checked."""
+        cdef Spans source = Spans([data])
+        check(c.lc_state_read(self.context(), seq_id, last_id, source.spans[0]))

@@ -4,10 +4,15 @@ from libc.stdint cimport int32_t, int64_t, uint64_t
 cdef extern from "llamacy.h" nogil:
     ctypedef bint flag "bool"
 
+    ctypedef struct lc_span:
+        void *data
+        size_t size
+
     ctypedef enum lc_status:
         LC_OK
         LC_BAD_ARGUMENT
         LC_BAD_FILE
+        LC_BAD_STATE
         LC_NO_MEMORY
         LC_UNSUPPORTED
         LC_CONTEXT_FULL
@@ -29,12 +34,14 @@ cdef extern from "llamacy.h" nogil:
         LC_MAX_SYMBOLS
         LC_MAX_OPERANDS
         LC_MAX_PARAMS
+        LC_MAX_OPS
         LC_ABSENT
 
     ctypedef struct lc_pool
     ctypedef struct lc_file
     ctypedef struct lc_backend
     ctypedef struct lc_buffer
+    ctypedef struct lc_event
     ctypedef struct lc_tensor
     ctypedef struct lc_graph
     ctypedef struct lc_plan
@@ -47,7 +54,7 @@ cdef extern from "llamacy.h" nogil:
     const char *lc_kind_name(lc_kind)
     int64_t lc_live_count(lc_kind)
 
-    lc_status lc_pool_new(int n_cpus, lc_pool **)
+    lc_status lc_pool_new(int n_cpus, const int32_t *pinned, int n_pinned, lc_pool **)
 
     lc_status lc_file_new(int fd, lc_file **)
     lc_status lc_file_read(const lc_file *, int64_t offset, size_t size, void *)
@@ -56,6 +63,10 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_cpu_selected(const char **)
     lc_status lc_backend_open(const char *name, lc_backend **)
     lc_status lc_buffer_new(lc_backend *, size_t, lc_buffer **)
+    lc_span lc_buffer_span(const lc_buffer *)
+    lc_status lc_event_new(lc_backend *, lc_event **)
+    void lc_event_record(lc_event *)
+    flag lc_event_done(const lc_event *)
 
     ctypedef struct lc_shape:
         int type
@@ -73,6 +84,7 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_tensor_new(lc_buffer *, size_t offset, lc_shape, lc_tensor **)
     lc_status lc_tensor_fill(lc_tensor *, const lc_source *, lc_pool *, int n_threads)
     void lc_tensor_read(const lc_tensor *, void *)
+    uint64_t lc_tensor_checksum(const lc_tensor *)
 
     ctypedef struct lc_call:
         int *operands
@@ -89,15 +101,15 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_plan_new(lc_graph *, const int64_t *symbols, lc_plan **)
     size_t lc_plan_size(const lc_plan *)
 
+    const char *lc_op_name(int index)
+
     ctypedef struct lc_workers:
         lc_pool *pool
         int n_threads
         flag (*poll)(void *) noexcept nogil
         void *poll_data
-
-    ctypedef struct lc_span:
-        void *data
-        size_t size
+        flag poll_first
+        int64_t *op_nanoseconds
 
     ctypedef struct lc_bindings:
         int64_t *symbols
@@ -107,6 +119,9 @@ cdef extern from "llamacy.h" nogil:
 
     lc_status lc_scheduler_new(lc_backend *, lc_scheduler **)
     lc_status lc_scheduler_run(lc_scheduler *, lc_graph *, const lc_bindings *, const lc_workers *)
+    lc_status lc_scheduler_reserve(lc_scheduler *, lc_graph *, const int64_t *symbols)
+    lc_status lc_scheduler_trim(lc_scheduler *)
+    size_t lc_scheduler_size(const lc_scheduler *)
 
     ctypedef struct lc_context_params:
         int n_vocab, n_layers, n_kv_heads, head_size, kv_type
@@ -119,20 +134,40 @@ cdef extern from "llamacy.h" nogil:
         const int32_t *seq_ids
         const int32_t *positions
         const flag *wanted
+        flag causal
+        uint64_t origin
+
+    ctypedef struct lc_sequence_info:
+        int64_t length, n_exact
+        uint64_t origin
+        const int32_t *tokens
+        const int32_t *positions
+
+    ctypedef struct lc_rotation:
+        const float *frequencies
+        int n_pairs
+        flag interleaved
 
     lc_status lc_context_new(lc_scheduler *, const lc_context_params *, lc_context **)
     lc_status lc_context_decode(
-        lc_context *, lc_graph *, const lc_batch *, const lc_span *, int, const lc_workers *
+        lc_context *, lc_graph *, const lc_batch *, const lc_bindings *, const lc_workers *
     )
+    lc_status lc_context_retract(lc_context *, const int32_t *seq_ids, int64_t n_tokens)
     void lc_context_abort(lc_context *)
     void lc_context_wait(lc_context *)
-    lc_status lc_memory_used(lc_context *, int64_t *)
-    lc_status lc_memory_sequence(
-        lc_context *, int32_t, int64_t *, const int32_t **tokens, const int32_t **positions
-    )
+    lc_status lc_memory_used(lc_context *, int64_t *, size_t *)
+    lc_status lc_memory_sequence(lc_context *, int32_t, lc_sequence_info *)
     lc_status lc_memory_remove(lc_context *, int32_t, int64_t start, int64_t stop)
     lc_status lc_memory_copy(lc_context *, int32_t, int32_t)
     lc_status lc_memory_keep(lc_context *, int32_t)
+    lc_status lc_memory_defrag(lc_context *)
+    lc_status lc_memory_move(
+        lc_context *, int32_t, int64_t start, int64_t stop, int64_t delta, int64_t divisor,
+        const lc_rotation *,
+    )
+    lc_status lc_state_size(lc_context *, int32_t, size_t *)
+    lc_status lc_state_write(lc_context *, int32_t, lc_span)
+    lc_status lc_state_read(lc_context *, int32_t, int32_t last_id, lc_span)
 
     ctypedef struct lc_sampling:
         const int32_t *bias_tokens

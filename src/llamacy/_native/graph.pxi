@@ -1,9 +1,12 @@
-cdef int set_symbols(int64_t *symbols, values) except -1:
-    if len(values) > c.LC_MAX_SYMBOLS:
+cdef c.lc_bindings bindings_of(Spans inputs, Spans outputs, symbols) except *:
+    if len(symbols) > c.LC_MAX_SYMBOLS:
         raise ValueError(f"a graph has at most {c.LC_MAX_SYMBOLS} open row counts")
+    cdef c.lc_bindings bindings
     for i in range(c.LC_MAX_SYMBOLS):
-        symbols[i] = values[i] if i < len(values) else 0
-    return 0
+        bindings.symbols[i] = symbols[i] if i < len(symbols) else 0
+    bindings.inputs, bindings.n_inputs = inputs.spans, inputs.count
+    bindings.outputs, bindings.n_outputs = outputs.spans, outputs.count
+    return bindings
 
 
 cdef class Graph(Handle):
@@ -45,8 +48,7 @@ cdef class Graph(Handle):
 
 cdef class Plan(Handle):
     def __cinit__(self, Graph graph not None, symbols):
-        cdef c.lc_bindings bindings
-        set_symbols(bindings.symbols, symbols)
+        cdef c.lc_bindings bindings = bindings_of(Spans(()), Spans(()), symbols)
         check(c.lc_plan_new(
             <c.lc_graph *>graph.get(), bindings.symbols, <c.lc_plan **>&self.pointer
         ))
@@ -60,18 +62,28 @@ cdef class Scheduler(Handle):
     def __cinit__(self, Backend backend not None):
         check(c.lc_scheduler_new(<c.lc_backend *>backend.get(), <c.lc_scheduler **>&self.pointer))
 
-    def run(self, Graph graph not None, symbols, inputs, outputs, Pool pool, int n_threads):
+    def run(self, Graph graph not None, symbols, inputs, outputs, Call call not None):
         cdef Spans sources = Spans(inputs), targets = Spans(outputs, True)
-        cdef c.lc_bindings bindings
-        set_symbols(bindings.symbols, symbols)
-        bindings.inputs, bindings.n_inputs = sources.spans, sources.count
-        bindings.outputs, bindings.n_outputs = targets.spans, targets.count
-        cdef Call call = Call(pool, n_threads)
+        cdef c.lc_bindings bindings = bindings_of(sources, targets, symbols)
+        cdef const c.lc_workers *workers = call.start()
         cdef Handle held = self.hold(), held_graph = graph.hold()
         cdef c.lc_status status
         with nogil:
             status = c.lc_scheduler_run(
                 <c.lc_scheduler *>held.pointer, <c.lc_graph *>held_graph.pointer,
-                &bindings, &call.workers,
+                &bindings, workers,
             )
         call.finish(status)
+
+    def reserve(self, Graph graph not None, symbols):
+        cdef c.lc_bindings bindings = bindings_of(Spans(()), Spans(()), symbols)
+        check(c.lc_scheduler_reserve(
+            <c.lc_scheduler *>self.get(), <c.lc_graph *>graph.get(), bindings.symbols
+        ))
+
+    def trim(self):
+        check(c.lc_scheduler_trim(<c.lc_scheduler *>self.get()))
+
+    @property
+    def size(self):
+        return c.lc_scheduler_size(<c.lc_scheduler *>self.get())

@@ -8,6 +8,7 @@ cdef int check(c.lc_status status) except -1:
     raise {
         c.LC_BAD_ARGUMENT: ValueError,
         c.LC_BAD_FILE: errors.ModelFileError,
+        c.LC_BAD_STATE: errors.StateError,
         c.LC_NO_MEMORY: MemoryError,
         c.LC_UNSUPPORTED: errors.UnsupportedError,
         c.LC_ABORTED: errors.AbortedError,

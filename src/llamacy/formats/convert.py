@@ -1,6 +1,5 @@
 """Converting a Hugging Face folder, or another GGUF file, to GGUF."""
 
-import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -59,25 +58,16 @@ def _write(
     write_gguf(path, {**metadata, "general.quantization_version": 2}, tensors, report)
 
 
-def _gguf_name(architecture: Architecture, name: str) -> str:
-    module, _, suffix = name.rpartition(".")
-    layer = re.search(r"(?<=\.)\d+(?=\.)", module)
-    pattern = module.replace(layer[0], "{}", 1) if layer else module
-    if pattern not in architecture.checkpoint_names:
-        raise UnsupportedError(f"the tensor {name} has no place in a {architecture.name} model")
-    return f"{architecture.checkpoint_names[pattern].format(layer and layer[0])}.{suffix}"
-
-
 def _checkpoint_sources(
-    folder: Path, architecture: Architecture, config: Settings
+    folder: Path, architecture: Architecture, config: Settings, head_size: int
 ) -> Iterator[tuple[str, _Source]]:
     def read(name: str, stored: checkpoint.StoredTensor) -> NDArray[Any]:
-        return architecture.rearrange(name, stored.read(), config)
+        return architecture.rearrange(name, stored.read(), head_size)
 
     for stored in checkpoint.stored_tensors(checkpoint.weight_files(folder)).values():
         tied_copy = stored.name == "lm_head.weight" and config.flag("tie_word_embeddings", False)
         if not tied_copy and not stored.name.endswith("rotary_emb.inv_freq"):
-            name = _gguf_name(architecture, stored.name)
+            name = architecture.gguf_name(stored.name)
             yield name, _Source(stored.type, stored.shape, partial(read, name, stored))
 
 
@@ -93,7 +83,9 @@ def convert_folder(folder: Path, path: Path, wanted: str | None, report: Report)
         **tokenizer_metadata(folder, config),
     }
     sources = {name: _Source("f32", array.shape, array.copy) for name, array in derived.items()}
-    sources.update(_checkpoint_sources(folder, architecture, config))
+    sources.update(
+        _checkpoint_sources(folder, architecture, config, settings["attention.key_length"])
+    )
     _write(path, metadata, sources, wanted, report)
 
 

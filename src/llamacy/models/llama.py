@@ -16,15 +16,16 @@ from llamacy.tensor import Tensor
 
 def forward(net: Network) -> Tensor:
     x = net.embed()
-    rope_table = net.rope_table()
+    rope_table = net.rope_table(interleaved=True)
     for layer in range(net.size.n_layer):
-        normed = net.rms_norm(f"blk.{layer}.attn_norm", x)
-        heads = net.attention(layer, normed, rope_table, interleaved=True)
+        heads = net.attention(layer, net.rms_norm(f"blk.{layer}.attn_norm", x), rope_table)
         if layer == net.size.n_layer - 1:
             x, heads = net.wanted(x), net.wanted(heads)
-        x = x + net.linear(f"blk.{layer}.attn_output", heads, net.size.n_embd)
-        x = x + net.gated_feed_forward(layer, net.rms_norm(f"blk.{layer}.ffn_norm", x))
-    return net.rms_norm("output_norm", x)
+        attended = net.linear(f"blk.{layer}.attn_output", heads, net.size.n_embd)
+        x = x + net.mark(f"layer.{layer}.attn", attended)
+        fed = net.gated_feed_forward(layer, net.rms_norm(f"blk.{layer}.ffn_norm", x))
+        x = net.layer_output(layer, x + net.mark(f"layer.{layer}.ffn", fed))
+    return x
 
 
 def convert_settings(config: Settings) -> tuple[dict[str, Any], dict[str, Floats]]:
@@ -38,11 +39,10 @@ def convert_settings(config: Settings) -> tuple[dict[str, Any], dict[str, Floats
     return metadata | rope, tensors
 
 
-def rearrange(name: str, values: NDArray[Any], config: Settings) -> NDArray[Any]:
+def rearrange(name: str, values: NDArray[Any], head_size: int) -> NDArray[Any]:
     """GGUF makes neighbours of the two rows of Q and K that rotate together."""
     if ".attn_q." not in name and ".attn_k." not in name:
         return values
-    head_size = convert_dimensions(config)["attention.key_length"]
     if head_size % 2 or len(values) % head_size:
         raise ModelFileError(f"{name} has {len(values)} rows, which are not heads of {head_size}")
     halves = values.reshape(-1, 2, head_size // 2, *values.shape[1:])

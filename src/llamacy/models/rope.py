@@ -1,7 +1,8 @@
 """The frequencies of rotary position embeddings, rounded as transformers rounds them."""
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,14 @@ from llamacy.errors import ModelFileError, UnsupportedError
 _SCALINGS = "linear, llama3 and yarn"
 
 
+class Rotation(NamedTuple):
+    """How a model turns its keys. Pairs are neighbours if `interleaved`."""
+
+    frequencies: Floats
+    interleaved: bool
+
+
+@functools.lru_cache(maxsize=16)
 def _periods(base: float, width: int) -> Floats:
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     log_base = log(base)

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import closing
-from itertools import accumulate
 
 import numpy as np
 
@@ -10,7 +9,6 @@ from llamacy import _native
 from llamacy._arguments import Floats
 from llamacy._cpu import default_threads, new_pool
 from llamacy._progress import Report
-from llamacy._resource import Resource
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.tensor import Backend, GGUFFile, dequantize, types
 from llamacy.tensor.gguf_header import TensorEntry
@@ -21,19 +19,13 @@ from llamacy.tensor.quantized import packed_shape
 def _layout(entry: TensorEntry) -> Shape:
     """Matrices are packed for the kernels; vectors are plain float32."""
     try:
-        kind = types.supported(entry.kind.name)
+        shape = Shape(*packed_shape(types.supported(entry.kind.name), entry.shape))
+        _native.tensor_size(shape)
     except UnsupportedError as error:
         raise UnsupportedError(f"{entry.name}: {error}") from None
-    if len(entry.shape) == 1:
-        return Shape(types.F32.id, False, 1, entry.shape[0])
-    return Shape(*packed_shape(kind, entry.shape))
-
-
-def _size(entry: TensorEntry) -> int:
-    try:
-        return _native.tensor_size(_layout(entry))
     except ValueError as error:
         raise ModelFileError(f"{entry.name}: {error}") from None
+    return shape if len(entry.shape) > 1 else Shape(types.F32.id, False, 1, shape.cols)
 
 
 def _order_of_use(entry: TensorEntry) -> tuple[int, int]:
@@ -45,18 +37,14 @@ def _order_of_use(entry: TensorEntry) -> tuple[int, int]:
     return int(layer[1]), parts.index(layer[2]) if layer[2] in parts else -1
 
 
-class Weights(Resource):
+class Weights:
     """Empty until `load`, so that their shapes can be checked first."""
 
     def __init__(self, file: GGUFFile, backend: Backend) -> None:
         self.entries = file.tensors
         ordered = sorted(self.entries.values(), key=_order_of_use)
-        *offsets, self.nbytes = accumulate(map(_size, ordered), initial=0)
-        self._handle = buffer = _native.Buffer(backend._handle, self.nbytes)
-        self.tensors = {
-            entry.name: _native.Tensor(buffer, offset, _layout(entry))
-            for entry, offset in zip(ordered, offsets, strict=True)
-        }
+        tensors, self.nbytes = backend._place(map(_layout, ordered))
+        self.tensors = {entry.name: tensor for entry, tensor in zip(ordered, tensors, strict=True)}
 
     def load(self, file: GGUFFile, report: Report) -> None:
         done, total = 0, sum(entry.nbytes for entry in self.entries.values())
@@ -77,6 +65,5 @@ class Weights(Resource):
         return values
 
     def close(self) -> None:
-        super().close()
         for tensor in self.tensors.values():
             tensor.close()

@@ -16,7 +16,7 @@ from llamacy.model import Model
 from llamacy.tasks.reply_text import ReplyText, stop_strings
 from llamacy.tasks.sampling import Sampling, log_sum_exp
 from llamacy.tasks.stream import Completion, Stream
-from llamacy.tasks.workspace import check_fits, context_for, last_logits, model_of
+from llamacy.tasks.workspace import check_fits, model_of, workspace
 from llamacy.tokenizer.tokenizer import Messages
 
 if TYPE_CHECKING:
@@ -107,12 +107,12 @@ class _Job:
         """A reply that is a `new_text` loses the space that SentencePiece puts before one."""
         history, pieces, ended = self.prompt, [], False
         with (
-            context_for(self.owner, self.n_ctx) as context,
+            workspace(self.owner, self.n_ctx) as work,
             reporting(progress, "Generating", "token") as report,
             closing(self.sampler),
         ):
             for step in range(self.max_tokens):
-                logits = last_logits(context, history)[0]
+                logits = work.last_logits(history)[0]
                 token = self.sampler.draw(logits, self.sampling._recent(history), self.seed, step)
                 if ended := token in self.tokenizer.eos_ids:
                     break

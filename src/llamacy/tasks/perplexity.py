@@ -13,7 +13,7 @@ from llamacy._progress import Progress, reporting
 from llamacy.context import Context
 from llamacy.model import Model
 from llamacy.tasks.sampling import log_sum_exp
-from llamacy.tasks.workspace import check_fits, context_for, last_logits, model_of
+from llamacy.tasks.workspace import Workspace, check_fits, model_of, workspace
 
 # Logits are held for this many tokens at a time.
 _ROWS = 256
@@ -28,12 +28,12 @@ class Perplexity:
     n_tokens: int
 
 
-def _surprisals(context: Context, window: Ids) -> NDArray[np.float64]:
+def _surprisals(work: Workspace, window: Ids) -> NDArray[np.float64]:
     """Of the tokens after the middle: the first half is only their context."""
     parts = []
     for first in range(len(window) // 2 + 1, len(window), _ROWS):
         targets = window[first : first + _ROWS]
-        logits = last_logits(context, window[: first + len(targets) - 1], len(targets))
+        logits = work.last_logits(window[: first + len(targets) - 1], len(targets))
         parts.append(log_sum_exp(logits) - logits[np.arange(len(targets)), targets])
     return np.concatenate(parts)
 
@@ -56,9 +56,9 @@ def perplexity(
         windows[:, 0] = tokenizer.bos_id
 
     parts = []
-    with context_for(m, n_ctx) as context, reporting(progress, "Perplexity", "window") as report:
+    with workspace(m, n_ctx) as work, reporting(progress, "Perplexity", "window") as report:
         for window in windows:
-            parts.append(_surprisals(context, window))
+            parts.append(_surprisals(work, window))
             report(len(parts), len(windows))
     surprisals = np.concatenate(parts)
     count = len(surprisals)

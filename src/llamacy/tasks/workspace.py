@@ -8,7 +8,7 @@ import numpy as np
 from llamacy._arguments import Floats, Ids
 from llamacy.batch import Batch
 from llamacy.context import Context
-from llamacy.errors import BusyError, ContextFullError
+from llamacy.errors import AbortedError, BusyError, ContextFullError
 from llamacy.model import Model
 
 
@@ -25,43 +25,57 @@ def check_fits(what: str, n_tokens: int, n_ctx: int) -> None:
         raise ContextFullError(message, n_tokens, n_ctx)
 
 
+class Workspace:
+    """Sequence 0 of a context, for the length of one task."""
+
+    def __init__(self, context: Context) -> None:
+        if not context.causal_attn:
+            raise ValueError("this task needs a context with causal_attn")
+        self._context = context
+        self._n_aborts = context._n_aborts
+
+    def _reusable(self, tokens: Ids) -> int:
+        context = self._context
+        cached = context.memory._exact_tokens(0, context._adapters.origin)[: len(tokens)]
+        differs = cached != tokens[: len(cached)]
+        return int(differs.argmax()) if differs.any() else len(cached)
+
+    def last_logits(self, tokens: Ids, n_rows: int = 1) -> Floats:
+        """Make the sequence hold exactly `tokens`, and give the logits of the last `n_rows`.
+
+        It looks at the cache each time, so tasks that take turns on one context stay right.
+        """
+        context, memory = self._context, self._context.memory
+        if not context._task_lock.acquire(blocking=False):
+            raise BusyError("the context is inside another call")
+        try:
+            start = self._reusable(tokens[: len(tokens) - n_rows])
+            # After a move, a later token may share the position of the last one kept.
+            while start and np.count_nonzero(memory.positions(0) < start) > start:
+                start -= 1
+            memory.remove(0, start)
+            if memory.n_used + len(tokens) - start > context.n_ctx:
+                memory.keep(0)
+            wanted = np.arange(len(tokens)) >= len(tokens) - n_rows
+            step, parts = context.n_batch or len(tokens), []
+            for at in range(start, len(tokens), step):
+                if context._n_aborts != self._n_aborts:
+                    raise AbortedError("the task was aborted")
+                parts.append(
+                    context.decode(
+                        Batch(tokens[at : at + step], output=wanted[at : at + step])
+                    ).logits
+                )
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        finally:
+            context._task_lock.release()
+
+
 @contextmanager
-def context_for(owner: Model | Context, n_ctx: int) -> Iterator[Context]:
-    """The caller's context, or one of our own that is closed afterwards."""
+def workspace(owner: Model | Context, n_ctx: int) -> Iterator[Workspace]:
+    """In the caller's context, or in one of our own that is closed afterwards."""
     if isinstance(owner, Context):
-        yield owner
+        yield Workspace(owner)
     else:
         with Context(owner, n_ctx=n_ctx) as context:
-            yield context
-
-
-def _reusable(context: Context, tokens: Ids) -> int:
-    """How many leading tokens of sequence 0 are as a fresh decode of `tokens` would leave them."""
-    cached = context.memory.tokens(0)[: len(tokens)]
-    positions = context.memory.positions(0)[: len(tokens)]
-    differs = (cached != tokens[: len(cached)]) | (positions != np.arange(len(cached)))
-    return int(differs.argmax()) if differs.any() else len(cached)
-
-
-def last_logits(context: Context, tokens: Ids, n_rows: int = 1) -> Floats:
-    """Make sequence 0 hold exactly `tokens`, and give the logits of the last `n_rows`.
-
-    It looks at what the cache holds each time, so tasks that take turns on one context stay right.
-    """
-    if not context._task_lock.acquire(blocking=False):
-        raise BusyError("the context is inside another call")
-    try:
-        memory = context.memory
-        start = _reusable(context, tokens[: len(tokens) - n_rows])
-        memory.remove(0, start)
-        if memory.n_used + len(tokens) - start > context.n_ctx:
-            memory.keep(0)
-        wanted = np.arange(len(tokens)) >= len(tokens) - n_rows
-        step = context.n_batch or len(tokens)
-        parts = [
-            context.decode(Batch(tokens[at : at + step], output=wanted[at : at + step])).logits
-            for at in range(start, len(tokens), step)
-        ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-    finally:
-        context._task_lock.release()
+            yield Workspace(context)

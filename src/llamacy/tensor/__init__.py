@@ -1,15 +1,19 @@
 """The tensor layer: the objects that the engine itself runs on, usable with no language model."""
 
+from llamacy.tensor.backend import Backend, Buffer, Event
 from llamacy.tensor.gguf_file import GGUFFile
 from llamacy.tensor.graph import Graph, Tensor
 from llamacy.tensor.ops import add, matmul, mul, rms_norm, silu, take_rows
 from llamacy.tensor.quantized import QuantizedArray, dequantize, quantize
-from llamacy.tensor.scheduler import Backend, Scheduler
+from llamacy.tensor.scheduler import GraphAllocator, Scheduler
 
 __all__ = [
     "Backend",
+    "Buffer",
+    "Event",
     "GGUFFile",
     "Graph",
+    "GraphAllocator",
     "QuantizedArray",
     "Scheduler",
     "Tensor",

@@ -24,7 +24,8 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except (ModelFileError, UnsupportedError) as error:
-        error.args = (f"{path}: {error}",)
+        if not str(error).startswith(str(path)):
+            error.args = (f"{path}: {error}",)
         raise
 
 

@@ -1,14 +1,15 @@
 """Building a graph."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from llamacy import _arguments, _native
+from llamacy._arguments import Floats
 from llamacy._resource import Resource
 from llamacy.tensor import types
 from llamacy.tensor.fusion import fuse
@@ -109,13 +110,32 @@ class Graph(Resource):
         """Have each run return `tensor` under `name`."""
         if name in self._program.outputs:
             raise ValueError(f"the graph already has an output named {name!r}")
-        self._handle.output(self._value_of(tensor))
+        value, program = self._value_of(tensor), self._program
+        if value in (*program.outputs.values(), *program.inputs.values(), *program.constants):
+            tensor = self._apply("copy", (tensor,))
         self._program.outputs[name] = tensor.value
         self._lowered = None
 
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return tuple(self._program.inputs)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(self._program.outputs)
+
+    @property
+    def ops(self) -> tuple[str, ...]:
+        """The ops as they run, after fusion."""
+        return tuple(node.op for node in self._optimised().nodes)
+
+    def __str__(self) -> str:
+        return repr(self) if self.closed else self._optimised().listing(self._symbols)
+
     def close(self) -> None:
         super().close()
-        self._program, self._lowered = Program(), None
+        self._lowered = None
+        self._program = replace(self._program, constants={})
 
     def _track(self, value: int) -> Tensor:
         self._program.shapes[value] = Shape(*self._handle.shape(value))
@@ -142,13 +162,45 @@ class Graph(Resource):
         self._program.nodes.append(Node(op, values, params, results))
         return self._track(results[0])
 
-    def _lower(self) -> _native.Graph:
-        """The graph as it runs. With LLAMACY_FUSION=0, a test can show that fusion keeps bits."""
+    def _optimised(self) -> Program:
+        """With LLAMACY_FUSION=0, a test can show that fusion keeps bits."""
         self._check_open()
-        if self._lowered is None:
-            fused = os.environ.get("LLAMACY_FUSION") != "0"
-            self._lowered = (fuse(self._program) if fused else self._program).lower()
-        return self._lowered
+        return self._program if os.environ.get("LLAMACY_FUSION") == "0" else fuse(self._program)
+
+    def _lower(self) -> _native.Graph:
+        lowered = self._lowered
+        if lowered is None:
+            lowered = self._lowered = self._optimised().lower()
+            # Another thread may have closed the graph meanwhile.
+            if self.closed:
+                self.close()
+                self._check_open()
+        return lowered
+
+    def _symbol_values(self, shapes: Mapping[str, Sequence[int]]) -> list[int]:
+        """The row counts that inputs of these shapes give the graph's symbols."""
+        self._check_open()
+        program = self._program
+        if shapes.keys() != program.inputs.keys():
+            raise TypeError(f"the graph's inputs are {list(program.inputs)}, not {list(shapes)}")
+        counts: dict[int, int] = {}
+        for name, value in program.inputs.items():
+            declared, shape = program.shapes[value], tuple(shapes[name])
+            if len(shape) == 1:
+                shape = (*shape, 1) if declared.type == types.I32.id else (1, *shape)
+            rows = declared.rows
+            if rows < 0 and shape:
+                rows = counts.setdefault(-1 - rows, _arguments.integer("a row count", shape[0]))
+            if shape != (rows, declared.cols):
+                raise ValueError(f"{name} must have shape {(rows, declared.cols)}, not {shape}")
+        return [counts[symbol] for symbol in range(len(counts))]
+
+    def _empty_outputs(self, symbols: Sequence[int]) -> dict[str, Floats]:
+        program, outputs = self._program, {}
+        for name, value in program.outputs.items():
+            _, _, rows, cols = program.shapes[value]
+            outputs[name] = np.empty((symbols[-1 - rows] if rows < 0 else rows, cols), np.float32)
+        return outputs
 
     def _describe(self) -> str:
         program = self._program

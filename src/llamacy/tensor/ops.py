@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from llamacy._arguments import Floats
+from llamacy.tensor.backend import Backend
 from llamacy.tensor.graph import Graph, Tensor, dense_array
 from llamacy.tensor.quantized import QuantizedArray
-from llamacy.tensor.scheduler import Backend, Scheduler
+from llamacy.tensor.scheduler import Scheduler
 
 Operand: TypeAlias = Tensor | ArrayLike | QuantizedArray
 

@@ -1,11 +1,12 @@
 """A graph as plain data, which passes rewrite, and its lowering to the engine's form."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from llamacy import _native
+from llamacy.tensor import types
 
 
 class Shape(NamedTuple):
@@ -49,6 +50,26 @@ class Program:
         uses = Counter(operand for node in self.nodes for operand in node.operands)
         uses.update(self.outputs.values())
         return {value: node for node in self.nodes for value in node.results if uses[value] == 1}
+
+    def listing(self, symbols: Sequence[str | None]) -> str:
+        """A line for each node."""
+        names = {value: name for name, value in (self.inputs | self.outputs).items()}
+
+        def typed(value: int) -> str:
+            kind, _, rows, cols = self.shapes[value]
+            count = (symbols[-1 - rows] or "n") if rows < 0 else rows
+            return f"{types.by_id(kind).name}[{count}, {cols}]"
+
+        def label(value: int | None) -> str:
+            if value is None:
+                return "-"
+            return typed(value) if value in self.constants else names.get(value, f"%{value}")
+
+        return "\n".join(
+            f"{', '.join(f'{label(value)}: {typed(value)}' for value in node.results)} = "
+            f"{node.op}({', '.join(map(label, node.operands))})"
+            for node in self.nodes
+        )
 
     def lower(self) -> _native.Graph:
         graph = _native.Graph()

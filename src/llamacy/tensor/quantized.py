@@ -12,6 +12,7 @@ from llamacy._arguments import Floats
 from llamacy._cpu import new_pool
 from llamacy.errors import UnsupportedError
 from llamacy.tensor import types
+from llamacy.tensor.backend import Backend
 
 _WRITABLE = ("f32", "f16", "bf16", "q8_0", "q5_0", "q4_0")
 # Rows are quantised in pieces of about this many values, which keeps the temporaries small.
@@ -55,8 +56,7 @@ def packed_shape(kind: types.TensorType, shape: tuple[int, ...]) -> tuple[int, b
 
 def upload(shape: tuple[int, bool, int, int], data: NDArray[Any]) -> _native.Tensor:
     """A tensor in a buffer of its own."""
-    buffer = _native.Buffer(_native.Backend("cpu"), _native.tensor_size(shape))
-    tensor = _native.Tensor(buffer, 0, shape)
+    (tensor,), _ = Backend("cpu")._place([shape])
     tensor.fill(data, new_pool(), 1)
     return tensor
 

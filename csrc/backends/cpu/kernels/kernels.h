@@ -21,9 +21,6 @@ typedef struct {
     float scale, offset, half_offsets[2];
 } lc_activations;
 
-// Below this magnitude a block is zeros: 127 / magnitude could overflow.
-#define LC_SMALLEST_BLOCK 0x1p-120f
-
 // The most tokens in one call of multiply_codes, and the working memory that it may use.
 enum { LC_TOKEN_PANEL = 132, LC_UNPACK_SCRATCH = 24 << 10 };
 
@@ -38,10 +35,15 @@ typedef struct {
     void *scratch;
 } lc_code_product;
 
+// Panels of signed bytes, each multiplied by its scale before use. Keys have LC_PANEL scales, one a
+// lane, for each LC_BLOCK values of k. Values have one scale for each k.
+enum { LC_BYTE_KEYS = -1, LC_BYTE_VALUES = -2 };
+
 // sums[t][r] (+)= the sum over k of x[t][k] * panel[k][r], in order of k, for LC_PANEL values of r.
 typedef struct {
     int type;
     const void *panel;
+    const float *scales;
     const void *upcoming; // as many bytes as the panel has are prefetched from here
     int64_t depth;
     const float *x;

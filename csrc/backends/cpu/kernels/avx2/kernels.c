@@ -41,6 +41,10 @@ LC_INLINE vf vf_load_bf16(const void *at) {
     return vf_from_bits(vi_shift_left(_mm256_cvtepu16_epi32(_mm_loadu_si128(at)), 16));
 }
 
+LC_INLINE vf vf_load_bytes(const void *at) {
+    return vi_to_float(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at)));
+}
+
 LC_INLINE void vf_store_f16(void *at, vf x) {
     _mm_storeu_si128(at, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

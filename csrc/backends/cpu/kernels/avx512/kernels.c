@@ -44,6 +44,10 @@ LC_INLINE vf vf_load_bf16(const void *at) {
     return vf_from_bits(vi_shift_left(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at)), 16));
 }
 
+LC_INLINE vf vf_load_bytes(const void *at) {
+    return vi_to_float(_mm512_cvtepi8_epi32(_mm_loadu_si128(at)));
+}
+
 LC_INLINE void vf_store_f16(void *at, vf x) {
     _mm256_storeu_si256(at, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -4,18 +4,9 @@
 
 static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
     for (int64_t b = 0; b < n_blocks; b++, x += LC_BLOCK, out++) {
-        // Compared as integers, a NaN is the largest, and so reaches the result through the scale.
-        uint32_t largest_bits = 0;
-        for (int i = 0; i < LC_BLOCK; i++)
-            largest_bits = lc_max(largest_bits, lc_bits(x[i]) & 0x7fffffff);
-        float largest = lc_from_bits(largest_bits);
-        float inverse = largest >= LC_SMALLEST_BLOCK ? 127 / largest : 0;
+        out->scale = lc_round_to_bytes(x, LC_BLOCK, out->codes);
         int sums[2] = {0, 0};
-        for (int i = 0; i < LC_BLOCK; i++) {
-            out->codes[i] = (int8_t)lc_bits(x[i] * inverse + LC_ROUNDER);
-            sums[i / 16] += out->codes[i];
-        }
-        out->scale = largest / 127;
+        for (int i = 0; i < LC_BLOCK; i++) sums[i / 16] += out->codes[i];
         out->offset = out->scale * (-128 * (sums[0] + sums[1]));
         for (int h = 0; h < 2; h++) out->half_offsets[h] = out->scale * (-128 * sums[h]);
     }
@@ -56,12 +47,18 @@ static void multiply_codes(const lc_code_product *p) {
         }
 }
 
+static float panel_at(const lc_float_product *p, int64_t k, int lane) {
+    if (p->type >= 0) return lc_float_at(p->type, p->panel, k * LC_PANEL + lane);
+    float scale = p->scales[p->type == LC_BYTE_KEYS ? k / LC_BLOCK * LC_PANEL + lane : k];
+    return ((const int8_t *)p->panel)[k * LC_PANEL + lane] * scale;
+}
+
 static void multiply_floats(const lc_float_product *p) {
     for (int t = 0; t < p->n_rows && !p->accumulate; t++)
         memset(p->sums + t * p->sums_stride, 0, LC_PANEL * sizeof(float));
     for (int64_t k = 0; k < p->depth; k++)
         for (int r = 0; r < LC_PANEL; r++) {
-            float weight = lc_float_at(p->type, p->panel, k * LC_PANEL + r);
+            float weight = panel_at(p, k, r);
             for (int t = 0; t < p->n_rows; t++) {
                 float *sum = &p->sums[t * p->sums_stride + r];
                 *sum = fmaf(p->x[t * p->x_stride + k], weight, *sum);

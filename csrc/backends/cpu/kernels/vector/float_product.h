@@ -4,8 +4,14 @@
 #include "backends/cpu/kernels/kernels.h"
 
 enum { PANEL_VECTORS = LC_PANEL / LANES };
+_Static_assert(LC_PANEL == LC_BLOCK, "a block's scales start at its first k");
 
-LC_INLINE vf load_weights(int type, const char *at, int vector) {
+LC_INLINE vf load_weights(int type, const char *at, const float *scales, int64_t k, int vector) {
+    if (type == LC_BYTE_VALUES)
+        return vf_mul(vf_load_bytes(at + vector * LANES), vf_set(scales[k]));
+    if (type == LC_BYTE_KEYS)
+        return vf_mul(vf_load_bytes(at + vector * LANES),
+                      vf_load(scales + (k & -LC_BLOCK) + vector * LANES));
     if (type == LC_F32) return vf_load((const float *)at + vector * LANES);
     const uint16_t *halves = (const uint16_t *)at + vector * LANES;
     return type == LC_F16 ? vf_load_f16(halves) : vf_load_bf16(halves);
@@ -14,7 +20,7 @@ LC_INLINE vf load_weights(int type, const char *at, int vector) {
 // `rows` rows from `first_row`, against `vectors` vectors of the panel from `first_vector`.
 LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_product *p, int first_row,
                           int first_vector) {
-    const int step = LC_PANEL * (type == LC_F32 ? 4 : 2);
+    const int step = LC_PANEL * (type == LC_F32 ? 4 : type < 0 ? 1 : 2);
     const int64_t x_stride = p->x_stride, sums_stride = p->sums_stride;
     const float *x = p->x + first_row * x_stride;
     float *out = p->sums + first_row * sums_stride + first_vector * LANES;
@@ -23,14 +29,15 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
         for_unrolled (int v = 0; v < vectors; v++)
             sums[r][v] = p->accumulate ? vf_load(out + r * sums_stride + v * LANES) : vf_set(0);
 
-    const char *panel = p->panel, *end = panel + p->depth * step;
+    const char *panel = p->panel;
+    const float *scales = p->scales;
     const intptr_t ahead = (intptr_t)p->upcoming - (intptr_t)panel;
-    for_in_pairs (; panel < end; panel += step, x++) {
+    for_in_pairs (int64_t k = 0, depth = p->depth; k < depth; k++, panel += step, x++) {
         if (first_vector == 0)
             for_unrolled (int line = 0; line < step; line += 64) prefetch(panel, ahead + line);
         vf weights[PANEL_VECTORS];
         for_unrolled (int v = 0; v < vectors; v++)
-            weights[v] = load_weights(type, panel, first_vector + v);
+            weights[v] = load_weights(type, panel, scales, k, first_vector + v);
         for_unrolled (int r = 0; r < rows; r++) {
             vf value = vf_set(x[r * x_stride]);
             for_unrolled (int v = 0; v < vectors; v++)
@@ -67,5 +74,7 @@ static void multiply_floats(const lc_float_product *p) {
     case LC_F32: multiply_floats_of(LC_F32, p); break;
     case LC_F16: multiply_floats_of(LC_F16, p); break;
     case LC_BF16: multiply_floats_of(LC_BF16, p); break;
+    case LC_BYTE_KEYS: multiply_floats_of(LC_BYTE_KEYS, p); break;
+    case LC_BYTE_VALUES: multiply_floats_of(LC_BYTE_VALUES, p); break;
     }
 }

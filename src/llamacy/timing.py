@@ -1,0 +1,47 @@
+"""Where a context's time went."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Perf:
+    """Calls of one token count as `eval`, and the others as `p_eval`. `n_` counts tokens."""
+
+    t_load_ms: float
+    t_p_eval_ms: float = 0.0
+    t_eval_ms: float = 0.0
+    n_p_eval: int = 0
+    n_eval: int = 0
+
+    def _plus(self, n_tokens: int, ms: float) -> "Perf":
+        single = n_tokens == 1
+        return Perf(
+            self.t_load_ms,
+            self.t_p_eval_ms + (0 if single else ms),
+            self.t_eval_ms + (ms if single else 0),
+            self.n_p_eval + (0 if single else n_tokens),
+            self.n_eval + single,
+        )
+
+
+class Profile(Mapping[str, float]):
+    """Milliseconds by op, the slowest first. It prints as a table."""
+
+    def __init__(self) -> None:
+        self._nanoseconds: Counter[str] = Counter()
+
+    def __getitem__(self, op: str) -> float:
+        return dict(self._nanoseconds)[op] / 1e6
+
+    def __iter__(self) -> Iterator[str]:
+        return (op for op, _ in self._nanoseconds.most_common())
+
+    def __len__(self) -> int:
+        return len(self._nanoseconds)
+
+    def __repr__(self) -> str:
+        total = sum(self.values())
+        lines = [f"{op:14}{ms:10.2f} ms {ms / total:6.1%}" for op, ms in self.items()]
+        return "\n".join([*lines, f"{'total':14}{total:10.2f} ms"])
