@@ -44,7 +44,7 @@ def test_each_kind_of_call_uses_its_own_pool(model):
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs CPU affinity")
 def test_a_pinned_pool_gives_the_callers_cpus_back(model):
-    allowed, seen = os.sched_getaffinity(0), []
+    allowed = os.sched_getaffinity(0)
     context, threads = (
         Context(model, n_ctx=10**6, n_ubatch=10**4),
         set(os.listdir("/proc/self/task")),

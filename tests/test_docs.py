@@ -1,6 +1,8 @@
 """Every Python example in the docs runs. Those of one page share their variables."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -27,3 +29,21 @@ def test_the_examples_run(page, smol_folder, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("beam_search", "cached for all 4 beams"),
+        ("endless_chat", r"Paris[^\n]*\n$"),
+        ("logit_lens", r"predicts \[' Paris'"),
+        ("steering", r"(?s)-0.3 .*(sad|hopeless|lost|empty|depress).*\+0.3"),
+    ],
+)
+def test_the_example_programs(name, expected, smol_folder, tmp_path):
+    if name == "logit_lens":
+        pytest.importorskip("matplotlib")
+    turns = "Tell me about the ocean.\n" * 8 + "What is the capital of France?\n"
+    command = [sys.executable, ROOT / "examples" / f"{name}.py"]
+    done = subprocess.run(command, input=turns, capture_output=True, text=True, cwd=tmp_path)
+    assert re.search(expected, done.stdout), done.stdout + done.stderr

@@ -70,10 +70,10 @@ class Machine(RuleBasedStateMachine):
             self.fails(errors, lambda: self.context.decode(Batch([5] * length, seq_id=seq_id)))
         self.context.set_abort_callback(None)
 
-    @rule(source=SEQ_IDS, target=SEQ_IDS)
-    def copy(self, source, target):
-        self.context.memory.copy(source, target)
-        self.sequences[target] = list(self.sequences[source])
+    @rule(source=SEQ_IDS, destination=SEQ_IDS)
+    def copy(self, source, destination):
+        self.context.memory.copy(source, destination)
+        self.sequences[destination] = list(self.sequences[source])
 
     @rule(seq_id=SEQ_IDS, count=LENGTHS)
     def remove_tail(self, seq_id, count):
@@ -96,15 +96,15 @@ class Machine(RuleBasedStateMachine):
         chosen = IDS if seq_id is None else [seq_id]
         self.saved.append((data, seq_id is None, [list(self.sequences[i]) for i in chosen]))
 
-    @rule(which=st.integers(0, 99), target=SEQ_IDS)
-    def load(self, which, target):
+    @rule(which=st.integers(0, 99), destination=SEQ_IDS)
+    def load(self, which, destination):
         if not self.saved:
             return
         data, whole, sequences = self.saved[which % len(self.saved)]
         batch = next(self.serials)
         loaded = [[((batch, serial), token) for serial, token in each] for each in sequences]
-        after = dict(enumerate(loaded)) if whole else self.sequences | {target: loaded[0]}
-        load = functools.partial(self.context.set_state, data, None if whole else target)
+        after = dict(enumerate(loaded)) if whole else self.sequences | {destination: loaded[0]}
+        load = functools.partial(self.context.set_state, data, None if whole else destination)
         if n_distinct(after.values()) > N_CTX:
             self.fails(llamacy.ContextFullError, load)
         else:

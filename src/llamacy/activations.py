@@ -18,9 +18,8 @@ POOLINGS = ("none", "mean", "cls", "last", "rank")
 
 
 def _unknown(name: str, names: Sequence[str]) -> ValueError:
-    return ValueError(
-        f"no activation is named {name!r}; they run from {', '.join(names[:4])} to {', '.join(names[-2:])}"
-    )
+    some = [*names[:4], "...", *names[-2:]]
+    return ValueError(f"no activation is named {name!r}; the model has {', '.join(some)}")
 
 
 def captured_names(patterns: str | Iterable[str], names: Sequence[str]) -> tuple[str, ...]:

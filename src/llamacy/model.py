@@ -175,7 +175,7 @@ class Model(Resource):
         return self._weights.read(name)
 
     def unembed(self, hidden: ArrayLike) -> Floats:
-        """The logits that hidden states `[..., n_embd]` give through the final norm and the head."""
+        """Hidden states `[..., n_embd]` through the final norm and the head, as logits."""
         leading = np.shape(hidden)[:-1]
         rows = _arguments.floats("hidden", hidden, (*leading, self.n_embd))
         with (

@@ -89,7 +89,8 @@ class Buffer(Resource):
         np.copyto(self.numpy(), values)
 
     def numpy(self) -> NDArray[Any]:
-        return np.ndarray(self.shape, self.dtype, _native.BufferBytes(self._handle))
+        memory: Any = _native.BufferBytes(self._handle)
+        return np.ndarray(self.shape, self.dtype, memory)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return self.numpy().astype(dtype or self.dtype, copy=bool(copy))
