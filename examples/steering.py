@@ -19,7 +19,7 @@ def mean_activations(words):
 glad = mean_activations(["happy", "delighted", "cheerful", "grateful", "excited"])
 sad = mean_activations(["sad", "miserable", "lonely", "hopeless", "depressed"])
 
-for strength in (-0.3, 0, 0.3):
+for strength in (-0.1, 0, 0.1):
     ctx.set_control_vector(glad - sad, strength=strength, layers=range(12, 20))
     reply = llamacy.generate(ctx, "When I woke up this morning, I felt", max_tokens=16)
     print(f"{strength:+.1f} {reply.text!r}")

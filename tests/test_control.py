@@ -50,11 +50,7 @@ def test_a_pinned_pool_gives_the_callers_cpus_back(model):
         set(os.listdir("/proc/self/task")),
     )
     context.attach_threadpool(ThreadPool(2, cpus=[max(allowed)]))
-    context.set_abort_callback(
-        lambda: (
-            seen.append(os.sched_getaffinity(0)) or (len(seen) > 1 and seen[-1] == {max(allowed)})
-        )
-    )
+    context.set_abort_callback(lambda: os.sched_getaffinity(0) == {max(allowed)})
     with pytest.raises(llamacy.AbortedError):
         context.decode(LONG)
     assert os.sched_getaffinity(0) == allowed
