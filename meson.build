@@ -1,17 +1,27 @@
 project(
   'llamacy',
-  ['c', 'cython'],
+  'c',
   meson_version: '>=1.3',
   default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release'],
 )
 
-python = import('python').find_installation(pure: false)
-
 subdir('csrc')
-subdir('src/llamacy/_native')
 
-install_subdir(
-  'src/llamacy',
-  install_dir: python.get_install_dir(),
-  exclude_directories: ['_native', '__pycache__'],
-)
+if get_option('python')
+  add_languages('cython', native: false)
+  python = import('python').find_installation(pure: false)
+  subdir('src/llamacy/_native')
+  install_subdir(
+    'src/llamacy',
+    install_dir: python.get_install_dir(),
+    exclude_directories: ['_native', '__pycache__'],
+  )
+else
+  executable(
+    'checksums',
+    'tests/native/checksums.c',
+    c_args: engine_args,
+    include_directories: engine_includes,
+    dependencies: engine,
+  )
+endif

@@ -18,6 +18,8 @@ if host_machine.cpu_family() == 'x86_64'
     kernel_sets += {'emulated_avx512': ['avx512', avx2 + emulated]}
     engine_args += '-DLC_HAVE_EMULATED_AVX512'
   endif
+elif host_machine.cpu_family() == 'aarch64'
+  kernel_sets += {'neon': ['neon', ['-march=armv8.2-a+dotprod']]}
 endif
 
 kernel_libraries = []

@@ -21,6 +21,14 @@ typedef struct {
     float scale, offset, half_offsets[2];
 } lc_activations;
 
+// Given the sums of the codes in each half of the block.
+LC_INLINE void lc_set_offsets(lc_activations *block, float scale, int first, int second) {
+    block->scale = scale;
+    block->offset = scale * (-128 * (first + second));
+    block->half_offsets[0] = scale * (-128 * first);
+    block->half_offsets[1] = scale * (-128 * second);
+}
+
 // The most tokens in one call of multiply_codes, and the working memory that it may use.
 enum { LC_TOKEN_PANEL = 132, LC_UNPACK_SCRATCH = 24 << 10 };
 
@@ -83,6 +91,6 @@ typedef struct {
 } lc_kernels;
 
 extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512_kernels;
-extern const lc_kernels lc_emulated_avx512_kernels;
+extern const lc_kernels lc_emulated_avx512_kernels, lc_neon_kernels;
 
 lc_status lc_kernels_select(const lc_kernels **kernels);

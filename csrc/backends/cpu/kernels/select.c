@@ -39,6 +39,14 @@ static bool has_avx512(void) {
            all_of(cpuid(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
            all_of(cpuid(7).c, bit_AVX512VNNI);
 }
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__APPLE__)
+static bool has_dot_product(void) { return true; }
+#elif defined(__aarch64__)
+static bool has_dot_product(void) { return false; }
 #endif
 
 // Slowest first. An emulated set is for tests, and runs only when it is named.
@@ -54,6 +62,8 @@ static const struct {
 #ifdef LC_HAVE_EMULATED_AVX512
     {&lc_emulated_avx512_kernels, has_avx2, true},
 #endif
+#elif defined(__aarch64__)
+    {&lc_neon_kernels, has_dot_product, false},
 #endif
 };
 

@@ -4,9 +4,10 @@
 #include "backends/cpu/kernels/vector/prelude.h"
 
 #define LANES 8
+#define TILE_VECTORS 2
 #define TOKEN_TILE 4
 #define FLOAT_TILE 6
-#define DOT_IS_WIDE 0
+#define DOT_STYLE DOT_16_BITS
 
 typedef __m256 vf;
 typedef __m256i vi;
@@ -78,16 +79,12 @@ LC_INLINE vi in_order(vi x) {
     return x;
 }
 
-// In each lane, four unsigned codes times four signed ones, as two 16-bit sums.
-LC_INLINE vi dot_start(vi codes, vi quad) { return in_order(_mm256_maddubs_epi16(codes, quad)); }
+LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(block + 4 * q)); }
 
-LC_INLINE vi dot_add(vi dot, vi codes, vi quad) {
-    return in_order(_mm256_add_epi16(dot, _mm256_maddubs_epi16(codes, quad)));
-}
-
-LC_INLINE vi dot_finish(vi dot, int times) {
-    return _mm256_madd_epi16(dot, _mm256_set1_epi16(times));
-}
+#define dot_start(codes, operand, q) in_order(_mm256_maddubs_epi16(codes, operand))
+#define dot_add(dot, codes, operand, q)                                                            \
+    in_order(_mm256_add_epi16(dot, _mm256_maddubs_epi16(codes, operand)))
+#define dot_finish(dot, shift) _mm256_madd_epi16(dot, _mm256_set1_epi16(1 << (shift)))
 
 #include "backends/cpu/kernels/avx2/quantize.h"
 #include "backends/cpu/kernels/vector/code_product.h"

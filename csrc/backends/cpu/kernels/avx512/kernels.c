@@ -8,9 +8,10 @@
 #include "backends/cpu/kernels/vector/prelude.h"
 
 #define LANES 16
+#define TILE_VECTORS 2
 #define TOKEN_TILE 6
 #define FLOAT_TILE 6
-#define DOT_IS_WIDE 1
+#define DOT_STYLE DOT_UNSIGNED
 
 typedef __m512 vf;
 typedef __m512i vi;
@@ -64,16 +65,11 @@ LC_INLINE vf vf_zero_if_less(vf x, vf a, vf b) {
     return _mm512_mask_mov_ps(x, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), vf_set(0));
 }
 
-// In each lane, the sum of four unsigned codes times four signed ones.
-LC_INLINE vi dot_add(vi dot, vi codes, vi quad) { return _mm512_dpbusd_epi32(dot, codes, quad); }
+LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(block + 4 * q)); }
 
-LC_INLINE vi dot_start(vi codes, vi quad) { return dot_add(vi_set(0), codes, quad); }
-
-// The codes were scaled already.
-LC_INLINE vi dot_finish(vi dot, int times) {
-    (void)times;
-    return dot;
-}
+#define dot_add(dot, codes, operand, q) _mm512_dpbusd_epi32(dot, codes, operand)
+#define dot_start(codes, operand, q) dot_add(vi_set(0), codes, operand, q)
+#define dot_finish(dot, shift) (dot)
 
 #include "backends/cpu/kernels/avx2/quantize.h"
 #include "backends/cpu/kernels/vector/code_product.h"

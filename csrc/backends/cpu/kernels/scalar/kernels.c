@@ -4,11 +4,10 @@
 
 static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
     for (int64_t b = 0; b < n_blocks; b++, x += LC_BLOCK, out++) {
-        out->scale = lc_round_to_bytes(x, LC_BLOCK, out->codes);
+        float scale = lc_round_to_bytes(x, LC_BLOCK, out->codes);
         int sums[2] = {0, 0};
         for (int i = 0; i < LC_BLOCK; i++) sums[i / 16] += out->codes[i];
-        out->offset = out->scale * (-128 * (sums[0] + sums[1]));
-        for (int h = 0; h < 2; h++) out->half_offsets[h] = out->scale * (-128 * sums[h]);
+        lc_set_offsets(out, scale, sums[0], sums[1]);
     }
 }
 

@@ -4,12 +4,13 @@
 // One tile of tokens unpacks the weights in registers. More tokens unpack CHUNK blocks into the L1
 // cache and then go past them a tile at a time. Both run the same block_product.
 //
-// Without DOT_IS_WIDE, partial sums are 16 bits wide, so a block is summed in as many chains as
-// keep them from overflowing, and 8-bit codes are taken as two nibbles.
+// With DOT_16_BITS a block is summed in as many chains as
+// keep the sums from overflowing, and 8-bit codes are taken as two nibbles.
 #pragma once
 
 #include "backends/cpu/kernels/vector/float_product.h"
 
+enum { WIDE_SUMS = DOT_STYLE != DOT_16_BITS };
 enum { CHUNK = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL, PREFETCH_DISTANCE = 2048 };
 
 typedef struct {
@@ -18,15 +19,15 @@ typedef struct {
 
 typedef struct {
     block_factors factors[CHUNK];
-    vi codes[CHUNK * (DOT_IS_WIDE ? 1 : 2) * LC_QUADS * PANEL_VECTORS];
+    vi codes[CHUNK * (WIDE_SUMS ? 1 : 2) * LC_QUADS * PANEL_VECTORS];
 } unpacked_chunk;
 _Static_assert(sizeof(unpacked_chunk) <= LC_UNPACK_SCRATCH, "the scratch must hold a chunk");
 
-LC_INLINE int digits_of(lc_format f) { return !DOT_IS_WIDE && f.bits == 8 ? 2 : 1; }
+LC_INLINE int digits_of(lc_format f) { return !WIDE_SUMS && f.bits == 8 ? 2 : 1; }
 
 LC_INLINE int chain_length(lc_format f) {
     int quads = LC_QUADS / lc_block_groups(f);
-    return DOT_IS_WIDE || f.bits == 8 ? quads : lc_min(quads, LC_QUADS >> (f.bits - 4));
+    return WIDE_SUMS || f.bits == 8 ? quads : lc_min(quads, LC_QUADS >> (f.bits - 4));
 }
 
 // Moves `count` bits of each byte from bit `from` to bit `to`, and clears the others.
@@ -36,23 +37,20 @@ LC_INLINE vi move_bits(vi bytes, int from, int count, int to) {
     return vi_and(bytes, vi_set(0x01010101u * (((1u << count) - 1) << to)));
 }
 
-LC_INLINE vi vi_broadcast(const void *at) {
-    int32_t word;
-    memcpy(&word, at, sizeof word);
-    return vi_set(word);
-}
-
 LC_INLINE vi load_plane(const uint8_t *planes, int plane, int vector) {
     return vi_load(planes + plane * PLANE + vector * sizeof(vi));
 }
 
-// A wide dot takes codes at the top of their bytes. A narrow one scales its sums afterwards.
+// DOT_UNSIGNED takes codes at the top of their bytes. The others scale their sums afterwards.
 LC_INLINE vi packed_codes(lc_format f, const uint8_t *planes, int digit, int quad, int vector) {
     if (f.bits == 8) {
         vi bytes = load_plane(planes, quad, vector);
-        return DOT_IS_WIDE ? bytes : move_bits(bytes, 4 * digit, 4, 0);
+#if DOT_STYLE == DOT_SIGNED
+        bytes = vi_xor(bytes, vi_set(0x80808080));
+#endif
+        return WIDE_SUMS ? bytes : move_bits(bytes, 4 * digit, 4, 0);
     }
-    int lowest = DOT_IS_WIDE ? 8 - f.bits : 0, extra = f.bits - 4;
+    int lowest = DOT_STYLE == DOT_UNSIGNED ? 8 - f.bits : 0, extra = f.bits - 4;
     vi codes = move_bits(load_plane(planes, quad % 4, vector), quad / 4 * 4, 4, lowest);
     if (extra == 0) return codes;
     vi high = load_plane(planes, 4 + quad * extra / 8, vector);
@@ -60,7 +58,8 @@ LC_INLINE vi packed_codes(lc_format f, const uint8_t *planes, int digit, int qua
 }
 
 LC_INLINE int unpacked_index(int digit, int quad, int vector) {
-    return ((digit * (PANEL_VECTORS / 2) + vector / 2) * LC_QUADS + quad) * 2 + vector % 2;
+    return (digit * PANEL_VECTORS + vector - vector % TILE_VECTORS) * LC_QUADS +
+           quad * TILE_VECTORS + vector % TILE_VECTORS;
 }
 
 LC_INLINE vf byte_of(vi word, int byte) {
@@ -94,29 +93,35 @@ LC_INLINE void read_factors(lc_format f, const uint8_t *unit, block_factors *out
     }
 }
 
-// The integer sums of one group of a block, for two vectors of rows and `tokens` tokens.
+// The integer sums of one group of a block, for TILE_VECTORS of rows and `tokens` tokens.
 LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *codes, int group,
-                          int vector, const lc_activations *x, vi totals[][2]) {
+                          int vector, const lc_activations *x, vi totals[][TILE_VECTORS]) {
     const int quads = LC_QUADS / lc_block_groups(f), length = chain_length(f);
     for_unrolled (int chain = 0; chain < digits_of(f) * quads / length; chain++) {
         const int digit = chain % digits_of(f),
                   first = group * quads + chain / digits_of(f) * length;
-        vi dots[TOKEN_TILE][2];
+        vi dots[TOKEN_TILE][TILE_VECTORS];
         for_unrolled (int q = first; q < first + length; q++) {
-            vi weights[2];
-            for_unrolled (int v = 0; v < 2; v++)
+            vi weights[TILE_VECTORS];
+            for_unrolled (int v = 0; v < TILE_VECTORS; v++)
                 weights[v] = unpacked ? ((const vi *)codes)[unpacked_index(digit, q, vector + v)]
                                       : packed_codes(f, codes, digit, q, vector + v);
             for_unrolled (int t = 0; t < tokens; t++) {
-                vi quad = vi_broadcast(x[t].codes + 4 * q);
-                for_unrolled (int v = 0; v < 2; v++)
-                    dots[t][v] = q == first ? dot_start(weights[v], quad)
-                                            : dot_add(dots[t][v], weights[v], quad);
+                vi quad = dot_operand(x[t].codes, q);
+                for_unrolled (int v = 0; v < TILE_VECTORS; v++)
+                    dots[t][v] = q == first ? dot_start(weights[v], quad, q)
+                                            : dot_add(dots[t][v], weights[v], quad, q);
             }
         }
         for_unrolled (int t = 0; t < tokens; t++)
-            for_unrolled (int v = 0; v < 2; v++) {
-                vi sum = dot_finish(dots[t][v], 1 << (8 - f.bits + 4 * digit));
+            for_unrolled (int v = 0; v < TILE_VECTORS; v++) {
+                vi sum = dot_finish(dots[t][v], 8 - f.bits + 4 * digit);
+#if DOT_STYLE == DOT_SIGNED
+                // Puts back the 128 that was taken from each code to make it signed.
+                if (f.bits == 8)
+                    sum = vi_add(
+                        sum, vi_set(128 * (sum_of_16(x[t].codes) + sum_of_16(x[t].codes + 16))));
+#endif
                 totals[t][v] = chain ? vi_add(totals[t][v], sum) : sum;
             }
         // Makes the next chain load its activations again, which is cheaper than spilling them.
@@ -126,14 +131,14 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
 
 LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void *codes,
                              const block_factors *factors, const lc_activations *x, float *sums) {
-    for_unrolled (int vector = 0; vector < PANEL_VECTORS; vector += 2)
+    for_unrolled (int vector = 0; vector < PANEL_VECTORS; vector += TILE_VECTORS)
         for_unrolled (int g = 0; g < lc_block_groups(f); g++) {
-            vi dots[TOKEN_TILE][2];
+            vi dots[TOKEN_TILE][TILE_VECTORS];
             group_dots(f, unpacked, tokens, codes, g, vector, x, dots);
             for_unrolled (int t = 0; t < tokens; t++) {
                 vf scale = vf_set(x[t].scale);
                 vf offset = vf_set(lc_block_groups(f) == 1 ? x[t].offset : x[t].half_offsets[g]);
-                for_unrolled (int v = vector; v < vector + 2; v++) {
+                for_unrolled (int v = vector; v < vector + TILE_VECTORS; v++) {
                     float *at = sums + t * LC_PANEL + v * LANES;
                     vf dot = vi_to_float(dots[t][v - vector]), sum = vf_load(at);
                     if (f.scaling == LC_SCALES_AND_MINS) {

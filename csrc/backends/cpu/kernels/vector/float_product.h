@@ -51,7 +51,7 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
 
 LC_INLINE void float_rows(int type, int rows, const lc_float_product *p, int first_row) {
     // Few rows take the panel's whole width, to have enough independent sums.
-    const int vectors = rows <= 3 ? PANEL_VECTORS : 2;
+    const int vectors = rows <= 3 ? PANEL_VECTORS : TILE_VECTORS;
     for_unrolled (int v = 0; v < PANEL_VECTORS; v += vectors)
         float_tile(type, rows, vectors, p, first_row, v);
 }

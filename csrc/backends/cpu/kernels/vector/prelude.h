@@ -11,6 +11,17 @@
 #define for_rolled(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 #define FORGET_MEMORY() __asm__ volatile("" ::: "memory")
 
+// How a set multiplies the four codes in a lane by four activations:
+#define DOT_16_BITS 0  // unsigned codes, into two 16-bit sums
+#define DOT_UNSIGNED 1 // unsigned codes, into one 32-bit sum
+#define DOT_SIGNED 2   // signed codes, into one 32-bit sum
+
+LC_INLINE int32_t word_at(const void *at) {
+    int32_t word;
+    memcpy(&word, at, sizeof word);
+    return word;
+}
+
 // The address may be past the end of any allocation.
 LC_INLINE void prefetch(const void *base, intptr_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)base + distance));

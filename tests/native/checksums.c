@@ -1,0 +1,152 @@
+// Prints checksums of a small model's results, through the C interface alone. Every processor and
+// kernel set must print the same, so this tests those that have no Python to hand.
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/numbers.h"
+#include "quant/types.h"
+
+enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, TOKENS = 150 };
+
+static lc_backend *backend;
+static lc_pool *pool;
+static lc_graph *graph;
+
+static void must(lc_status status) {
+    if (status == LC_OK) return;
+    fprintf(stderr, "%s\n", lc_last_error()->message);
+    exit(1);
+}
+
+static uint64_t noise(void) {
+    static uint64_t counter;
+    return lc_scramble(++counter);
+}
+
+static float small_float(void) { return (int16_t)noise() * 0x1p-18f; }
+
+static int constant(lc_shape shape, const void *data, size_t size) {
+    size_t needed;
+    lc_buffer *buffer;
+    lc_tensor *tensor;
+    int value;
+    must(lc_tensor_size(shape, &needed));
+    must(lc_buffer_new(backend, needed, &buffer));
+    must(lc_tensor_new(buffer, 0, shape, &tensor));
+    must(lc_tensor_fill(tensor, &(lc_source){.memory = data, .size = size}, pool, 1));
+    must(lc_graph_constant(graph, tensor, &value));
+    lc_release(tensor);
+    lc_release(buffer);
+    return value;
+}
+
+static int vector(int length, float around) {
+    float values[WIDTH];
+    for (int i = 0; i < length; i++) values[i] = around + small_float();
+    return constant((lc_shape){LC_F32, false, 1, length}, values, length * sizeof(float));
+}
+
+// Random bytes, but for the floats among them.
+static void fill_unit(const lc_type *type, uint8_t *unit) {
+    lc_format format = type->format;
+    for (int i = 0; i < lc_unit_bytes(format); i++) unit[i] = noise();
+    float value = small_float();
+    uint16_t half = type->id == LC_BF16 ? lc_bits(value) >> 16 : lc_to_f16(value);
+    if (format.scaling == LC_FLOATS)
+        memcpy(unit, format.bits == 32 ? (void *)&value : (void *)&half, format.bits / 8);
+    uint8_t *factors = format.scaling == LC_HALF_SCALES ? unit + lc_unit_bytes(format) - 2 : unit;
+    float divisor = (1 << format.bits % 32) * (format.scaling == LC_BLOCK_SCALES ? 0.5f : 16);
+    for (int i = 0; i < lc_unit_halves(format); i++)
+        memcpy(factors + 2 * i, &(uint16_t){lc_to_f16(small_float() / divisor)}, 2);
+}
+
+static int weight(int type_id, int rows, int cols) {
+    const lc_type *type = lc_type_find(type_id);
+    size_t size = rows * lc_row_bytes(type->format, cols);
+    uint8_t *bytes = malloc(size);
+    for (size_t at = 0; at < size; at += lc_unit_bytes(type->format)) fill_unit(type, bytes + at);
+    int value = constant((lc_shape){type_id, true, rows, cols}, bytes, size);
+    free(bytes);
+    return value;
+}
+
+static lc_call apply(const char *op, int n_operands, lc_call call) {
+    for (int i = n_operands; i < LC_MAX_OPERANDS; i++) call.operands[i] = LC_ABSENT;
+    must(lc_graph_apply(graph, op, &call));
+    return call;
+}
+
+#define OP(op, n_operands, ...) apply(op, n_operands, (lc_call){__VA_ARGS__, .n_results = 0})
+
+// Weights are made in statements of their own, because C leaves the order of arguments open.
+static int layer(int x, int table, int index, int type) {
+    int norm = vector(WIDTH, 1), wq = weight(type, HEADS * HEAD, WIDTH);
+    int wk = weight(type, KV_HEADS * HEAD, WIDTH), wv = weight(type, KV_HEADS * HEAD, WIDTH);
+    int wo = weight(LC_F16, WIDTH, HEADS * HEAD), gate = weight(type, WIDTH, WIDTH);
+    int up = weight(type, WIDTH, WIDTH);
+    lc_call qkv = OP("matmul", 6, {x, norm, LC_ABSENT, wq, wk, wv}, {1e-5});
+    int heads = OP("attention", 4, {qkv.results[0], qkv.results[1], qkv.results[2], table},
+                   {HEAD, index % 2, index, 1, index % 3 * 70})
+                    .results[0];
+    x = OP("matmul", 4, {heads, LC_ABSENT, x, wo}, {0}).results[0];
+    int gated = OP("matmul", 5, {x, norm, LC_ABSENT, gate, up}, {1e-5, true}).results[0];
+    return OP("add", 2, {x, gated}, {0}).results[0];
+}
+
+// A layer of each tensor type. Returns how many.
+static int build_model(void) {
+    int inputs[LC_MODEL_INPUTS], n_layers = 0;
+    must(lc_graph_new(&graph));
+    for (int i = 0; i < LC_MODEL_INPUTS; i++)
+        must(lc_graph_input(
+            graph, (lc_shape){LC_I32, false, i == LC_INPUT_WANTED_ROWS ? -2 : -1, 1}, &inputs[i]));
+    int embeddings = weight(LC_Q6_K, VOCABULARY, WIDTH), frequencies = vector(HEAD / 2, 0.2f);
+    int x = OP("take_rows", 2, {embeddings, inputs[LC_INPUT_TOKENS]}, {0}).results[0];
+    int table = OP("rope_table", 2, {inputs[LC_INPUT_POSITIONS], frequencies}, {1}).results[0];
+    for (; lc_packed_type(n_layers) >= 0; n_layers++)
+        x = layer(x, table, n_layers, lc_packed_type(n_layers));
+    x = OP("matmul", 4, {x, LC_ABSENT, LC_ABSENT, embeddings}, {0}).results[0];
+    must(lc_graph_output(graph, OP("silu", 1, {x}, {0}).results[0]));
+    return n_layers;
+}
+
+static void report(int kv_type, int n_layers, int n_ubatch, int n_threads) {
+    static float logits[TOKENS][VOCABULARY];
+    int32_t tokens[TOKENS], seq_ids[TOKENS] = {0}, drawn;
+    bool wanted[TOKENS] = {0};
+    for (int i = 0; i < TOKENS; i++) tokens[i] = lc_scramble(i) % VOCABULARY;
+    lc_scheduler *scheduler;
+    lc_context *context;
+    lc_sampler *sampler;
+    must(lc_scheduler_new(backend, &scheduler));
+    must(lc_context_new(
+        scheduler,
+        &(lc_context_params){VOCABULARY, n_layers, KV_HEADS, HEAD, kv_type, TOKENS, n_ubatch},
+        &context));
+    must(lc_context_decode(
+        context, graph, &(lc_batch){TOKENS, tokens, seq_ids, NULL, wanted, true, 1},
+        &(lc_bindings){.outputs = &(lc_span){logits, sizeof logits}, .n_outputs = 1},
+        &(lc_workers){.pool = pool, .n_threads = n_threads}));
+    must(lc_sampler_new(&(lc_sampling){.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9},
+                        VOCABULARY, &sampler));
+    must(lc_sampler_draw(sampler, &(lc_choice){.logits = logits[TOKENS - 1]}, 1, 0, &drawn));
+    printf("%016" PRIx64 " %d\n", lc_checksum(logits, sizeof logits, 0), drawn);
+    lc_release(sampler);
+    lc_release(context);
+    lc_release(scheduler);
+}
+
+int main(int argc, char **argv) {
+    if (argc != 3) return fprintf(stderr, "usage: checksums N_UBATCH N_THREADS\n"), 2;
+    must(lc_backend_open("cpu", &backend));
+    must(lc_pool_new(1, NULL, 0, &pool));
+    int n_layers = build_model();
+    const int kv_types[] = {LC_F32, LC_F16, LC_Q8_0};
+    for (int i = 0; i < LC_COUNT(kv_types); i++)
+        report(kv_types[i], n_layers, atoi(argv[1]), atoi(argv[2]));
+    lc_release(graph);
+    lc_release(pool);
+    lc_release(backend);
+    return 0;
+}
