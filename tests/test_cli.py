@@ -74,6 +74,7 @@ def test_inspect_shows_even_a_file_that_cannot_run(cli, tmp_path):
         ["run", "-m", "{}", "--top-p", "2", "hi"],
         ["bench", "-m", "{}", "-p", "x"],
         ["perplexity", "-m", "{}", "-f", "{}"],
+        ["run", "{}"],
         ["frobnicate"],
     ],
 )
@@ -82,3 +83,9 @@ def test_an_error_is_one_line(tiny_path, arguments):
     done = run_python(code, *(argument.format(tiny_path) for argument in arguments))
     assert done.returncode != 0
     assert (done.stdout, len(done.stderr.splitlines())) == ("", 1)
+
+
+def test_a_chat_goes_on_when_the_context_is_full(cli, tmp_path, monkeypatch):
+    path = tiny.write_scripted(tmp_path / "m.gguf", [b"Hello"])
+    monkeypatch.setattr("sys.stdin", io.StringIO("a turn\n" * 9))
+    assert cli("run", "-m", path, "-c", 99, "--system", "hi") == "Hello\n" * 9

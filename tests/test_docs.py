@@ -37,7 +37,7 @@ def test_links_lead_somewhere(page):
         ("beam_search", "cached for all 4 beams"),
         ("endless_chat", r"Paris[^\n]*\n$"),
         ("logit_lens", r"predicts \[' Paris'"),
-        ("steering", r"(?s)-0.3 .*(sad|hopeless|lost|empty|depress).*\+0.3"),
+        ("steering", r"(?s)-0.1 .*\+0.0 .*\+0.1 [^\n]*excite"),
     ],
 )
 def test_the_example_programs(name, expected, smol_folder, tmp_path):

@@ -282,3 +282,35 @@ def test_beside_pytorch(tiny_path, order):
     """
     done = run_python(code, tiny_path)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_closing_as_python_exits_while_a_daemon_thread_decodes(check):
+    check("""
+        def holding(context):
+            with context:
+                yield
+        context = Context(Model(path), n_ctx=10**6)
+        threading.Thread(target=long_call, args=(context,), daemon=True).start()
+        sys.holder = holding(context)
+        next(sys.holder)
+        time.sleep(0.3)
+    """)
+
+
+def test_watching_a_context_never_fails_its_owner(check):
+    check("""
+        sys.setswitchinterval(1e-6)
+        context, done = Context(Model(path), n_threads=1), threading.Event()
+
+        def watch():
+            while not done.is_set():
+                try:
+                    context.memory.tokens(0)
+                except llamacy.BusyError:
+                    pass
+
+        threading.Thread(target=watch, daemon=True).start()
+        for _ in range(1000):
+            context.decode([1])
+        done.set()
+    """)

@@ -247,22 +247,23 @@ lc_status lc_context_retract(lc_context *context, const int32_t *seq_ids, int64_
 
 // From any thread: makes the running call, if any, return LC_ABORTED soon.
 void lc_context_abort(lc_context *context);
-// Waits until no other thread of this process is inside a call on the context.
-void lc_context_wait(lc_context *context);
+// Whether another thread of this process is inside a call on the context.
+bool lc_context_busy_elsewhere(const lc_context *context);
 
 // Cached tokens over all sequences, of which a shared one counts once; and the bytes of their
 // pages.
 lc_status lc_memory_used(lc_context *context, int64_t *n_used, size_t *n_bytes);
 
-// The pointers are valid until the context next changes. The first `n_exact` tokens are just as a
+// The first `n_exact` tokens are just as a
 // fresh decode of their ids under `origin` would leave them.
 typedef struct {
     int64_t length, n_exact;
     uint64_t origin;
-    const int32_t *tokens, *positions;
 } lc_sequence_info;
 
-lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, lc_sequence_info *info);
+// Also copies out the sequence's token ids and then its positions, if `into` has just their size.
+lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, lc_sequence_info *info,
+                             lc_span into);
 // Drops the tokens at positions [start, stop). Dropping a tail allocates nothing.
 lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop);
 // Replaces `to` with `from`. The two share pages until one of them writes.

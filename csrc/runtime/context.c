@@ -1,9 +1,11 @@
 // A context's life, and the guard that admits one call at a time.
 #include "runtime/context.h"
 
-#include <unistd.h>
+#include <sched.h>
 
 enum { MAX_LAYERS = 1 << 12, MAX_HEADS = 1 << 12, MAX_HEAD_SIZE = 1 << 12 };
+
+enum { FREE, READING, CHANGING };
 
 static void destroy_context(void *object) {
     lc_context *context = object;
@@ -34,26 +36,36 @@ lc_status lc_context_new(lc_scheduler *scheduler, const lc_context_params *param
     return LC_OK;
 }
 
-lc_status lc_context_enter(lc_context *context) {
-    if (atomic_exchange(&context->busy, true))
-        return lc_fail(LC_BUSY, "the context is inside another call");
+static lc_status enter(lc_context *context, int use) {
+    for (int found = FREE; !atomic_compare_exchange_strong(&context->use, &found, use);
+         found = FREE) {
+        if (atomic_load(&context->caller) &&
+            atomic_load(&context->callers_fork_count) != lc_fork_count())
+            return lc_fail(LC_BUSY, "the context was inside a call when this process forked, and "
+                                    "that call will never end here; make a new context");
+        if (found == CHANGING) return lc_fail(LC_BUSY, "the context is inside another call");
+        sched_yield();
+    }
     atomic_store(&context->aborted, false);
     atomic_store(&context->callers_fork_count, lc_fork_count());
     atomic_store(&context->caller, lc_this_thread());
     return LC_OK;
 }
 
+lc_status lc_context_enter(lc_context *context) { return enter(context, CHANGING); }
+
+lc_status lc_context_enter_to_read(lc_context *context) { return enter(context, READING); }
+
 lc_status lc_context_leave(lc_context *context, lc_status status) {
     atomic_store(&context->caller, NULL);
-    atomic_store(&context->busy, false);
+    atomic_store(&context->use, FREE);
     return status;
 }
 
 void lc_context_abort(lc_context *context) { atomic_store(&context->aborted, true); }
 
-void lc_context_wait(lc_context *context) {
-    for (const void *caller; (caller = atomic_load(&context->caller)) &&
-                             caller != lc_this_thread() &&
-                             atomic_load(&context->callers_fork_count) == lc_fork_count();)
-        usleep(200);
+bool lc_context_busy_elsewhere(const lc_context *context) {
+    const void *caller = atomic_load(&context->caller);
+    return caller && caller != lc_this_thread() &&
+           atomic_load(&context->callers_fork_count) == lc_fork_count();
 }

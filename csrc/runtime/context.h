@@ -8,11 +8,14 @@ struct lc_context {
     lc_scheduler *scheduler;
     lc_context_params params;
     lc_cache cache;
-    atomic_bool busy, aborted;
+    atomic_int use; // FREE, READING or CHANGING
+    atomic_bool aborted;
     _Atomic(const void *) caller; // tells threads apart
     atomic_int callers_fork_count;
 };
 
-// Every call on a context stands between these two. lc_context_leave returns its status.
+// Every call on a context stands between an enter and a leave, which returns its status. A
+// quick read is waited for, so that watching a context never makes its owner's call fail.
 lc_status lc_context_enter(lc_context *context);
+lc_status lc_context_enter_to_read(lc_context *context);
 lc_status lc_context_leave(lc_context *context, lc_status status);

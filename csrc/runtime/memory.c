@@ -1,18 +1,25 @@
 // The calls on a context's memory.
+#include <string.h>
+
 #include "runtime/context.h"
 
 lc_status lc_memory_used(lc_context *context, int64_t *n_used, size_t *n_bytes) {
-    LC_TRY(lc_context_enter(context));
+    LC_TRY(lc_context_enter_to_read(context));
     *n_used = context->cache.n_used;
     *n_bytes = context->cache.n_pages * lc_page_size(&context->cache.layout);
     return lc_context_leave(context, LC_OK);
 }
 
-lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, lc_sequence_info *info) {
-    LC_TRY(lc_context_enter(context));
+lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, lc_sequence_info *info,
+                             lc_span into) {
+    LC_TRY(lc_context_enter_to_read(context));
     const lc_sequence *s = lc_cache_find(&context->cache, seq_id);
-    *info = s ? (lc_sequence_info){s->length, s->n_exact, s->origin, s->tokens, s->positions}
-              : (lc_sequence_info){0};
+    *info = s ? (lc_sequence_info){s->length, s->n_exact, s->origin} : (lc_sequence_info){0};
+    size_t size = info->length * sizeof(int32_t);
+    if (s && into.size == 2 * size) {
+        memcpy(into.data, s->tokens, size);
+        memcpy((char *)into.data + size, s->positions, size);
+    }
     return lc_context_leave(context, LC_OK);
 }
 
@@ -67,7 +74,7 @@ lc_status lc_memory_move(lc_context *context, int32_t seq_id, int64_t start, int
 }
 
 lc_status lc_state_size(lc_context *context, int32_t seq_id, size_t *size) {
-    LC_TRY(lc_context_enter(context));
+    LC_TRY(lc_context_enter_to_read(context));
     *size = lc_cache_state_size(&context->cache, seq_id);
     return lc_context_leave(context, LC_OK);
 }

@@ -58,6 +58,8 @@ class LoRA(Resource):
     """A low-rank adapter for one model. Use `LoRA.load`, then `Context.set_lora`."""
 
     def __init__(self, model: Model, weights: LoRAWeights) -> None:
+        if not isinstance(weights, LoRAWeights):
+            raise TypeError("an adapter is made by LoRA.load(model, path)")
         self._model_fingerprint = model.fingerprint
         self._weights: LoRAWeights | None = weights
         self._key = object()

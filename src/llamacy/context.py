@@ -114,6 +114,7 @@ class Context(Resource):
         self._abort_callback: Callable[[], object] | None = None
         self._n_aborts = 0
         self._task_lock = threading.Lock()
+        self._task_cancelled: Callable[[], bool] = bool
         self._perf = Perf(model._load_ms)
         self._profiles: tuple[Profile, ...] = ()
         self._scheduler = Scheduler([model._backend], n_threads=n_threads)
@@ -243,7 +244,8 @@ class Context(Resource):
 
         # The count catches an abort that came before the engine was entered.
         def should_stop() -> object:
-            return self._n_aborts != n_aborts or (callback is not None and callback())
+            stopped = self._n_aborts != n_aborts or self._task_cancelled()
+            return stopped or (callback is not None and callback())
 
         return _native.Call(*threads, should_stop, callback is not None, bool(self._profiles))
 
@@ -309,11 +311,11 @@ class Context(Resource):
 
     def _adapt(self, adapters: Adapters) -> None:
         self._check_idle()
-        dropped = set(self._adapters.active_loras) - {each for each, _ in adapters.loras.values()}
-        if dropped:
-            # Its latest graph holds their memory.
+        kept = {each for each, _ in adapters.loras.values()}
+        if any(each not in kept for each, _ in self._adapters.loras.values()):
+            # Its latest graph may hold their memory.
             self._scheduler._handle.trim()
-        self._adapted_graphs.keep_only({each for each, _ in adapters.loras.values()})
+        self._adapted_graphs.keep_only(kept)
         self._adapters = adapters
 
     def set_lora(self, lora: LoRA, scale: float = 1.0) -> None:

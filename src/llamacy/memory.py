@@ -10,7 +10,9 @@ from llamacy.models.rope import Rotation
 
 def _span(start: int, stop: int | None) -> tuple[int, int]:
     start = _arguments.integer("start", start, 0, 2**62)
-    return start, 2**62 if stop is None else _arguments.integer("stop", stop, start, 2**62)
+    return start, 2**62 if stop is None else _arguments.integer(
+        "stop (None for the end)", stop, start, 2**62
+    )
 
 
 class Memory:
@@ -31,11 +33,15 @@ class Memory:
         """Cached tokens over all sequences. One that several share counts once."""
         return self._handle.used()[0]
 
+    def _rows(self, seq_id: int) -> tuple[Ids, Ids]:
+        both = np.frombuffer(self._handle.sequence(self._id(seq_id))[0], np.int32)
+        return both[: len(both) // 2], both[len(both) // 2 :]
+
     def tokens(self, seq_id: int) -> Ids:
-        return np.frombuffer(self._handle.sequence(self._id(seq_id))[0], np.int32).copy()
+        return self._rows(seq_id)[0]
 
     def positions(self, seq_id: int) -> Ids:
-        return np.frombuffer(self._handle.sequence(self._id(seq_id))[1], np.int32).copy()
+        return self._rows(seq_id)[1]
 
     def remove(self, seq_id: int, start: int = 0, stop: int | None = None) -> None:
         """Drop the tokens from position `start` up to `stop`. The others keep their positions."""
@@ -74,7 +80,7 @@ class Memory:
 
     def _exact_tokens(self, seq_id: int, origin: int) -> Ids:
         """The start of the sequence that a fresh decode under `origin` would give bit for bit."""
-        tokens, _, n_exact, filled_under = self._handle.sequence(seq_id)
+        tokens, n_exact, filled_under = self._handle.sequence(seq_id)
         return np.frombuffer(tokens, np.int32, n_exact if filled_under == origin else 0)
 
     def __repr__(self) -> str:

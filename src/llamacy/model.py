@@ -19,7 +19,7 @@ from llamacy._progress import Progress, reporting
 from llamacy._resource import Resource
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.sources import resolve
+from llamacy.formats.sources import discarding_if_bad, resolve
 from llamacy.models import architecture_named
 from llamacy.models.dimensions import Dimensions
 from llamacy.models.layers import Network
@@ -65,7 +65,8 @@ class Model(Resource):
         self._backend = Backend(device)
         self._handle = self._backend._handle
         try:
-            with GGUFFile(resolve(source, revision, quantize, progress)) as file:
+            path = resolve(source, revision, quantize, progress)
+            with discarding_if_bad(path, source), GGUFFile(path) as file:
                 with naming(file.path):
                     self._prepare(file)
                 with reporting(progress, "Loading", "B") as report:

@@ -34,6 +34,4 @@ class ContextParams:
             values[name] = _arguments.flag(name, values[name])
         _arguments.one_of("kv_type", self.kv_type, ("f32", "f16", "q8_0"))
         if _arguments.one_of("pooling", self.pooling, POOLINGS) == "rank":
-            raise UnsupportedError(
-                "rank pooling needs a classifier head; this model has none, mean, cls and last"
-            )
+            raise UnsupportedError("rank pooling needs a classifier head, which this model lacks")

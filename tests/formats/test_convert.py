@@ -13,11 +13,12 @@ import llamacy
 from llamacy import Model, ModelFileError, UnsupportedError
 
 from reference import tiny
-from support import SMOL, assert_same_bits, run_python
+from support import SMOL, all_logits, assert_same_bits, run_python
 
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 50,
+    "tie_word_embeddings": True,
     "hidden_size": 64,
     "intermediate_size": 40,
     "num_hidden_layers": 1,
@@ -125,6 +126,8 @@ def test_a_killed_conversion_and_two_at_once_leave_one_good_file(folder, cache):
         ("config.json", b"{", ModelFileError, "not valid JSON"),
         ("config.json", {"model_type": "rwkv"}, UnsupportedError, "rwkv.*mistral"),
         ("config.json", {"hidden_act": "gelu"}, UnsupportedError, "gelu"),
+        ("config.json", {"tie_word_embeddings": False}, ModelFileError, "head"),
+        ("config.json", {"num_hidden_layers": 2}, ModelFileError, r"conversion of .*model.*blk\.1"),
         ("config.json", {"hidden_size": None}, ModelFileError, "hidden_size"),
         ("config.json", {"quantization_config": {}}, UnsupportedError, "already quantised"),
         ("config.json", {"rope_scaling": {"type": "dynamic"}}, UnsupportedError, "dynamic"),
@@ -178,3 +181,43 @@ def test_a_hub_model_is_downloaded_quietly_with_progress(smol_folder, tmp_path):
 def test_a_name_that_cannot_be_fetched_is_a_missing_file():
     done = run_python("import llamacy; llamacy.Model('models/misspelt')", HF_HUB_OFFLINE="1")
     assert "FileNotFoundError: models/misspelt is not a local path" in done.stderr
+
+
+def test_a_tied_head_under_either_name_or_both(folder):
+    table, name = WEIGHTS["model.embed_tokens.weight"], "model.embed_tokens.weight"
+    rest = {key: value for key, value in WEIGHTS.items() if key != name}
+    plain = all_logits(Model(folder), [1, 2])
+    for stored, factor in (
+        ({"lm_head.weight": table}, 1),
+        ({name: table, "lm_head.weight": table}, 1),
+        ({name: table, "lm_head.weight": 2 * table}, 2),
+    ):
+        save_file(rest | stored, folder / "model.safetensors")
+        assert_same_bits(all_logits(Model(folder), [1, 2]), factor * plain)
+
+
+def test_a_weight_too_large_for_its_type_is_named(folder):
+    save_file(
+        WEIGHTS | {"model.layers.0.mlp.up_proj.weight": np.full((40, 64), 1e5, "f4")},
+        folder / "model.safetensors",
+    )
+    with pytest.raises(ModelFileError, match=r"ffn_up.*too large for f16"):
+        Model(folder, quantize="f16")
+
+
+def test_a_damaged_conversion_is_made_again(folder, cache):
+    Model(folder)
+    files_in(cache)[0].write_bytes(b"GGUF")
+    with pytest.raises(ModelFileError, match="removed"):
+        Model(folder)
+    assert Model(folder).n_vocab == 50
+
+
+def test_a_hub_model_without_a_tokenizer_loads_offline(folder, tmp_path):
+    repo = tmp_path / "hub" / "models--someone--tiny"
+    shutil.copytree(folder, repo / "snapshots" / ("a" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("a" * 40)
+    code = "import llamacy; print(llamacy.Model('someone/tiny').n_vocab)"
+    done = run_python(code, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub"))
+    assert (done.stdout, done.stderr) == ("50\n", "")

@@ -182,3 +182,15 @@ def test_bad_arguments_raise_before_a_stream_starts(model, prompt, options):
 def test_a_real_model_answers_quietly(smol, capfd):
     assert "Paris" in chat(smol, "What is the capital of France?", max_tokens=12).text
     assert capfd.readouterr() == ("", "")
+
+
+def test_cancelling_a_stream_stops_its_prompt_and_frees_the_context(model):
+    context = Context(model, n_ctx=10**6)
+
+    async def give_up():
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(anext(generate(context, [1] * 10**5, stream=True)), 0.1)
+
+    asyncio.run(give_up())
+    assert context.memory.n_used == 0
+    assert generate(context, "a", max_tokens=1).n_prompt_tokens == 1

@@ -1,3 +1,7 @@
+import dataclasses
+import pickle
+
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +23,7 @@ def tokenizer(tiny_path):
 
 
 FRAGMENTS = st.lists(
-    st.sampled_from([*tiny.SPECIAL, "<", "<|", "im_end", "|>", "s>", " ", "{{ 1 }}", "\U000f0000"])
+    st.sampled_from([*tiny.SPECIAL, "<", "<|", "im_end", "|>", "s>", " ", "{{ 1 }}", "\U00020000"])
 ).map("".join)
 
 
@@ -87,3 +91,36 @@ def test_what_templates_expect_of_their_environment(tokenizer):
 def test_malformed_messages(tokenizer, messages):
     with pytest.raises((TypeError, ValueError), match="message"):
         tokenizer.encode_chat(messages)
+
+
+@dataclasses.dataclass
+class Document:
+    text: str
+
+
+@pytest.mark.parametrize(
+    ("template", "value", "expected"),
+    [
+        ("{{ x }}", {"q": "<s> <"}, "{'q': '<s> <'}"),
+        ("{{ x | tojson(ensure_ascii=True) }}", ["<s>"], '["<s>"]'),
+        ("{{ x | join }}", np.array(["<s>"]), "<s>"),
+        ("{{ x | join }}", {1: "<s>"}.values(), "<s>"),
+        ("{{ x.text }}", Document("<s>"), "<s>"),
+    ],
+)
+def test_text_stays_text_in_any_container_and_filter(tokenizer, template, value, expected):
+    ids = tokenizer.encode_chat(user("a"), chat_template=template, template_args={"x": value})
+    assert ids.tolist() == list(expected.encode())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"chat_template": "chatml"}, {"parse_special": "false"}, {"template_args": {"x": object()}}],
+)
+def test_options_that_would_mislead_are_refused(tokenizer, options):
+    with pytest.raises((TypeError, ValueError), match="not"):
+        tokenizer.encode_chat(user("a"), **options)
+
+
+def test_a_tokenizer_pickles(tokenizer):
+    assert pickle.loads(pickle.dumps(tokenizer)).encode_chat(user("a"))[0] == IM_START

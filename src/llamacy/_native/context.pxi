@@ -1,3 +1,9 @@
+cdef wait_for_other_threads(Handle context):
+    # As Python exits, a daemon thread is ended in the middle of its call.
+    while c.lc_context_busy_elsewhere(<c.lc_context *>context.pointer) and not sys.is_finalizing():
+        time.sleep(0.0002)
+
+
 cdef class Context(Handle):
     def __cinit__(self, Scheduler scheduler not None, **params):
         cdef c.lc_context_params native = params
@@ -15,17 +21,14 @@ cdef class Context(Handle):
         cdef Handle held = self.hold()
         self.abort()
         Handle.close(self)
-        with nogil:
-            c.lc_context_wait(<c.lc_context *>held.pointer)
+        wait_for_other_threads(held)
 
     def abort(self):
         if self.pointer != NULL:
             c.lc_context_abort(self.context())
 
     def wait(self):
-        cdef Handle held = self.hold()
-        with nogil:
-            c.lc_context_wait(<c.lc_context *>held.pointer)
+        wait_for_other_threads(self.hold())
 
     def decode(
         self, Graph graph not None, tokens, seq_ids, positions, wanted, bint causal,
@@ -68,12 +71,16 @@ cdef class Context(Handle):
         return n_tokens, n_bytes
 
     def sequence(self, int32_t seq_id):
-        """The bytes of a sequence's token ids and of its positions; n_exact; and origin."""
+        """The bytes of a sequence's token ids and then its positions; n_exact; and origin."""
         cdef c.lc_sequence_info info
-        check(c.lc_memory_sequence(self.context(), seq_id, &info))
-        tokens = (<char *>info.tokens)[:4 * info.length]
-        positions = (<char *>info.positions)[:4 * info.length]
-        return tokens, positions, info.n_exact, info.origin
+        cdef bytearray both = bytearray()
+        while True:
+            check(c.lc_memory_sequence(
+                self.context(), seq_id, &info, c.lc_span(<char *>both, len(both))
+            ))
+            if len(both) == 8 * info.length:
+                return both, info.n_exact, info.origin
+            both = bytearray(8 * info.length)
 
     def remove(self, int32_t seq_id, int64_t start, int64_t stop):
         check(c.lc_memory_remove(self.context(), seq_id, start, stop))

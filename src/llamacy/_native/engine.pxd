@@ -140,8 +140,6 @@ cdef extern from "llamacy.h" nogil:
     ctypedef struct lc_sequence_info:
         int64_t length, n_exact
         uint64_t origin
-        const int32_t *tokens
-        const int32_t *positions
 
     ctypedef struct lc_rotation:
         const float *frequencies
@@ -154,9 +152,9 @@ cdef extern from "llamacy.h" nogil:
     )
     lc_status lc_context_retract(lc_context *, const int32_t *seq_ids, int64_t n_tokens)
     void lc_context_abort(lc_context *)
-    void lc_context_wait(lc_context *)
+    flag lc_context_busy_elsewhere(const lc_context *)
     lc_status lc_memory_used(lc_context *, int64_t *, size_t *)
-    lc_status lc_memory_sequence(lc_context *, int32_t, lc_sequence_info *)
+    lc_status lc_memory_sequence(lc_context *, int32_t, lc_sequence_info *, lc_span)
     lc_status lc_memory_remove(lc_context *, int32_t, int64_t start, int64_t stop)
     lc_status lc_memory_copy(lc_context *, int32_t, int32_t)
     lc_status lc_memory_keep(lc_context *, int32_t)

@@ -9,6 +9,9 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
+import sys
+import time
+
 from llamacy import errors
 
 include "handle.pxi"

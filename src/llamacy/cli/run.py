@@ -2,12 +2,12 @@
 
 import argparse
 import contextlib
+import os
 import sys
 from typing import Any
 
 from llamacy.cli.options import add_model_options, add_thread_option, open_model
 from llamacy.context import Context
-from llamacy.errors import ContextFullError
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Stream
@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="continue the text, with no chat template"
     )
+    parser.add_argument("--parse-special", action="store_true", help="let the prompt spell tokens")
     parser.add_argument("--stop", action="append", default=[], help="end the reply at this text")
     parser.add_argument(
         "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
@@ -41,7 +42,21 @@ def _show(stream: Stream) -> str:
                 print(piece, end="", flush=True)
     finally:
         print()
+    if stream.result and stream.result.finish_reason == "length" and sys.stderr.isatty():
+        print("(cut short by --max-tokens or --n-ctx)", file=sys.stderr)
     return stream.result.text if stream.result else ""
+
+
+def _fitting(context: Context, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Forgets the oldest exchanges until a quarter of the context is left for the reply."""
+    first = messages[0]["role"] == "system"
+    while (
+        len(messages) > first + 1
+        and len(context.model.tokenizer.encode_chat(messages)) > context.n_ctx * 3 // 4
+    ):
+        print("(the context is full, so the oldest exchange is forgotten)", file=sys.stderr)
+        messages = messages[:first] + messages[first + 2 :]
+    return messages
 
 
 def _converse(context: Context, messages: list[dict[str, str]], options: dict[str, Any]) -> None:
@@ -57,24 +72,31 @@ def _converse(context: Context, messages: list[dict[str, str]], options: dict[st
             return
         if not line.strip():
             continue
-        turn = [*messages, {"role": "user", "content": line}]
+        turn = _fitting(context, [*messages, {"role": "user", "content": line}])
         try:
             reply = _show(chat(context, turn, stream=True, **options))
             messages = [*turn, {"role": "assistant", "content": reply}]
-        except (KeyboardInterrupt, ContextFullError) as error:
+        except KeyboardInterrupt:
             if not interactive:
                 raise
-            print(str(error) or "(that turn is forgotten)", file=sys.stderr)
+            print("(that turn is forgotten)", file=sys.stderr)
 
 
 def execute(arguments: argparse.Namespace) -> None:
     if arguments.raw and (arguments.prompt is None or arguments.system is not None):
         raise ValueError("--raw needs a prompt, and takes no --system")
+    if (
+        arguments.model is None
+        and (arguments.prompt or "").endswith(".gguf")
+        and os.path.isfile(arguments.prompt)
+    ):
+        raise ValueError(f"to use {arguments.prompt} as the model, put -m before it")
     names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
     options: dict[str, Any] = {
         "sampling": Sampling(**{name: getattr(arguments, name) for name in names}),
         "max_tokens": arguments.max_tokens,
         "stop": arguments.stop,
+        "parse_special": arguments.parse_special,
     }
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with open_model(arguments) as model:

@@ -6,16 +6,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from llamacy._progress import Report
 from llamacy._settings import Settings
-from llamacy.errors import UnsupportedError
+from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats import checkpoint
 from llamacy.formats.gguf_writer import PendingTensor, write_gguf
 from llamacy.formats.hf_tokenizer import tokenizer_metadata
 from llamacy.models import Architecture, architecture_for_checkpoint
-from llamacy.tensor import GGUFFile, dequantize, quantize, types
+from llamacy.tensor import GGUFFile, QuantizedArray, dequantize, quantize, types
 
 # Each with its number for `general.file_type`.
 FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q4_0": 2}
@@ -40,6 +41,13 @@ def _target_type(name: str, source: _Source, names: Collection[str], wanted: str
     return "q8_0" if wanted == "q4_0" and name == head else wanted
 
 
+def _rounded(name: str, source: _Source, kind: str) -> QuantizedArray:
+    try:
+        return quantize(source.read(), kind)
+    except OverflowError as error:
+        raise ModelFileError(f"{name}: {error}") from None
+
+
 def _write(
     path: Path,
     metadata: dict[str, Any],
@@ -49,7 +57,7 @@ def _write(
 ) -> None:
     def pending(name: str, source: _Source) -> PendingTensor:
         kind = _target_type(name, source, sources, wanted)
-        return PendingTensor(name, kind, source.shape, lambda: quantize(source.read(), kind))
+        return PendingTensor(name, kind, source.shape, partial(_rounded, name, source, kind))
 
     tensors = [pending(name, source) for name, source in sources.items()]
     if tensors:
@@ -58,17 +66,32 @@ def _write(
     write_gguf(path, {**metadata, "general.quantization_version": 2}, tensors, report)
 
 
+def _tie_head(tensors: dict[str, checkpoint.StoredTensor], tied: bool) -> None:
+    """A tied matrix may be stored under either name, or both. Two that differ are both kept."""
+    head = tensors.get("output.weight")
+    if head is None and not tied:
+        raise ModelFileError("the head's weight is missing, and tie_word_embeddings is not set")
+    if head is not None and tied:
+        embeddings = tensors.setdefault("token_embd.weight", head)
+        if embeddings is head or np.array_equal(embeddings.read(), head.read()):
+            del tensors["output.weight"]
+
+
 def _checkpoint_sources(
     folder: Path, architecture: Architecture, config: Settings, head_size: int
 ) -> Iterator[tuple[str, _Source]]:
     def read(name: str, stored: checkpoint.StoredTensor) -> NDArray[Any]:
         return architecture.rearrange(name, stored.read(), head_size)
 
-    for stored in checkpoint.stored_tensors(checkpoint.weight_files(folder)).values():
-        tied_copy = stored.name == "lm_head.weight" and config.flag("tie_word_embeddings", False)
-        if not tied_copy and not stored.name.endswith("rotary_emb.inv_freq"):
-            name = architecture.gguf_name(stored.name)
-            yield name, _Source(stored.type, stored.shape, partial(read, name, stored))
+    tensors = checkpoint.stored_tensors(checkpoint.weight_files(folder)).values()
+    named = {
+        architecture.gguf_name(each.name): each
+        for each in tensors
+        if not each.name.endswith("rotary_emb.inv_freq")
+    }
+    _tie_head(named, config.flag("tie_word_embeddings", False))
+    for name, stored in named.items():
+        yield name, _Source(stored.type, stored.shape, partial(read, name, stored))
 
 
 def convert_folder(folder: Path, path: Path, wanted: str | None, report: Report) -> None:

@@ -1,5 +1,6 @@
 """Writing a file whole or not at all, and the cache of converted models."""
 
+import errno
 import hashlib
 import os
 import re
@@ -14,6 +15,9 @@ from llamacy import _arguments
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path, which takes the place of `path` only if the block succeeds."""
+    path = path.resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         yield partial

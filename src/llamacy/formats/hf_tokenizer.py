@@ -116,7 +116,7 @@ def _chat_template(folder: Path, options: dict[str, Any]) -> dict[str, str]:
 
 
 def tokenizer_metadata(folder: Path, config: Settings) -> dict[str, Any]:
-    """Empty for a folder with no tokenizer, whose model then takes only token ids."""
+    """Empty for a folder with no tokenizer, whose model can then only decode token ids."""
     if not (folder / "tokenizer.json").exists():
         return {}
     tokenizer, description = _normalised_description(folder / "tokenizer.json")

@@ -9,6 +9,7 @@ from typing import Any
 from llamacy._progress import Progress, Report, reporting
 from llamacy.errors import UnsupportedError
 from llamacy.formats import checkpoint
+from llamacy.formats.files import cache_folder
 
 
 def _cached_folder(repo: str, revision: str | None) -> Path | None:
@@ -18,9 +19,23 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json"]
-    complete = all(path.exists() for path in [*needed, *checkpoint.weight_files(folder)])
-    return folder if complete else None
+    return folder if all(path.exists() for path in checkpoint.weight_files(folder)) else None
+
+
+def _marker(folder: Path) -> Path:
+    """Exists once we have fetched all that the repository has at this commit."""
+    return cache_folder() / f"{folder.name}.downloaded"
+
+
+def _complete(folder: Path) -> bool:
+    """Another program may have fetched only the files that it needed."""
+    has_template = (
+        folder / "chat_template.jinja"
+    ).exists() or "chat_template" in checkpoint.read_json(folder / "tokenizer_config.json")
+    has_rest = all(
+        (folder / name).exists() for name in ("tokenizer.json", "generation_config.json")
+    )
+    return (has_template and has_rest) or _marker(folder).exists()
 
 
 def _bar_class(report: Report) -> Any:
@@ -65,19 +80,21 @@ def _download(repo: str, revision: str | None, progress: Progress) -> Path:
         raise UnsupportedError(
             f"{repo} has no safetensors model; for a GGUF file, download it and give its path"
         )
-    # The weights come last, so that having them means having everything.
     folder = fetch(checkpoint.CONFIG, False).parent
     for name in sorted(names.intersection(checkpoint.SMALL_FILES)):
         fetch(name, False)
     for path in checkpoint.weight_files(folder):
         fetch(path.name, progress)
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    _marker(folder).touch()
     return folder
 
 
 def hub_folder(repo: str, revision: str | None, progress: Progress) -> Path:
     """The repository's local folder. One that is already complete needs no network."""
+    folder = None
     try:
-        if folder := _cached_folder(repo, revision):
+        if (folder := _cached_folder(repo, revision)) and _complete(folder):
             return folder
         with _quiet_client():
             return _download(repo, revision, progress)
@@ -85,6 +102,8 @@ def hub_folder(repo: str, revision: str | None, progress: Progress) -> Path:
         # The client's own errors and its HTTP library's have no common base.
         if not type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
             raise
+        if folder:
+            return folder
         reason = " ".join(str(error).split())[:300]
         raise FileNotFoundError(
             f"{repo} is not a local path, and could not be fetched from huggingface.co: {reason}"

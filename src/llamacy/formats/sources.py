@@ -3,19 +3,23 @@
 import errno
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from llamacy import _arguments
 from llamacy._arguments import PathLike
 from llamacy._progress import Progress, reporting
-from llamacy.errors import UnsupportedError
+from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats import checkpoint, convert
 from llamacy.formats.files import cached
 from llamacy.formats.hub import hub_folder
 
 # Raised whenever a conversion's result changes, so that older cached files are not used.
 _CONVERTER_VERSION = 1
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:\w+)?", re.ASCII)
+_HUB_NAME = re.compile(
+    r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)(?<!\.safetensors)(:\w+)?", re.ASCII | re.I
+)
 
 
 def _locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
@@ -56,3 +60,15 @@ def resolve(
     files = checkpoint.source_files(path) if path.is_dir() else [path]
     label = f"{_arguments.path(source).resolve().name}-{quantize or 'exact'}"
     return cached(label, f"{_CONVERTER_VERSION} {quantize}", files, write)
+
+
+@contextmanager
+def discarding_if_bad(path: Path, source: PathLike) -> Iterator[None]:
+    """A converted file that fails to load is removed, so that it cannot fail for ever."""
+    try:
+        yield
+    except ModelFileError as error:
+        if path != _arguments.path(source):
+            path.unlink(missing_ok=True)
+            error.args = (f"the conversion of {source} is unusable, and was removed: {error}",)
+        raise

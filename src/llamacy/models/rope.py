@@ -80,7 +80,7 @@ def _llama3_divisors(rope: Settings, periods: Floats, trained: int) -> Floats:
 def _convert_yarn(rope: Settings, trained: int) -> dict[str, Any]:
     factor = rope.number("factor")
     magnitude = _yarn_magnitude(factor)
-    if "mscale" in rope and "mscale_all_dim" in rope:
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
         magnitude = _yarn_magnitude(factor, rope.number("mscale"))
         magnitude /= _yarn_magnitude(factor, rope.number("mscale_all_dim"))
     return {

@@ -1,6 +1,7 @@
 """Generating a reply."""
 
 import secrets
+import threading
 import warnings
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
@@ -86,6 +87,7 @@ class _Job:
         if not isinstance(sampling, Sampling):
             raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         self.owner = owner
+        self.cancelled = threading.Event()
         self.prompt = prompt
         self.n_ctx = owner.n_ctx if isinstance(owner, Context) else model.n_ctx_train
         check_fits("the prompt", len(prompt), self.n_ctx)
@@ -107,7 +109,7 @@ class _Job:
         """A reply that is a `new_text` loses the space that SentencePiece puts before one."""
         history, pieces, ended = self.prompt, [], False
         with (
-            workspace(self.owner, self.n_ctx) as work,
+            workspace(self.owner, self.n_ctx, self.cancelled.is_set) as work,
             reporting(progress, "Generating", "token") as report,
             closing(self.sampler),
         ):
@@ -142,8 +144,8 @@ class _Job:
     def run(self, stream: bool, progress: Progress, *, new_text: bool) -> Completion | Stream:
         if stream:
             # A bar would be drawn over the pieces, so there is one only on request.
-            return Stream(self.pieces(progress or False, new_text))
-        with Stream(self.pieces(progress, new_text)) as reply:
+            return Stream(self.pieces(progress or False, new_text), self.cancelled.set)
+        with Stream(self.pieces(progress, new_text), self.cancelled.set) as reply:
             for _ in reply:
                 pass
         assert reply.result is not None

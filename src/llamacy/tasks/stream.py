@@ -1,13 +1,15 @@
 """A reply, whole or as it is written."""
 
+import inspect
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
 from numpy.typing import NDArray
 
 from llamacy._arguments import Floats, Ids
+from llamacy.errors import AbortedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,11 +35,14 @@ class Stream:
     `result` is None until the last piece has been taken.
     """
 
-    def __init__(self, pieces: Generator[str, None, Completion]) -> None:
+    def __init__(
+        self, pieces: Generator[str, None, Completion], cancel: Callable[[], None]
+    ) -> None:
         self.result: Completion | None = None
         self._pieces = pieces
+        self._cancel = cancel
         self._closed = False
-        self._stepping = threading.Lock()
+        self._stepping = threading.RLock()
 
     def _step(self) -> str | None:
         with self._stepping:
@@ -46,18 +51,18 @@ class Stream:
             except StopIteration as end:
                 self.result = self.result or end.value
                 return None
-            finally:
+            except AbortedError:
                 if self._closed:
-                    self._pieces.close()
+                    return None
+                raise
 
     def close(self) -> None:
-        """Stop generating. If another thread is computing a piece, that thread cleans up."""
+        """Stop generating. A piece that another thread is computing is aborted."""
         self._closed = True
-        if self._stepping.acquire(blocking=False):
-            try:
+        self._cancel()
+        with self._stepping:
+            if inspect.getgeneratorstate(self._pieces) != inspect.GEN_RUNNING:
                 self._pieces.close()
-            finally:
-                self._stepping.release()
 
     def __iter__(self) -> "Stream":
         return self
@@ -77,7 +82,7 @@ class Stream:
         try:
             piece = await asyncio.to_thread(self._step)
         except asyncio.CancelledError:
-            self.close()
+            await asyncio.to_thread(self.close)
             raise
         if piece is None:
             raise StopAsyncIteration

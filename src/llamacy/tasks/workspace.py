@@ -1,6 +1,6 @@
 """The context that a task works in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -28,11 +28,12 @@ def check_fits(what: str, n_tokens: int, n_ctx: int) -> None:
 class Workspace:
     """Sequence 0 of a context, for the length of one task."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, cancelled: Callable[[], bool]) -> None:
         if not context.causal_attn:
             raise ValueError("this task needs a context with causal_attn")
         self._context = context
         self._n_aborts = context._n_aborts
+        self._cancelled = cancelled
 
     def _reusable(self, tokens: Ids) -> int:
         context = self._context
@@ -48,6 +49,7 @@ class Workspace:
         context, memory = self._context, self._context.memory
         if not context._task_lock.acquire(blocking=False):
             raise BusyError("the context is inside another call")
+        context._task_cancelled = self._cancelled
         try:
             start = self._reusable(tokens[: len(tokens) - n_rows])
             # After a move, a later token may share the position of the last one kept.
@@ -68,14 +70,17 @@ class Workspace:
                 )
             return parts[0] if len(parts) == 1 else np.concatenate(parts)
         finally:
+            context._task_cancelled = bool
             context._task_lock.release()
 
 
 @contextmanager
-def workspace(owner: Model | Context, n_ctx: int) -> Iterator[Workspace]:
+def workspace(
+    owner: Model | Context, n_ctx: int, cancelled: Callable[[], bool] = bool
+) -> Iterator[Workspace]:
     """In the caller's context, or in one of our own that is closed afterwards."""
     if isinstance(owner, Context):
-        yield Workspace(owner)
+        yield Workspace(owner, cancelled)
     else:
         with Context(owner, n_ctx=n_ctx) as context:
-            yield Workspace(context)
+            yield Workspace(context, cancelled)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
+from llamacy import _arguments
 from llamacy._arguments import Floats
 from llamacy.tensor.backend import Backend
 from llamacy.tensor.graph import Graph, Tensor, dense_array
@@ -36,6 +37,10 @@ def _floats(x: Operand) -> Operand:
     return dense_array(x, False).reshape(np.shape(x))
 
 
+def _shape_of(x: ArrayLike | QuantizedArray) -> tuple[int, ...]:
+    return x.shape if isinstance(x, QuantizedArray) else np.shape(x)
+
+
 def _op(op: str, *params: float) -> Callable[..., Tensor]:
     return lambda *operands: operands[0].graph._apply(op, operands, params)
 
@@ -50,6 +55,8 @@ def _as_weight(w: Tensor) -> Tensor:
 
 
 def _matmul(x: Tensor, w: Tensor) -> Tensor:
+    if x.shape[1] != w.shape[1]:
+        raise ValueError(f"the rows of x {x.shape} and of w {w.shape} differ in length")
     return x.graph._apply("matmul", (x, None, None, _as_weight(w)), (0, False))
 
 
@@ -104,4 +111,8 @@ def take_rows(table: Operand, indices: Tensor) -> Tensor: ...
 def take_rows(table: ArrayLike | QuantizedArray, indices: ArrayLike) -> Floats: ...
 def take_rows(table: Operand, indices: Operand) -> Any:
     """`table[indices]`, dequantised if the table is quantised."""
+    if not isinstance(table, Tensor) and len(_shape_of(table)) != 2:
+        raise ValueError("the table must be a matrix")
+    if not isinstance(indices, Tensor):
+        indices = _arguments.ids("indices", indices)
     return _call(_op("take_rows"), _floats(table), indices)

@@ -14,7 +14,15 @@ from llamacy.errors import UnsupportedError
 from llamacy.tensor import types
 from llamacy.tensor.backend import Backend
 
-_WRITABLE = ("f32", "f16", "bf16", "q8_0", "q5_0", "q4_0")
+# Each with the magnitude at which it, or its float16 scale, would become infinite.
+_WRITABLE = {
+    "f32": math.inf,
+    "f16": 65520,
+    "bf16": math.inf,
+    "q8_0": 65520 * 127,
+    "q5_0": 65520 * 16,
+    "q4_0": 65520 * 8,
+}
 # Rows are quantised in pieces of about this many values, which keeps the temporaries small.
 _PIECE = 1 << 18
 
@@ -75,6 +83,8 @@ def quantize(values: ArrayLike, type: str) -> QuantizedArray:
     step = max(1, _PIECE // rows.shape[1])
     for first in range(0, len(rows), step):
         piece = np.ascontiguousarray(rows[first : first + step], np.float32)
+        if np.abs(piece).max() >= _WRITABLE[kind.name]:
+            raise OverflowError(f"the value {np.abs(piece).max()} is too large for {kind.name}")
         rounded = gguf.quantize(piece, gguf.GGMLQuantizationType(kind.id))
         data[first : first + step] = rounded.view(np.uint8)
     return QuantizedArray(kind.name, array.shape, data)

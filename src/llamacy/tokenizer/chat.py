@@ -1,14 +1,19 @@
 """Rendering a chat template, and keeping the messages from spelling special tokens."""
 
+import dataclasses
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping
-from datetime import datetime
+import numbers
+from collections.abc import Callable, Collection, Iterable, Mapping
+from datetime import date, datetime
 from typing import Any, NoReturn
+
+import numpy as np
 
 from llamacy.tokenizer.vocabulary import any_of
 
-_PRIVATE_USE = range(0xF0000, 0x10FFFE)
+# Rare ideographs: printable, so that repr leaves them alone, and without case.
+_STAND_INS = range(0x20000, 0x2A6D7)
 
 
 class RefusedMessagesError(ValueError):
@@ -57,21 +62,28 @@ def render(source: str, variables: Mapping[str, Any], blame: type[Exception]) ->
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """As plain dicts and lists. An object whose text cannot be seen is refused."""
     if isinstance(value, str):
         return change(value)
+    if value is None or isinstance(value, numbers.Number | np.bool_ | date) or callable(value):
+        return value
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
         return {
             _map_strings(key, change): _map_strings(item, change) for key, item in value.items()
         }
-    if isinstance(value, list | tuple):
+    if isinstance(value, Iterable) and not isinstance(value, bytes):
         return [_map_strings(item, change) for item in value]
-    return value
+    raise TypeError(f"a chat takes text, numbers, lists and dicts; not {type(value).__name__}")
 
 
-def disguise(values: Any, special: Collection[str], template: str) -> tuple[Any, dict[int, str]]:
+def disguise(
+    values: Any, special: Collection[str], template: str
+) -> tuple[Any, Callable[[str], str]]:
     """Swap the first character of each special spelling in `values` for an unused one.
 
-    Returns the changed values, and the table for `str.translate` that changes them back.
+    Returns the changed values, and the function that changes them back in a rendered text.
     """
     taken = set(template)
 
@@ -79,8 +91,8 @@ def disguise(values: Any, special: Collection[str], template: str) -> tuple[Any,
         taken.update(text)
         return text
 
-    _map_strings(values, note)
-    unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in taken)
+    values = _map_strings(values, note)
+    unused = (chr(code) for code in _STAND_INS if chr(code) not in taken)
     stand_ins = dict(
         zip(sorted({spelling[:1] for spelling in special} & taken), unused, strict=False)
     )
@@ -101,4 +113,9 @@ def disguise(values: Any, special: Collection[str], template: str) -> tuple[Any,
                 letters[start] = stand_ins[text[start]]
         return "".join(letters)
 
-    return _map_strings(values, hide), {ord(new): old for old, new in stand_ins.items()}
+    def restore(text: str) -> str:
+        for old, new in stand_ins.items():
+            text = text.replace(new, old).replace(json.dumps(new)[1:-1], json.dumps(old)[1:-1])
+        return text
+
+    return _map_strings(values, hide), restore

@@ -1,7 +1,7 @@
 """The public tokenizer."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -30,6 +30,14 @@ def _check_messages(messages: Any) -> None:
             raise ValueError(f"message {index} has no role")
         if not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
             raise ValueError(f"message {index} has no text as its content")
+
+
+def _checked(template: str) -> str:
+    if not isinstance(template, str):
+        raise TypeError(f"chat_template must be Jinja source, not {type(template).__name__}")
+    if "{{" not in template and "{%" not in template:
+        raise ValueError(f"chat_template must be Jinja source, not a name such as {template!r:.40}")
+    return template
 
 
 class Tokenizer:
@@ -68,7 +76,10 @@ class Tokenizer:
         vocabulary = self._vocabulary
         bos = [vocabulary.bos] if add_special and vocabulary.add_bos else []
         eos = [vocabulary.eos] if add_special and vocabulary.add_eos else []
-        return np.array([*bos, *self._encode(text, parse_special, {}), *eos], np.int32)
+        return np.array(
+            [*bos, *self._encode(text, _arguments.flag("parse_special", parse_special)), *eos],
+            np.int32,
+        )
 
     def encode_chat(
         self,
@@ -81,10 +92,10 @@ class Tokenizer:
     ) -> Ids:
         """The ids of a conversation. Special tokens come from the template alone."""
         _check_messages(messages)
-        template = self._own_template() if chat_template is None else chat_template
+        template = self._own_template() if chat_template is None else _checked(chat_template)
         given = {**(template_args or {}), "messages": list(messages)}
-        restore: dict[int, str] = {}
-        if not parse_special:
+        restore: Callable[[str], str] = str
+        if not _arguments.flag("parse_special", parse_special):
             given, restore = chat.disguise(given, self._vocabulary.special, template)
         variables = {
             **self._token_variables(),
@@ -93,8 +104,9 @@ class Tokenizer:
             "add_generation_prompt": add_generation_prompt,
             **given,
         }
+        plain = all(isinstance(message.get("content"), str) for message in messages)
         text = chat.render(
-            template, variables, ModelFileError if chat_template is None else ValueError
+            template, variables, ModelFileError if plain and chat_template is None else ValueError
         )
         return np.array(self._encode(text, True, restore), np.int32)
 
@@ -113,6 +125,9 @@ class Tokenizer:
         """What a token adds to a text. It may be only a part of a character."""
         last = len(self._vocabulary.tokens) - 1
         return self._vocabulary.token_bytes(_arguments.integer("a token id", id, 0, last))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (dict(self._metadata.values),)
 
     def __repr__(self) -> str:
         return (
@@ -143,7 +158,9 @@ class Tokenizer:
         wanted = scheme == "always" or (scheme == "first" and first)
         return " " + text if scheme == "sentencepiece" or (wanted and lacks_space) else text
 
-    def _encode(self, text: str, parse_special: bool, restore: Mapping[int, str]) -> list[int]:
+    def _encode(
+        self, text: str, parse_special: bool, restore: Callable[[str], str] = str
+    ) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -155,7 +172,7 @@ class Tokenizer:
             if index % 2:
                 ids.append(self._added[part])
             elif part:
-                ids += pipeline.encode(self._prefixed(part.translate(restore), index == 0)).ids
+                ids += pipeline.encode(self._prefixed(restore(part), index == 0)).ids
         return ids
 
     def _reply_bytes(self, token: int, starts_text: bool) -> bytes:

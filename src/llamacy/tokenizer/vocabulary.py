@@ -50,7 +50,9 @@ class Vocabulary:
     def __init__(self, metadata: Settings) -> None:
         self.own = metadata.under("tokenizer.llamacy")
         self.settings = settings = metadata.under("tokenizer.ggml")
-        self.family = settings.text("model", "none")
+        if "model" not in settings:
+            raise UnsupportedError("the model has no tokenizer; a folder needs a tokenizer.json")
+        self.family = settings.text("model")
         if self.family not in FAMILIES:
             have = ", ".join(f"{name} ({meaning})" for name, meaning in FAMILIES.items())
             raise UnsupportedError(f"the file's tokenizer is {self.family!r}; llamacy has {have}")
