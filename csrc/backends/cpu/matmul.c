@@ -1,9 +1,12 @@
 // Matrix products: first the tokens are normalised and quantised, then workers claim pairs of a
 // panel of weights and a panel of tokens.
+#include <string.h>
+
 #include "backends/cpu/cpu.h"
 
-// Float weights are taken this many bytes at a time, which stay in the L1 cache as the tokens pass.
-enum { FLOAT_CHUNK_BYTES = 16 << 10, FLOAT_PREFETCH_DISTANCE = 2048 };
+// Float weights are taken this many columns at a time, which stay in the L1 cache as the tokens
+// pass. The tokens are laid out to match, as [chunk][token][column], and so are read in order.
+enum { FLOAT_CHUNK = 192, FLOAT_PREFETCH_DISTANCE = 4096 };
 
 typedef struct {
     const lc_task *task;
@@ -38,12 +41,12 @@ static size_t set_up(product *p, const lc_task *task) {
     size_t row_size = p->x.cols * sizeof(float);
     size_t codes_size = p->any_codes * lc_round_up(p->x.rows, task->kernels->token_tile) *
                         p->n_blocks * sizeof(lc_activations);
-    size_t floats_size = p->any_floats && p->norm.data ? p->x.rows * row_size : 0;
+    size_t floats_size =
+        p->any_floats * p->x.rows * lc_round_up(p->x.cols, FLOAT_CHUNK) * sizeof(float);
     p->codes = p->private_input ? lc_carve_own(&carver, worker, codes_size)
                                 : lc_carve(&carver, codes_size);
     p->floats = p->private_input ? lc_carve_own(&carver, worker, floats_size)
                                  : lc_carve(&carver, floats_size);
-    if (!p->norm.data) p->floats = p->x.data;
     p->row = lc_carve_own(&carver, worker, row_size);
     for (int i = 0; i < 2; i++)
         p->sums[i] = lc_carve_own(&carver, worker, LC_TOKEN_PANEL * LC_PANEL * sizeof(float));
@@ -62,18 +65,19 @@ static void prepare_tile(const product *p, int64_t tile) {
     for (int64_t t = first; t < lc_min(first + kernels->token_tile, p->x.rows); t++) {
         const float *row = lc_row(p->x, t);
         if (p->norm.data) {
-            float *normed = p->any_floats ? p->floats + t * p->x.cols : p->row;
             kernels->rms_norm(row, p->norm.data, p->x.cols,
-                              p->task->node->call.params[LC_MATMUL_EPSILON], normed);
-            row = normed;
+                              p->task->node->call.params[LC_MATMUL_EPSILON], p->row);
+            row = p->row;
         }
+        for (int64_t k = 0; p->any_floats && k < p->x.cols; k += FLOAT_CHUNK)
+            memcpy(p->floats + k * p->x.rows + t * FLOAT_CHUNK, row + k,
+                   lc_min(FLOAT_CHUNK, p->x.cols - k) * sizeof(float));
         if (p->any_codes)
             kernels->quantize(row, p->n_blocks, p->codes + first * p->n_blocks + (t - first));
     }
 }
 
 static void prepare_input(const product *p) {
-    if (!p->any_codes && !p->norm.data) return;
     int64_t n_tiles = lc_ceil_div(p->x.rows, p->task->kernels->token_tile), tile;
     if (p->private_input) {
         for (tile = 0; tile < n_tiles; tile++) prepare_tile(p, tile);
@@ -95,17 +99,16 @@ static void multiply(const product *p, int weight, int64_t panel_index, int64_t 
                                                             n_tokens, sums, p->unpacked});
         return;
     }
-    int64_t column_bytes = LC_PANEL * type->format.bits / 8,
-            chunk = FLOAT_CHUNK_BYTES / column_bytes;
-    for (int64_t k = 0; k < depth; k += chunk) {
+    int64_t column_bytes = LC_PANEL * type->format.bits / 8;
+    for (int64_t k = 0; k < depth; k += FLOAT_CHUNK) {
         const uint8_t *at = panel + k * column_bytes;
         p->task->kernels->multiply_floats(&(lc_float_product){
             .type = type->id,
             .panel = at,
             .upcoming = (const void *)((uintptr_t)at + FLOAT_PREFETCH_DISTANCE),
-            .depth = lc_min(chunk, depth - k),
-            .x = p->floats + first_token * depth + k,
-            .x_stride = depth,
+            .depth = lc_min(FLOAT_CHUNK, depth - k),
+            .x = p->floats + k * p->x.rows + first_token * FLOAT_CHUNK,
+            .x_stride = FLOAT_CHUNK,
             .n_rows = n_tokens,
             .sums = sums,
             .sums_stride = LC_PANEL,

@@ -11,7 +11,7 @@
 #include "backends/cpu/kernels/vector/float_product.h"
 
 enum { WIDE_SUMS = DOT_STYLE != DOT_16_BITS };
-enum { CHUNK = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL, PREFETCH_DISTANCE = 2048 };
+enum { CHUNK = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL, PREFETCH_DISTANCE = 4096 };
 
 typedef struct {
     vf scales[2][PANEL_VECTORS]; // by group; or the scales, then the mins
@@ -93,6 +93,10 @@ LC_INLINE void read_factors(lc_format f, const uint8_t *unit, block_factors *out
     }
 }
 
+LC_INLINE void prefetch_range(const uint8_t *from, int size) {
+    for_unrolled (int line = 0; line < size; line += 64) prefetch(from, PREFETCH_DISTANCE + line);
+}
+
 // The integer sums of one group of a block, for TILE_VECTORS of rows and `tokens` tokens.
 LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *codes, int group,
                           int vector, const lc_activations *x, vi totals[][TILE_VECTORS]) {
@@ -102,6 +106,11 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
                   first = group * quads + chain / digits_of(f) * length;
         vi dots[TOKEN_TILE][TILE_VECTORS];
         for_unrolled (int q = first; q < first + length; q++) {
+            // A line at a time among the arithmetic: a burst of prefetches would stall it.
+            if (!unpacked && digit == 0 && q < f.bits)
+                prefetch_range((const uint8_t *)codes +
+                                   (vector * f.bits + q * TILE_VECTORS) * sizeof(vi),
+                               TILE_VECTORS * sizeof(vi));
             vi weights[TILE_VECTORS];
             for_unrolled (int v = 0; v < TILE_VECTORS; v++)
                 weights[v] = unpacked ? ((const vi *)codes)[unpacked_index(digit, q, vector + v)]
@@ -153,10 +162,6 @@ LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void 
         }
 }
 
-LC_INLINE void prefetch_range(const uint8_t *from, int size) {
-    for_unrolled (int line = 0; line < size; line += 64) prefetch(from, PREFETCH_DISTANCE + line);
-}
-
 LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p, int first_token) {
     const int unit_blocks = lc_unit_length(f) / LC_BLOCK;
     const lc_activations *x = p->x + first_token * p->n_blocks;
@@ -168,7 +173,6 @@ LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p, int f
         read_factors(f, at, factors);
         at += lc_header_bytes(f) * LC_PANEL;
         for_rolled (int b = 0; b < unit_blocks; b++) {
-            prefetch_range(at, f.bits * PLANE);
             block_product(f, false, tokens, at, &factors[b], x, sums);
             at += f.bits * PLANE;
             x += TOKEN_TILE;
