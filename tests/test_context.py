@@ -13,6 +13,7 @@ from support import all_logits, assert_close, assert_same_bits, snapshot, some_t
     [
         {},
         {"n_head": 3, "n_kv_head": 3, "head_size": 80},
+        {"n_head": 2, "n_kv_head": 1, "head_size": 170},
         {"n_head": 7, "n_kv_head": 1, "head_size": 2},
         {"metadata": {"llama.attention.sliding_window": 1}},
         {"metadata": {"llama.attention.sliding_window": 133}},

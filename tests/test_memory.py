@@ -157,7 +157,7 @@ def test_memory_follows_the_tokens_in_use(model):
     assert cache_bytes(context) == 0
 
 
-@pytest.mark.parametrize("head_size", [20, 64, 80])
+@pytest.mark.parametrize("head_size", [20, 64, 170])
 def test_an_8_bit_cache_is_numpys_with_the_same_rounding(tmp_path, head_size):
     path, tokens = (
         tiny.write_llama(tmp_path / "m.gguf", head_size=head_size, n_layer=1),

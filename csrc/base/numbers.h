@@ -97,6 +97,8 @@ LC_INLINE float lc_exp(float x) {
     return sum * lc_from_bits((lc_bits(rounded) + 127) << 23);
 }
 
+static inline float lc_exp_function(float x) { return lc_exp(x); }
+
 // SplitMix64's output function: each bit of the result depends on every bit of x.
 LC_INLINE uint64_t lc_scramble(uint64_t x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;

@@ -5,8 +5,8 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "base/numbers.h"
 
-// Sums of many weights are kept in doubles, over chunks that a float sums accurately.
-enum { CHUNK = 1024 };
+// Sums of many weights are kept in doubles, over runs that a float sums accurately.
+enum { RUN = 128 };
 
 // A weight's bits above the token's id inverted, so that a larger key is a likelier token, and
 // of two equally likely ones the earlier.
@@ -26,6 +26,7 @@ struct lc_sampler {
     void *memory;
     int32_t *bias_tokens;
     float *biases, *scores;
+    float *run_totals; // of the weights of each RUN tokens
     bool *penalised;
     candidate *candidates;
     int n_candidates;
@@ -36,6 +37,7 @@ static size_t lay_out(lc_sampler *s, void *base) {
     s->bias_tokens = lc_carve(&carver, s->settings.n_biases * sizeof(int32_t));
     s->biases = lc_carve(&carver, s->settings.n_biases * sizeof(float));
     s->scores = lc_carve(&carver, s->n_vocab * sizeof(float));
+    s->run_totals = lc_carve(&carver, lc_ceil_div(s->n_vocab, RUN) * sizeof(float));
     s->penalised = lc_carve(&carver, s->n_vocab * sizeof(bool));
     s->candidates = lc_carve(&carver, (s->n_vocab + (size_t)1) * sizeof(candidate));
     return carver.used;
@@ -122,31 +124,50 @@ static void keep_likeliest(lc_sampler *s, bool by_count, double goal) {
 
 static void gather_candidates(lc_sampler *s, float least) {
     int count = 0;
-    for (int token = 0; token < s->n_vocab; token++)
-        if (s->scores[token] >= least)
-            s->candidates[count++] = candidate_of(s->scores[token], token);
+    for (int first = 0; first < s->n_vocab; first += RUN) {
+        if (s->run_totals[first / RUN] < least) continue;
+        for (int token = first; token < lc_min(first + RUN, s->n_vocab); token++) {
+            s->candidates[count] = candidate_of(s->scores[token], token);
+            count += s->scores[token] >= least;
+        }
+    }
     s->n_candidates = count;
+}
+
+// Most of a vocabulary is far too unlikely to matter. So the bar is lowered in steps, until enough
+// tokens are over it to reach the goal.
+static void gather_likeliest(lc_sampler *s, bool by_count, double goal, float least) {
+    for (float bar = 0x1p-8f;; bar = bar > 0x1p-20f ? bar / 16 : 0) {
+        gather_candidates(s, fmaxf(bar, least));
+        if (bar <= least ||
+            (by_count ? s->n_candidates : sum_weights(s->candidates, s->n_candidates)) >= goal)
+            break;
+    }
+    keep_likeliest(s, by_count, goal);
 }
 
 static void filter(lc_sampler *s, double total) {
     const lc_sampling *settings = &s->settings;
-    bool top_k = settings->top_k > 0 && settings->top_k < s->n_vocab;
-    if (top_k) {
-        gather_candidates(s, 0x1p-126f);
-        keep_likeliest(s, true, settings->top_k);
-        total = sum_weights(s->candidates, s->n_candidates);
+    // The likeliest token weighs 1, so this is just under min-p's own bar.
+    float least = fmaxf(0.99 * settings->min_p, 0x1p-126f);
+    if (settings->top_k > 0 && settings->top_k < s->n_vocab) {
+        gather_likeliest(s, true, settings->top_k, 0x1p-126f);
+        if (settings->top_p < 1)
+            keep_likeliest(s, false, settings->top_p * sum_weights(s->candidates, s->n_candidates));
+    } else if (settings->top_p < 1) {
+        gather_likeliest(s, false, settings->top_p * total, least);
     } else {
-        // Tokens below the first bound together weigh less than what top-p leaves out. The
-        // likeliest token weighs 1, so the second is min-p's own.
-        double least =
-            fmax(0.99 * (1 - settings->top_p) * total / s->n_vocab, 0.99 * settings->min_p);
-        gather_candidates(s, fmaxf(least, 0x1p-126f));
+        gather_candidates(s, least);
     }
-    if (settings->top_p < 1) keep_likeliest(s, false, settings->top_p * total);
+    // In order of id, so that a draw does not depend on how the candidates were found.
+    candidate weakest = UINT64_MAX;
+    for (int i = 0; i < s->n_candidates; i++)
+        if (s->candidates[i] < weakest && weight_of(s->candidates[i]) >= settings->min_p)
+            weakest = s->candidates[i];
+    gather_candidates(s, weight_of(weakest));
     int kept = 0;
     for (int i = 0; i < s->n_candidates; i++)
-        if (weight_of(s->candidates[i]) >= settings->min_p)
-            s->candidates[kept++] = s->candidates[i];
+        if (s->candidates[i] >= weakest) s->candidates[kept++] = s->candidates[i];
     s->n_candidates = kept;
 }
 
@@ -162,9 +183,9 @@ static lc_status find_candidates(lc_sampler *s, const lc_choice *choice) {
     // Greedy choices sum the weights too, because the sum is what shows a NaN.
     float scale = greedy ? 1 : 1 / s->settings.temperature;
     double total = 0;
-    for (int i = 0; i < s->n_vocab; i += CHUNK)
-        total += s->kernels->exponentials(s->scores + i, lc_min(CHUNK, s->n_vocab - i), best, scale,
-                                          s->scores + i);
+    for (int i = 0; i < s->n_vocab; i += RUN)
+        total += s->run_totals[i / RUN] = s->kernels->exponentials(
+            s->scores + i, lc_min(RUN, s->n_vocab - i), best, scale, s->scores + i);
     if (!(total >= 1))
         return lc_fail(LC_BAD_ARGUMENT, "cannot sample: the logits hold NaN or infinity, or every "
                                         "token is ruled out");
@@ -210,10 +231,10 @@ lc_status lc_log_sum_exp(const float *logits, int64_t n_rows, int64_t n_cols, do
     LC_TRY(lc_kernels_select(&kernels));
     fenv_t callers = lc_default_float_modes();
     for (int64_t row = 0; row < n_rows; row++, logits += n_cols) {
-        float best = kernels->maximum(logits, n_cols), weights[CHUNK];
+        float best = kernels->maximum(logits, n_cols), weights[RUN];
         double total = 0;
-        for (int64_t i = 0; i < n_cols; i += CHUNK)
-            total += kernels->exponentials(logits + i, lc_min(CHUNK, n_cols - i), best, 1, weights);
+        for (int64_t i = 0; i < n_cols; i += RUN)
+            total += kernels->exponentials(logits + i, lc_min(RUN, n_cols - i), best, 1, weights);
         results[row] = total >= 1 ? best + lc_log(total) : NAN;
     }
     fesetenv(&callers);

@@ -92,6 +92,15 @@ class Batch:
         seq_ids = np.repeat(np.arange(len(arrays)), lengths)
         return cls(np.concatenate(arrays), seq_id=seq_ids, output=output)
 
+    @classmethod
+    def _continuing(cls, tokens: Ids, n_wanted: int) -> "Batch":
+        """Checked ids for sequence 0. Generation makes one a token, so it skips the checks."""
+        batch = cls.__new__(cls)
+        batch._tokens, batch._seq_ids = tokens, np.zeros(len(tokens), np.int32)
+        batch._embeddings = batch._positions = batch._types = None
+        batch._wanted = np.frombuffer(bytes(len(tokens) - n_wanted) + b"\1" * n_wanted, np.bool_)
+        return batch
+
     def __len__(self) -> int:
         return len(self._seq_ids)
 

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -115,7 +116,7 @@ class Context(Resource):
         self._n_aborts = 0
         self._task_lock = threading.Lock()
         self._task_cancelled: Callable[[], bool] = bool
-        self._perf = Perf(model._load_ms)
+        self._spent: defaultdict[str, Any] = defaultdict(int)
         self._profiles: tuple[Profile, ...] = ()
         self._scheduler = Scheduler([model._backend], n_threads=n_threads)
         self._handle = self._new_handle(self.n_ctx)
@@ -192,7 +193,9 @@ class Context(Resource):
             )
             for profile in self._profiles:
                 profile._nanoseconds.update(call.nanoseconds_by_op())
-            self._perf = self._perf._plus(len(batch), 1000 * (time.perf_counter() - started))
+            kind = "eval" if len(batch) == 1 else "p_eval"
+            self._spent[f"t_{kind}_ms"] += 1000 * (time.perf_counter() - started)
+            self._spent[f"n_{kind}"] += len(batch)
             return output
         except BaseException:
             # Ctrl-C late in a call is raised only here, after the engine has finished.
@@ -408,10 +411,10 @@ class Context(Resource):
 
     @property
     def perf(self) -> Perf:
-        return self._perf
+        return Perf(self._model._load_ms, **self._spent)
 
     def reset_perf(self) -> None:
-        self._perf = Perf(self._perf.t_load_ms)
+        self._spent.clear()
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:

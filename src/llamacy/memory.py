@@ -78,10 +78,18 @@ class Memory:
             raise UnsupportedError("only a model with rotary positions can move its tokens")
         self._handle.move(self._id(seq_id), *_span(start, stop), delta, divisor, *self._rotation)
 
-    def _exact_tokens(self, seq_id: int, origin: int) -> Ids:
-        """The start of the sequence that a fresh decode under `origin` would give bit for bit."""
-        tokens, n_exact, filled_under = self._handle.sequence(seq_id)
-        return np.frombuffer(tokens, np.int32, n_exact if filled_under == origin else 0)
+    def _keep_prefix(self, seq_id: int, tokens: Ids, origin: int) -> int:
+        """Keep as much of the sequence as a fresh decode of `tokens` under `origin` would give,
+        bit for bit. Returns its length."""
+        both, n_exact, filled_under = self._handle.sequence(seq_id)
+        count = min(n_exact, len(tokens)) if filled_under == origin else 0
+        if not both.startswith(tokens[:count].tobytes()):
+            count = int((np.frombuffer(both, np.int32, count) != tokens[:count]).argmax())
+        if 8 * count < len(both):
+            # After a move, the first token to go may share the position of the last one kept.
+            count = min(count, int(self.positions(seq_id)[count]))
+            self.remove(seq_id, count)
+        return count
 
     def __repr__(self) -> str:
         return f"<llamacy Memory{': closed' if self._handle.closed else ''}>"

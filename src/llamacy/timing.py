@@ -15,16 +15,6 @@ class Perf:
     n_p_eval: int = 0
     n_eval: int = 0
 
-    def _plus(self, n_tokens: int, ms: float) -> "Perf":
-        single = n_tokens == 1
-        return Perf(
-            self.t_load_ms,
-            self.t_p_eval_ms + (0 if single else ms),
-            self.t_eval_ms + (ms if single else 0),
-            self.n_p_eval + (0 if single else n_tokens),
-            self.n_eval + single,
-        )
-
 
 class Profile(Mapping[str, float]):
     """Milliseconds by op, the slowest first. It prints as a table."""

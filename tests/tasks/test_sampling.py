@@ -113,3 +113,21 @@ def test_log_sum_exp(isa):
     np.testing.assert_allclose(
         logits[:, 0] - log_sum_exp(logits), log_softmax(logits)[:, 0], 0, 1e-6
     )
+
+
+def test_a_draw_is_splitmix64_through_the_cumulative_probabilities():
+    def scramble(x):
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+        return x ^ x >> 31
+
+    sampling, logits = (
+        Sampling(temperature=1, top_p=0.9),
+        2 * np.random.RandomState(0).randn(999).astype("f4"),
+    )
+    cumulative, sampler = np.cumsum(expected_probs(sampling, logits, [])), sampling._sampler(999)
+    for step in range(200):
+        share = scramble((scramble(5) + (step + 1) * 0x9E3779B97F4A7C15) % 2**64) / 2**64
+        assert sampler.draw(logits, np.empty(0, "i4"), 5, step) == np.searchsorted(
+            cumulative, share
+        )

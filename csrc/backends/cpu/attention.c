@@ -8,11 +8,13 @@
 #include "memory/cache.h"
 
 enum {
-    SEGMENT = 4 * LC_PAGE,
+    SEGMENT = 128,
     QUERY_TILE = 6,
     // With at most this many tokens, workers share each sequence's segments among them.
     FEW_TOKENS = 8,
 };
+
+_Static_assert((int)SEGMENT == (int)LC_FLOAT_DEPTH, "a row of scores is a row of a product's x");
 
 // A summary is `width` weighted values and then these.
 enum { LARGEST, TOTAL, SUMMARY_EXTRA = LC_ALIGNMENT / sizeof(float) };
@@ -76,7 +78,8 @@ static size_t set_up(attention *a, const lc_task *task) {
     size_t rows = lc_min(view->n_tokens, LC_MAX_STRETCH) * a->group;
     a->shared_summaries = lc_carve(&carver, a->shared_segments * view->n_tokens *
                                                 a->layout->n_heads * a->group * summary_bytes);
-    a->queries = lc_carve_own(&carver, worker, rows * a->head_size * sizeof(float));
+    a->queries = lc_carve_own(&carver, worker,
+                              rows * lc_round_up(a->head_size, LC_FLOAT_DEPTH) * sizeof(float));
     a->merged = lc_carve_own(&carver, worker, rows * summary_bytes);
     a->summaries = lc_carve_own(&carver, worker, rows * summary_bytes);
     a->scores = lc_carve_own(&carver, worker, QUERY_TILE * SEGMENT * sizeof(float));
@@ -127,17 +130,41 @@ static void open_block(const attention *a, int64_t index, query_block *block) {
     }
 }
 
+// As [dimension / LC_FLOAT_DEPTH][row][LC_FLOAT_DEPTH].
 static void load_queries(const attention *a, const query_block *block) {
-    for (int t = 0; t < block->stretch->n_rows; t++)
-        for (int g = 0; g < a->group; g++)
-            read_head(a, a->q, block->stretch->first_row + t, block->head * a->group + g,
-                      a->queries + (t * a->group + g) * a->head_size);
+    for (int row = 0; row < block->n_rows; row++) {
+        read_head(a, a->q, block->stretch->first_row + row / a->group,
+                  block->head * a->group + row % a->group, a->key);
+        for (int d = 0; d < a->head_size; d += LC_FLOAT_DEPTH)
+            memcpy(a->queries + d * block->n_rows + row * LC_FLOAT_DEPTH, a->key + d,
+                   lc_min(LC_FLOAT_DEPTH, a->head_size - d) * sizeof(float));
+    }
 }
 
 // The head's keys in the page that holds token `index`, or in the last page if there is none.
 static const char *head_at(const query_block *block, int64_t index) {
     const lc_sequence *sequence = block->stretch->sequence;
     return sequence->pages[lc_min(index / LC_PAGE, sequence->n_pages - 1)]->data + block->offset;
+}
+
+static void score_page(const attention *a, const query_block *block, const char *head,
+                       int first_row, int n_rows, float *scores) {
+    const float *scales = (const float *)(head + lc_key_scales_start(a->layout));
+    for (int d = 0; d < a->head_size; d += LC_FLOAT_DEPTH) {
+        const char *keys = head + d * LC_PAGE * lc_element_size(a->layout);
+        a->task->kernels->multiply_floats(&(lc_float_product){
+            .type = a->layout->type == LC_Q8_0 ? LC_BYTE_KEYS : a->layout->type,
+            .panel = keys,
+            .scales = scales + d,
+            .upcoming = keys + lc_values_start(a->layout),
+            .depth = lc_min(LC_FLOAT_DEPTH, a->head_size - d),
+            .x = a->queries + d * block->n_rows + first_row * LC_FLOAT_DEPTH,
+            .n_rows = n_rows,
+            .sums = scores,
+            .sums_stride = SEGMENT,
+            .accumulate = d > 0,
+        });
+    }
 }
 
 // Adds the values of keys [first, end), weighted by rows of `weights` that start at key `base`.
@@ -157,7 +184,6 @@ static void add_values(const attention *a, const query_block *block, const float
                 .upcoming = next_keys + d * token_bytes,
                 .depth = count,
                 .x = weights + (first - base),
-                .x_stride = SEGMENT,
                 .n_rows = n_rows,
                 .sums = summaries + d,
                 .sums_stride = a->summary_size,
@@ -180,18 +206,7 @@ static void summarise_tile(const attention *a, const query_block *block, int64_t
     }
     memset(summaries, 0, n_rows * a->summary_size * sizeof(float));
     for (int64_t at = first[0] / LC_PAGE * LC_PAGE; at < end[n_rows - 1]; at += LC_PAGE)
-        kernels->multiply_floats(&(lc_float_product){
-            .type = a->layout->type == LC_Q8_0 ? LC_BYTE_KEYS : a->layout->type,
-            .panel = head_at(block, at),
-            .scales = (const float *)(head_at(block, at) + lc_key_scales_start(a->layout)),
-            .upcoming = head_at(block, at) + lc_values_start(a->layout),
-            .depth = a->head_size,
-            .x = a->queries + first_row * a->head_size,
-            .x_stride = a->head_size,
-            .n_rows = n_rows,
-            .sums = a->scores + (at - base),
-            .sums_stride = SEGMENT,
-        });
+        score_page(a, block, head_at(block, at), first_row, n_rows, a->scores + (at - base));
     for (int r = 0; r < n_rows; r++) {
         if (first[r] == end[r]) continue;
         float *scores = a->scores + r * SEGMENT + (first[r] - base);
@@ -232,8 +247,8 @@ static void merge(const attention *a, float *into, const float *next) {
     }
     // Whichever has the larger score keeps a weight of 1.
     bool theirs_larger = theirs[LARGEST] > ours[LARGEST];
-    float gap = -fabsf(theirs[LARGEST] - ours[LARGEST]), smaller;
-    a->task->kernels->exponentials(&gap, 1, 0, a->scale, &smaller);
+    float smaller =
+        a->task->kernels->exponential(-fabsf(theirs[LARGEST] - ours[LARGEST]) * a->scale);
     float our_weight = theirs_larger ? smaller : 1, their_weight = theirs_larger ? 1 : smaller;
     a->task->kernels->blend(into, our_weight, next, their_weight, a->width);
     ours[TOTAL] = ours[TOTAL] * our_weight + theirs[TOTAL] * their_weight;

@@ -6,7 +6,7 @@
 
 // Float weights are taken this many columns at a time, which stay in the L1 cache as the tokens
 // pass. The tokens are laid out to match, as [chunk][token][column], and so are read in order.
-enum { FLOAT_CHUNK = 192, FLOAT_PREFETCH_DISTANCE = 4096 };
+enum { FLOAT_CHUNK = LC_FLOAT_DEPTH, FLOAT_PREFETCH_DISTANCE = 4096 };
 
 typedef struct {
     const lc_task *task;
@@ -108,7 +108,6 @@ static void multiply(const product *p, int weight, int64_t panel_index, int64_t 
             .upcoming = (const void *)((uintptr_t)at + FLOAT_PREFETCH_DISTANCE),
             .depth = lc_min(FLOAT_CHUNK, depth - k),
             .x = p->floats + k * p->x.rows + first_token * FLOAT_CHUNK,
-            .x_stride = FLOAT_CHUNK,
             .n_rows = n_tokens,
             .sums = sums,
             .sums_stride = LC_PANEL,

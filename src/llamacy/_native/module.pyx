@@ -7,7 +7,9 @@ from cpython.buffer cimport (
 )
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.string cimport memcpy
 
 import sys
 import time
@@ -16,6 +18,7 @@ from llamacy import errors
 
 include "handle.pxi"
 include "arguments.pxi"
+include "strings.pxi"
 include "backend.pxi"
 include "graph.pxi"
 include "context.pxi"

@@ -6,11 +6,12 @@ import json
 import statistics
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from llamacy._cpu import cpu_info, default_threads
+from llamacy.batch import Batch
 from llamacy.cli.options import add_model_options, open_model
 from llamacy.context import Context
 from llamacy.model import Model
@@ -30,50 +31,67 @@ def configure(parser: argparse.ArgumentParser) -> None:
         (("-p", "--n-prompt"), "512", "prompt lengths"),
         (("-n", "--n-gen"), "128", "tokens to generate"),
         (("-d", "--n-depth"), "0", "tokens already in the cache"),
+        (("-s", "--n-seq"), "1", "sequences at once"),
         (("-t", "--threads"), str(default_threads()), "thread counts"),
     ):
         parser.add_argument(*flags, type=_counts, default=default, help=f"{meaning} ({default})")
     parser.add_argument("-r", "--repetitions", type=int, default=5, help="default: 5")
+    parser.add_argument("--no-warmup", action="store_true")
     parser.add_argument("--kv-type", default="f16", help="the cache's type (f16)")
     parser.add_argument("-o", "--output", choices=("md", "json", "jsonl"), default="md")
 
 
-def _rates(context: Context, n_prompt: int, n_gen: int, depth: int, repeats: int) -> list[float]:
+class _Test(NamedTuple):
+    n_threads: int
+    n_depth: int
+    n_seq: int
+    n_prompt: int
+    n_gen: int
+
+
+def _rates(context: Context, test: _Test, repeats: int, warm_up: bool) -> list[float]:
     random = np.random.default_rng(0)
 
     def feed(n_tokens: int, step: int) -> float:
-        tokens = random.integers(context.model.n_vocab, size=n_tokens, dtype=np.int32)
+        """That many more in each sequence."""
+        tokens = random.integers(context.model.n_vocab, size=(n_tokens, test.n_seq))
+        batches = [
+            Batch.from_sequences(tokens[at : at + step].T) for at in range(0, n_tokens, step)
+        ]
         start = time.perf_counter()
-        for at in range(0, n_tokens, step):
-            context.decode(tokens[at : at + step])
+        for batch in batches:
+            context.decode(batch)
         return time.perf_counter() - start
 
-    feed(n_prompt or 1, _CALL_TOKENS)
-    context.memory.clear()
-    feed(depth, _CALL_TOKENS)
+    count, step = (test.n_prompt, _CALL_TOKENS) if test.n_prompt else (test.n_gen, 1)
+    if warm_up:
+        feed(test.n_prompt or 1, step)
+        context.memory.clear()
+    feed(test.n_depth, _CALL_TOKENS)
     rates = []
     for _ in range(repeats):
-        context.memory.remove(0, depth)
-        rates.append((n_prompt or n_gen) / feed(n_prompt or n_gen, _CALL_TOKENS if n_prompt else 1))
+        for seq_id in range(test.n_seq):
+            context.memory.remove(seq_id, test.n_depth)
+        rates.append(count * test.n_seq / feed(count, step))
     return rates
 
 
 def _records(model: Model, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    tests = [(n, 0) for n in arguments.n_prompt if n] + [(0, n) for n in arguments.n_gen if n]
-    for threads, depth, (n_prompt, n_gen) in itertools.product(
-        arguments.threads, arguments.n_depth, tests
+    sizes = [(n, 0) for n in arguments.n_prompt if n] + [(0, n) for n in arguments.n_gen if n]
+    for *setting, size in itertools.product(
+        arguments.threads, arguments.n_depth, arguments.n_seq, sizes
     ):
-        n_ctx = n_prompt + n_gen + depth
-        with Context(model, n_ctx=n_ctx, n_threads=threads, kv_type=arguments.kv_type) as context:
-            rates = _rates(context, n_prompt, n_gen, depth, arguments.repetitions)
+        test = _Test._make((*setting, *size))
+        n_ctx = (test.n_prompt + test.n_gen + test.n_depth) * test.n_seq
+        with Context(
+            model, n_ctx=n_ctx, n_threads=test.n_threads, kv_type=arguments.kv_type
+        ) as context:
+            rates = _rates(context, test, arguments.repetitions, not arguments.no_warmup)
         yield {
             "model_filename": str(model._path),
             "isa": cpu_info().isa,
             "kv_type": arguments.kv_type,
-            "n_prompt": n_prompt,
-            "n_gen": n_gen,
-            "n_depth": depth,
-            "n_threads": threads,
+            **test._asdict(),
             "avg_ts": statistics.fmean(rates),
             "stddev_ts": statistics.stdev(rates) if len(rates) > 1 else 0.0,
             "samples_ts": rates,
@@ -83,6 +101,7 @@ def _records(model: Model, arguments: argparse.Namespace) -> Iterator[dict[str, 
 def _table_row(record: dict[str, Any]) -> str:
     test = f"pp{record['n_prompt']}" if record["n_prompt"] else f"tg{record['n_gen']}"
     test += f" @ d{record['n_depth']}" if record["n_depth"] else ""
+    test += f" x{record['n_seq']}" if record["n_seq"] > 1 else ""
     rate = f"{record['avg_ts']:.2f} +/- {record['stddev_ts']:.2f}"
     return f"| {test:16} | {record['isa']:7} | {record['n_threads']:7} | {rate:>20} |"
 

@@ -118,7 +118,7 @@ class _Job:
                 token = self.sampler.draw(logits, self.sampling._recent(history), self.seed, step)
                 if ended := token in self.tokenizer.eos_ids:
                     break
-                history = np.append(history, np.int32(token))
+                history = np.frombuffer(history.tobytes() + token.to_bytes(4, "little"), np.int32)
                 if self.scores:
                     self.scores.add(logits, token)
                 report(step + 1, self.max_tokens)

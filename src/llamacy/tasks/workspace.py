@@ -35,39 +35,33 @@ class Workspace:
         self._n_aborts = context._n_aborts
         self._cancelled = cancelled
 
-    def _reusable(self, tokens: Ids) -> int:
+    def _decode(self, batch: Batch) -> Floats:
         context = self._context
-        cached = context.memory._exact_tokens(0, context._adapters.origin)[: len(tokens)]
-        differs = cached != tokens[: len(cached)]
-        return int(differs.argmax()) if differs.any() else len(cached)
+        if context._n_aborts != self._n_aborts:
+            raise AbortedError("the task was aborted")
+        try:
+            return context.decode(batch).logits
+        except ContextFullError:
+            context.memory.keep(0)
+            return context.decode(batch).logits
 
     def last_logits(self, tokens: Ids, n_rows: int = 1) -> Floats:
         """Make the sequence hold exactly `tokens`, and give the logits of the last `n_rows`.
 
         It looks at the cache each time, so tasks that take turns on one context stay right.
         """
-        context, memory = self._context, self._context.memory
+        context = self._context
         if not context._task_lock.acquire(blocking=False):
             raise BusyError("the context is inside another call")
         context._task_cancelled = self._cancelled
         try:
-            start = self._reusable(tokens[: len(tokens) - n_rows])
-            # After a move, a later token may share the position of the last one kept.
-            while start and np.count_nonzero(memory.positions(0) < start) > start:
-                start -= 1
-            memory.remove(0, start)
-            if memory.n_used + len(tokens) - start > context.n_ctx:
-                memory.keep(0)
-            wanted = np.arange(len(tokens)) >= len(tokens) - n_rows
+            first_wanted = len(tokens) - n_rows
+            start = context.memory._keep_prefix(0, tokens[:first_wanted], context._adapters.origin)
             step, parts = context.n_batch or len(tokens), []
             for at in range(start, len(tokens), step):
-                if context._n_aborts != self._n_aborts:
-                    raise AbortedError("the task was aborted")
-                parts.append(
-                    context.decode(
-                        Batch(tokens[at : at + step], output=wanted[at : at + step])
-                    ).logits
-                )
+                part = tokens[at : at + step]
+                n_wanted = max(0, min(len(part), at + len(part) - first_wanted))
+                parts.append(self._decode(Batch._continuing(part, n_wanted)))
             return parts[0] if len(parts) == 1 else np.concatenate(parts)
         finally:
             context._task_cancelled = bool

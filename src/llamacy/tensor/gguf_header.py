@@ -91,17 +91,11 @@ class _Reader:
         self.strings_left -= count
         if self.strings_left < 0:
             raise ModelFileError(f"the header holds more than the limit of {MAX_STRINGS} strings")
-        # Vocabularies make this the hot loop of opening a file.
-        data, at, length_at, strings = self.data, self.at, _LENGTH.unpack_from, []
-        for _ in range(count):
-            start = at + 8
-            if start > len(data):
-                self.reach(start)
-            at = start + length_at(data, at)[0]
-            if at > len(data):
-                self.reach(at)
-            strings.append(data[start:at].decode("utf-8", "replace"))
-        self.at = at
+        strings: list[str] = []
+        while len(strings) < count:
+            self.reach(self.at + 8)
+            self.reach(self.at + 8 + _LENGTH.unpack_from(self.data, self.at)[0])
+            self.at = _native.read_strings(self.data, self.at, count, strings)
         return strings
 
     def value(self, kind: int, depth: int = 0) -> Any:

@@ -1,7 +1,8 @@
 """The `tokenizers` pipeline that a vocabulary stands for. It never sees a special token."""
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -124,66 +125,69 @@ def space_prefix_scheme(description: dict[str, Any]) -> str:
     raise UnsupportedError(f"the SentencePiece pipeline {json.dumps(steps)} is not supported")
 
 
-def _merges(vocabulary: Vocabulary, pieces: dict[str, int]) -> list[tuple[str, str]]:
+def _merges(vocabulary: Vocabulary) -> list[str]:
+    """Each is two pieces with a space between. None makes a special token, so no text can."""
     if vocabulary.family == "gpt2" or "merges" in vocabulary.settings:
-        listed = vocabulary.settings.texts("merges") if "merges" in vocabulary.settings else ()
-        pairs = [merge.partition(" ")[::2] for merge in listed]
-    else:
-        # SentencePiece joins whichever neighbours make the piece with the best score.
-        scores = vocabulary.settings.numbers("scores", len(vocabulary.tokens)).tolist()
-        best_first = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
-        pairs = [
-            (piece[:cut], piece[cut:])
-            for piece in best_first
-            for cut in range(min(len(piece), 256) - 1, 0, -1)
-            if piece[:cut] in pieces
-        ]
-    return [(a, b) for a, b in pairs if a + b in pieces and b in pieces and a in pieces]
+        merges = vocabulary.settings.texts("merges") if "merges" in vocabulary.settings else ()
+        barred = {f"{a} {b}" for token in vocabulary.special for a, b in _splits(token)}
+        return list(itertools.filterfalse(barred.__contains__, merges))
+    # SentencePiece joins whichever neighbours make the piece with the best score.
+    pieces = vocabulary.of_kind(TokenType.NORMAL, TokenType.USER_DEFINED)
+    scores = vocabulary.settings.numbers("scores", len(vocabulary.tokens)).tolist()
+    best_first = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
+    return [
+        f"{a} {b}"
+        for piece in best_first
+        if " " not in piece
+        for a, b in _splits(piece)
+        if a in pieces and b in pieces
+    ]
 
 
-def _pipeline(normalizers: Any, steps: list[_Step], model: Any) -> Any:
-    from tokenizers import Tokenizer
+def _splits(token: str) -> list[tuple[str, str]]:
+    return [(token[:cut], token[cut:]) for cut in range(min(len(token), 256) - 1, 0, -1)]
 
-    description = {
+
+def _description(normalizers: Iterable[_Step], steps: list[_Step], model: _Step) -> _Step:
+    return {
         "normalizer": {"type": "Sequence", "normalizers": list(normalizers)},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": {"type": "BPE", "vocab": {}, "merges": []},
+        "model": model,
     }
-    pipeline = Tokenizer.from_str(json.dumps(description))
-    pipeline.model = model
-    return pipeline
 
 
-def _byte_level(vocabulary: Vocabulary, pieces: dict[str, int]) -> Any:
-    from tokenizers.models import BPE
+def _bpe(vocabulary: Vocabulary, **options: Any) -> _Step:
+    pieces = dict(zip(vocabulary.tokens, itertools.count()))
+    for token in vocabulary.special if options.get("ignore_merges") else ():
+        del pieces[token]
+    return {"type": "BPE", "vocab": pieces, "merges": _merges(vocabulary), **options}
 
+
+def _byte_level(vocabulary: Vocabulary) -> _Step:
     name = vocabulary.settings.text("pre", "default")
     if name not in PRE_TOKENIZERS:
         raise UnsupportedError(
             f"the pre-tokenizer {name!r} is not supported; llamacy has {', '.join(PRE_TOKENIZERS)}"
         )
     known = PRE_TOKENIZERS[name]
-    model = BPE(pieces, _merges(vocabulary, pieces), ignore_merges=known.whole_words)
-    return _pipeline(known.normalizers, known.steps, model)
+    return _description(
+        known.normalizers, known.steps, _bpe(vocabulary, ignore_merges=known.whole_words)
+    )
 
 
-def _sentencepiece(vocabulary: Vocabulary, pieces: dict[str, int]) -> Any:
-    from tokenizers.models import BPE
-
-    merges = _merges(vocabulary, pieces)
-    pieces = pieces | vocabulary.of_kind(TokenType.BYTE, TokenType.UNKNOWN)
+def _sentencepiece(vocabulary: Vocabulary) -> _Step:
     unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN)), None)
-    options: dict[str, Any] = {"unk_token": unknown} if unknown else {}
-    model = BPE(pieces, merges, byte_fallback=True, fuse_unk=True, **options)
-    return _pipeline([{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}], [], model)
+    model = _bpe(vocabulary, byte_fallback=True, fuse_unk=True, unk_token=unknown)
+    return _description(
+        [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}], [], model
+    )
 
 
-def _wordpiece(vocabulary: Vocabulary, pieces: dict[str, int]) -> Any:
-    from tokenizers.models import WordPiece
-
+def _wordpiece(vocabulary: Vocabulary) -> _Step:
     if vocabulary.unknown is None:
         raise ModelFileError("a WordPiece vocabulary needs an unknown token")
     unknown = vocabulary.tokens[vocabulary.unknown]
+    pieces = vocabulary.of_kind(TokenType.NORMAL, TokenType.USER_DEFINED)
     # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
     respelled = {p[1:] if p.startswith(SPACE) else "##" + p: index for p, index in pieces.items()}
     lowercase = vocabulary.settings.flag("normalizer.lowercase", True)
@@ -194,13 +198,19 @@ def _wordpiece(vocabulary: Vocabulary, pieces: dict[str, int]) -> Any:
         "lowercase": lowercase,
         "strip_accents": vocabulary.settings.flag("normalizer.strip_accents", lowercase),
     }
-    model = WordPiece(respelled | {unknown: vocabulary.unknown}, unk_token=unknown)
-    return _pipeline([normalizer], [{"type": "BertPreTokenizer"}], model)
+    model = {
+        "type": "WordPiece",
+        "vocab": respelled | {unknown: vocabulary.unknown},
+        "unk_token": unknown,
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 100,
+    }
+    return _description([normalizer], [{"type": "BertPreTokenizer"}], model)
 
 
 def build_pipeline(vocabulary: Vocabulary) -> Any:
-    build = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece}[vocabulary.family]
-    # Special tokens are left out, so that no text can merge into one.
-    pieces = vocabulary.of_kind(TokenType.NORMAL, TokenType.USER_DEFINED)
+    from tokenizers import Tokenizer
+
+    describe = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece}[vocabulary.family]
     with blaming_the_file("the vocabulary is inconsistent"):
-        return build(vocabulary, pieces)
+        return Tokenizer.from_str(json.dumps(describe(vocabulary), ensure_ascii=False))

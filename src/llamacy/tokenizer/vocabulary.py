@@ -97,9 +97,10 @@ class Vocabulary:
         ends = {self.eos, *map(self._role, _END_ROLES)}
         if "eos_token_ids" in self.own:
             ends.update(int(end) for end in self.own.numbers("eos_token_ids"))
-        for index, token in enumerate(self.tokens):
+        for token in _END_SPELLINGS.intersection(self.tokens):
+            index = self.tokens.index(token)
             # "</s>" is also an ordinary piece of HTML in some vocabularies.
-            if token in _END_SPELLINGS and (self.kinds[index] != TokenType.NORMAL or "|" in token):
+            if self.kinds[index] != TokenType.NORMAL or "|" in token:
                 ends.add(index)
         found = frozenset(end for end in ends if end is not None)
         if not all(0 <= end < len(self.tokens) for end in found):
@@ -107,7 +108,7 @@ class Vocabulary:
         return found
 
     def token_bytes(self, index: int) -> bytes:
-        token, kind = self.tokens[index], self.kinds[index]
+        token, kind = self.tokens[index], self.kinds.item(index)
         if kind == TokenType.UNUSED:
             return b""
         if kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):

@@ -7,9 +7,9 @@
 // Sums over a row go to this many lanes in turn, which lc_fold_lanes then adds up.
 enum { LC_SUM_LANES = 16 };
 
-LC_INLINE float lc_fold_lanes(float *lanes) {
+LC_INLINE float lc_fold_lanes(float *lanes, int count) {
 #pragma GCC unroll 4
-    for (int width = LC_SUM_LANES / 2; width > 0; width /= 2)
+    for (int width = count / 2; width > 0; width /= 2)
         for (int i = 0; i < width; i++) lanes[i] += lanes[i + width];
     return lanes[0];
 }
@@ -47,6 +47,10 @@ typedef struct {
 // lane, for each LC_BLOCK values of k. Values have one scale for each k.
 enum { LC_BYTE_KEYS = -1, LC_BYTE_VALUES = -2 };
 
+// The greatest depth of one product. It is also the stride of x, which as a constant saves the
+// kernel a register for each row.
+enum { LC_FLOAT_DEPTH = 128 };
+
 // sums[t][r] (+)= the sum over k of x[t][k] * panel[k][r], in order of k, for LC_PANEL values of r.
 typedef struct {
     int type;
@@ -54,8 +58,7 @@ typedef struct {
     const float *scales;
     const void *upcoming; // as many bytes as the panel has are prefetched from here
     int64_t depth;
-    const float *x;
-    int64_t x_stride;
+    const float *x; // [n_rows][LC_FLOAT_DEPTH]
     int n_rows;
     float *sums;
     int64_t sums_stride;
@@ -85,6 +88,8 @@ typedef struct {
     float (*maximum)(const float *x, int64_t count);
     // out = exp((x - shift) * scale). Returns their sum.
     float (*exponentials)(const float *x, int64_t count, float shift, float scale, float *out);
+    // lc_exp, where it can use the FMA instruction.
+    float (*exponential)(float x);
     // x = x * x_weight + y * y_weight
     void (*blend)(float *x, float x_weight, const float *y, float y_weight, int64_t count);
     void (*to_f16)(const float *x, int64_t count, uint16_t *out);

@@ -73,8 +73,13 @@ LC_INLINE float vf_largest(vf x) {
     return _mm_cvtss_f32(_mm_max_ss(four, _mm_movehdup_ps(four)));
 }
 
-// Keeps the compiler from reordering a chain of integer sums, which would spill them.
+// These keep the compiler from reordering sums, which would spill some of the 16 registers.
 LC_INLINE vi in_order(vi x) {
+    __asm__ volatile("" : "+x"(x));
+    return x;
+}
+
+LC_INLINE vf vf_in_order(vf x) {
     __asm__ volatile("" : "+x"(x));
     return x;
 }

@@ -29,6 +29,7 @@ typedef __m512i vi;
 #define vf_largest _mm512_reduce_max_ps
 #define vf_bits _mm512_castps_si512
 #define vf_from_bits _mm512_castsi512_ps
+#define vf_in_order(x) (x)
 #define vi_set _mm512_set1_epi32
 #define vi_load _mm512_load_si512
 #define vi_add _mm512_add_epi32

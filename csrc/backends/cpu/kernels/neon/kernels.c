@@ -22,6 +22,7 @@ typedef int32x4_t vi;
 #define vf_largest vmaxvq_f32
 #define vf_bits vreinterpretq_s32_f32
 #define vf_from_bits vreinterpretq_f32_s32
+#define vf_in_order(x) (x)
 #define vi_set vdupq_n_s32
 #define vi_add vaddq_s32
 #define vi_and vandq_s32

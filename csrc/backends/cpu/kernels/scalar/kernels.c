@@ -60,7 +60,7 @@ static void multiply_floats(const lc_float_product *p) {
             float weight = panel_at(p, k, r);
             for (int t = 0; t < p->n_rows; t++) {
                 float *sum = &p->sums[t * p->sums_stride + r];
-                *sum = fmaf(p->x[t * p->x_stride + k], weight, *sum);
+                *sum = fmaf(p->x[t * LC_FLOAT_DEPTH + k], weight, *sum);
             }
         }
 }
@@ -90,7 +90,7 @@ static void rms_norm(const float *x, const float *weight, int64_t count, float e
     float lanes[LC_SUM_LANES] = {0};
     for (int64_t i = 0; i < count; i++)
         lanes[i % LC_SUM_LANES] = fmaf(x[i], x[i], lanes[i % LC_SUM_LANES]);
-    float scale = 1 / sqrtf(lc_fold_lanes(lanes) / count + epsilon);
+    float scale = 1 / sqrtf(lc_fold_lanes(lanes, LC_SUM_LANES) / count + epsilon);
     for (int64_t i = 0; i < count; i++) out[i] = x[i] * scale * weight[i];
 }
 
@@ -105,7 +105,7 @@ static float exponentials(const float *x, int64_t count, float shift, float scal
     float lanes[LC_SUM_LANES] = {0};
     for (int64_t i = 0; i < count; i++)
         lanes[i % LC_SUM_LANES] += out[i] = lc_exp((x[i] - shift) * scale);
-    return lc_fold_lanes(lanes);
+    return lc_fold_lanes(lanes, LC_SUM_LANES);
 }
 
 static void blend(float *x, float x_weight, const float *y, float y_weight, int64_t count) {
@@ -117,6 +117,6 @@ static void to_f16(const float *x, int64_t count, uint16_t *out) {
 }
 
 const lc_kernels lc_scalar_kernels = {
-    "scalar", 1,       quantize,     multiply_codes, multiply_floats, map,
-    rms_norm, maximum, exponentials, blend,          to_f16,
+    "scalar", 1,       quantize,     multiply_codes,  multiply_floats, map,
+    rms_norm, maximum, exponentials, lc_exp_function, blend,           to_f16,
 };

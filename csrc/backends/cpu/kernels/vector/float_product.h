@@ -21,8 +21,8 @@ LC_INLINE vf load_weights(int type, const char *at, const float *scales, int64_t
 LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_product *p, int first_row,
                           int first_vector) {
     const int step = LC_PANEL * (type == LC_F32 ? 4 : type < 0 ? 1 : 2);
-    const int64_t x_stride = p->x_stride, sums_stride = p->sums_stride;
-    const float *x = p->x + first_row * x_stride;
+    const int64_t sums_stride = p->sums_stride;
+    const float *x = p->x + first_row * LC_FLOAT_DEPTH;
     float *out = p->sums + first_row * sums_stride + first_vector * LANES;
     vf sums[FLOAT_TILE][PANEL_VECTORS];
     for_unrolled (int r = 0; r < rows; r++)
@@ -35,13 +35,14 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
     for_in_pairs (int64_t k = 0, depth = p->depth; k < depth; k++, panel += step, x++) {
         if (first_vector == 0)
             for_unrolled (int line = 0; line < step; line += 64) prefetch(panel, ahead + line);
-        vf weights[PANEL_VECTORS];
-        for_unrolled (int v = 0; v < vectors; v++)
-            weights[v] = load_weights(type, panel, scales, k, first_vector + v);
-        for_unrolled (int r = 0; r < rows; r++) {
-            vf value = vf_set(x[r * x_stride]);
-            for_unrolled (int v = 0; v < vectors; v++)
-                sums[r][v] = vf_fma(value, weights[v], sums[r][v]);
+        // The shorter side of the tile stays in registers, and the longer one passes by it.
+        const bool by_row = rows >= vectors;
+        vf weights[PANEL_VECTORS], values[FLOAT_TILE];
+        for_unrolled (int i = 0; i < rows * vectors; i++) {
+            const int r = by_row ? i / vectors : i % rows, v = by_row ? i % vectors : i / rows;
+            if (r == 0) weights[v] = load_weights(type, panel, scales, k, first_vector + v);
+            if (v == 0) values[r] = vf_set(x[r * LC_FLOAT_DEPTH]);
+            sums[r][v] = vf_in_order(vf_fma(values[r], weights[v], sums[r][v]));
         }
     }
     for_unrolled (int r = 0; r < rows; r++)

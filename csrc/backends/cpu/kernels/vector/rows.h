@@ -17,10 +17,13 @@ LC_INLINE void store_some(float *out, int64_t count, vf value) {
     else vf_store_first(out, lc_max(count, 0), value);
 }
 
-LC_INLINE float fold(const vf *sums) {
-    float lanes[LC_SUM_LANES];
-    for (int v = 0; v < SUM_VECTORS; v++) vf_store(lanes + v * LANES, sums[v]);
-    return lc_fold_lanes(lanes);
+// lc_fold_lanes, with its first steps taken on whole vectors.
+LC_INLINE float fold(vf *sums) {
+    for_unrolled (int width = SUM_VECTORS / 2; width > 0; width /= 2)
+        for_unrolled (int v = 0; v < width; v++) sums[v] = vf_add(sums[v], sums[v + width]);
+    float lanes[LANES];
+    vf_store(lanes, sums[0]);
+    return lc_fold_lanes(lanes, LANES);
 }
 
 LC_INLINE vf vf_exp(vf x) {
@@ -100,17 +103,24 @@ static float maximum(const float *x, int64_t count) {
     return vf_largest(vf_max(even, odd));
 }
 
+LC_INLINE void add_exponentials(const float *x, int64_t count, float shift, float scale, float *out,
+                                vf *sums) {
+    for_unrolled (int v = 0; v < SUM_VECTORS; v++) {
+        if (v * LANES >= count) return;
+        vf part = load_some(x + v * LANES, count - v * LANES, -INFINITY);
+        part = vf_exp(vf_mul(vf_sub(part, vf_set(shift)), vf_set(scale)));
+        store_some(out + v * LANES, count - v * LANES, part);
+        sums[v] = vf_add(sums[v], part);
+    }
+}
+
 static float exponentials(const float *x, int64_t count, float shift, float scale, float *out) {
     vf sums[SUM_VECTORS];
     for_unrolled (int v = 0; v < SUM_VECTORS; v++) sums[v] = vf_set(0);
-    for (int64_t first = 0; first < count; first += LC_SUM_LANES)
-        for_unrolled (int v = 0; v < SUM_VECTORS; v++) {
-            int64_t i = first + v * LANES;
-            vf part = load_some(x + i, count - i, -INFINITY);
-            part = vf_exp(vf_mul(vf_sub(part, vf_set(shift)), vf_set(scale)));
-            store_some(out + i, count - i, part);
-            sums[v] = vf_add(sums[v], part);
-        }
+    int64_t i = 0;
+    for (; i + LC_SUM_LANES <= count; i += LC_SUM_LANES)
+        add_exponentials(x + i, LC_SUM_LANES, shift, scale, out + i, sums);
+    add_exponentials(x + i, count - i, shift, scale, out + i, sums);
     return fold(sums);
 }
 
