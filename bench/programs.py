@@ -2,31 +2,48 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+# llama-batched-bench needs a prompt in each sequence.
+SEQUENCE_DEPTH = 16
+
 
 class Test(NamedTuple):
+    """Written pp512, tg128, tg128@4096 (at that depth) or tg128x8 (sequences at once)."""
+
     n_prompt: int
     n_gen: int
+    n_depth: int
+    n_seq: int
+    n_threads: int
 
-    def __str__(self) -> str:
-        return f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+    @classmethod
+    def parse(cls, text: str, n_threads: int) -> "Test":
+        match = re.fullmatch(r"pp(\d+)|tg(\d+)(?:@(\d+)|x(\d+))?", text)
+        if not match:
+            raise SystemExit(f"{text} is not a test. {cls.__doc__}")
+        n_prompt, n_gen, n_depth, n_seq = (int(group or 0) for group in match.groups())
+        return cls(n_prompt, n_gen, SEQUENCE_DEPTH if n_seq else n_depth, n_seq, n_threads)
 
 
 class Finished(NamedTuple):
     stdout: str
     stderr: str
     peak_bytes: int
+    started: float
 
 
 def run(command: Sequence[object]) -> Finished:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
+        started = time.time()
         process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err)
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
@@ -35,7 +52,7 @@ def run(command: Sequence[object]) -> Finished:
         if process.returncode:
             raise SystemExit(f"{command[0]} failed:\n{err.read()[-2000:]}")
         unit = 1 if sys.platform == "darwin" else 1024
-        return Finished(out.read(), err.read(), usage.ru_maxrss * unit)
+        return Finished(out.read(), err.read(), usage.ru_maxrss * unit, started)
 
 
 @dataclass(frozen=True)
@@ -44,24 +61,56 @@ class Engine:
 
     name: str
     command: tuple[str, ...]
+    sizes: Callable[[Test], Sequence[object]]
+    no_warmup: tuple[str, ...] = ("--no-warmup",)
     variants: tuple[tuple[str, ...], ...] = ((),)
+    # Each variant as llama-batched-bench spells it, if that is a program of its own.
+    batched_variants: tuple[tuple[str, ...], ...] = ()
 
     def measure(
-        self, variant: Sequence[str], model: Path, test: Test, threads: int, repetitions: int
-    ) -> tuple[float, int]:
-        """Tokens a second, and the peak of resident memory."""
-        flags = ["-m", model, "-p", test.n_prompt, "-n", test.n_gen, "-t", threads]
-        done = run([*self.command, *flags, "-r", repetitions, "-o", "json", *variant])
+        self, variant: int, model: Path, test: Test, repetitions: int, warm_up: bool
+    ) -> float:
+        """Tokens a second."""
+        common = ["-m", model, "-t", test.n_threads]
+        if test.n_seq and self.batched_variants:
+            program = Path(self.command[0]).with_name("llama-batched-bench")
+            sizes = ["-npp", test.n_depth, "-ntg", test.n_gen, "-npl", test.n_seq]
+            n_ctx = test.n_seq * (test.n_depth + test.n_gen + 256)
+            done = run([program, *common, *sizes, "-c", n_ctx, *self.batched_variants[variant]])
+            row = re.findall(r"^\|[\d. |]+\|$", done.stdout + done.stderr, re.MULTILINE)[-1]
+            return float(row.split("|")[8])
+        flags = [*self.sizes(test), *self.variants[variant], *(() if warm_up else self.no_warmup)]
+        done = run([*self.command, *common, *flags, "-r", repetitions, "-o", "json"])
         (record,) = json.loads(done.stdout[done.stdout.index("[\n") :])
-        return record["avg_ts"], done.peak_bytes
+        return float(record["avg_ts"])
 
 
-LLAMACY = Engine("llamacy", (sys.executable, "-m", "llamacy", "bench"))
+def _sizes(test: Test) -> list[object]:
+    return ["-p", test.n_prompt, "-n", test.n_gen, "-d", test.n_depth]
+
+
+def _ik_sizes(test: Test) -> list[object]:
+    if test.n_depth:
+        return ["-p", 0, "-n", 0, "-gp", f"{test.n_depth},{test.n_gen}"]
+    return ["-p", test.n_prompt, "-n", test.n_gen]
+
+
+LLAMACY = Engine(
+    "llamacy",
+    (sys.executable, "-m", "llamacy", "bench"),
+    lambda test: [*_sizes(test), "-s", test.n_seq or 1],
+)
 
 
 def llama_cpp(program: Path) -> Engine:
-    return Engine("llama.cpp", (str(program),), (("-fa", "1"), ("-fa", "0")))
+    variants = (("-fa", "1"), ("-fa", "0"))
+    return Engine(
+        "llama.cpp", (str(program),), _sizes, variants=variants, batched_variants=variants
+    )
 
 
 def ik_llama_cpp(program: Path) -> Engine:
-    return Engine("ik_llama.cpp", (str(program),), (("-rtr", "1"), ("-rtr", "0")))
+    variants = (("-rtr", "1"), ("-rtr", "0"))
+    return Engine(
+        "ik_llama.cpp", (str(program),), _ik_sizes, ("-w", "0"), variants, (("-rtr",), ())
+    )

@@ -1,4 +1,4 @@
-"""The benchmark's bookkeeping, with a scripted peer. Nothing here depends on a time."""
+"""The benchmark's bookkeeping, with scripted peers. Nothing here depends on a time."""
 
 import json
 import subprocess
@@ -9,23 +9,55 @@ from support import TESTS
 PEER = """#!{python}
 import json, sys
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
-better = "1" if flags["-p"] == "8" else "0"
-print(json.dumps([{{"avg_ts": 50.0 if flags["-fa"] == better else 20.0}}], indent=2))
+better = "1" if flags.get("-p") == "8" else "0"
+rate = 50.0 if flags["-fa"] == better else 20.0
+if "-npl" in flags:
+    print(f"| 16 | 4 | 3 | 60 | 1.0 | 9.0 | 1.0 | {{rate + 1}} | 2.0 | 7.0 |")
+else:
+    print(json.dumps([{{"avg_ts": rate}}], indent=2))
 """
 
 
+def bench(script, *arguments):
+    command = [sys.executable, TESTS.parent / "bench" / script, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def test_each_line_is_compared_with_the_peers_best_flags(tiny_path, tmp_path):
-    peer, saved = tmp_path / "llama-bench", tmp_path / "run.json"
-    peer.write_text(PEER.format(python=sys.executable))
-    peer.chmod(0o755)
-    flags = ["--llama-bench", peer, "-p", "8", "-n", "4", "--rounds", "2", "--json", saved]
-    command = [sys.executable, TESTS.parent / "bench/compare.py", tiny_path, *flags]
-    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    lines = json.loads(saved.read_text())
-    assert [(line["test"], line["flags"]["llama.cpp"]) for line in lines] == [
-        ("pp8", "-fa 1"),
-        ("tg4", "-fa 0"),
+    for name in ("llama-bench", "llama-batched-bench"):
+        (tmp_path / name).write_text(PEER.format(python=sys.executable))
+        (tmp_path / name).chmod(0o755)
+    flags = ["--llama-bench", tmp_path / "llama-bench", "--rounds", "2", "--no-limits"]
+    table = bench(
+        "compare.py", tiny_path, *flags, "--out", tmp_path, "--tests", "pp8", "tg4@9", "tg4x3"
+    )
+    lines = json.loads((tmp_path / "run.json").read_text())
+    assert [(line["flags"]["llama.cpp"], line["values"]["llama.cpp"]) for line in lines] == [
+        ("-fa 1", [50, 50]),
+        ("-fa 0", [50, 50]),
+        ("-fa 0", [51, 51]),
     ]
-    for line in lines:
-        assert line["rates"]["llama.cpp"] == [50, 50]
-        assert f"to {max(line['rates']['llamacy']) / 50:.2f})" in table
+    assert f"to {max(lines[0]['values']['llamacy']) / 50:.2f})" in table
+
+
+def test_reports_use_the_better_peer_and_know_when_less_is_better(tmp_path):
+    def save(name, ours):
+        values = {"llamacy": [ours], "a": [20], "b": [40]}
+        line = {"model": "m", "n_threads": 2, "values": values}
+        lines = [
+            {**line, "test": "rate", "limit": 50},
+            {**line, "test": "ms", "less_is_better": True},
+        ]
+        (tmp_path / name).write_text(json.dumps(lines))
+        return tmp_path / name
+
+    assert bench("report.py", save("old", 10)).splitlines()[2:] == [
+        "| m | rate | 2 | 10.0 | 20.0 | 40.0 | 0.25 | 20% |",
+        "| m | ms | 2 | 10.0 | 20.0 | 40.0 | 2.00 |  |",
+    ]
+    assert bench("report.py", save("old", 10), save("new", 20)).splitlines()[2:] == [
+        "| m | rate | 2 | 10.0 | 20.0 | +100% | +100% |",
+        "| m | ms | 2 | 10.0 | 20.0 | -50% | -50% |",
+    ]

@@ -1,0 +1,55 @@
+// Prints the bytes a second that N threads can read from memory: the best of several ways.
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+
+typedef uint64_t line __attribute__((vector_size(64)));
+
+enum { N_LINES = 1 << 24, MOST_THREADS = 1024 };
+
+static line *lines;
+static size_t share, ahead;
+
+static void *read_share(void *index) {
+    const line *from = lines + (size_t)index * share;
+    line sum = {0};
+    for (size_t i = 0; i + ahead < share; i++) {
+        if (ahead) __builtin_prefetch(from + i + ahead);
+        sum += from[i];
+    }
+    return (void *)(sum[0] + sum[7]);
+}
+
+static double seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
+int main(int argc, char **argv) {
+    size_t n_threads = argc == 2 ? atoi(argv[1]) : 0;
+    lines = aligned_alloc(2 << 20, N_LINES * sizeof(line));
+    if (n_threads < 1 || n_threads > MOST_THREADS || !lines) return 1;
+#ifdef MADV_HUGEPAGE
+    madvise(lines, N_LINES * sizeof(line), MADV_HUGEPAGE);
+#endif
+    memset(lines, 1, N_LINES * sizeof(line));
+    share = N_LINES / n_threads;
+    double best = 0;
+    for (int attempt = 0; attempt < 15; attempt++) {
+        pthread_t threads[MOST_THREADS];
+        ahead = (size_t[]){0, 16, 64}[attempt % 3];
+        double start = seconds();
+        for (size_t i = 0; i < n_threads; i++)
+            if (pthread_create(&threads[i], NULL, read_share, (void *)i)) return 1;
+        for (size_t i = 0; i < n_threads; i++) pthread_join(threads[i], NULL);
+        double rate = N_LINES * sizeof(line) / (seconds() - start);
+        if (rate > best) best = rate;
+    }
+    printf("%.0f\n", best);
+    return 0;
+}

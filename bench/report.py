@@ -1,0 +1,115 @@
+"""Show a saved run as a table, or compare a later one with it: `report.py RUN [LATER]`."""
+
+import argparse
+import json
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+OURS = "llamacy"
+
+
+@dataclass
+class Line:
+    model: str
+    test: str
+    n_threads: int
+    values: dict[str, list[float]] = field(default_factory=dict)  # by engine, one for each round
+    flags: dict[str, str] = field(default_factory=dict)
+    limit: float | None = None
+    less_is_better: bool = False
+
+    def median(self, engine: str) -> float:
+        return statistics.median(self.values[engine])
+
+    def advantage(self, ours: float, theirs: float) -> float:
+        return theirs / ours if self.less_is_better else ours / theirs
+
+    def ratios(self) -> list[float]:
+        """Round by round, against the better peer. Above 1 is in our favour."""
+        peers = [engine for engine in self.values if engine != OURS]
+        if not peers:
+            return []
+        best = min(peers, key=lambda peer: self.advantage(1, self.median(peer)))
+        return list(map(self.advantage, self.values[OURS], self.values[best]))
+
+
+def _row(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |\n"
+
+
+def table(lines: list[Line]) -> str:
+    engines = list(dict.fromkeys(engine for line in lines for engine in line.values))
+    titles = ["Model", "Test", "Threads", *engines, "Ratio to the better", "Of the limit"]
+    text = _row(titles) + _row(["---"] * len(titles))
+    for line in lines:
+        ratios, ratio = line.ratios(), ""
+        if ratios:
+            spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
+            ratio = f"{statistics.median(ratios):.2f}{spread}"
+        medians = [f"{line.median(each):.1f}" if each in line.values else "" for each in engines]
+        share = f"{line.median(OURS) / line.limit:.0%}" if line.limit else ""
+        text += _row([line.model, line.test, str(line.n_threads), *medians, ratio, share])
+    return text
+
+
+def change(earlier: list[Line], later: list[Line]) -> str:
+    """On a noisy machine, the gain against the peers says more than the gain in the rate."""
+    before = {(line.model, line.test, line.n_threads): line for line in earlier}
+    titles = ["Model", "Test", "Threads", "Before", "After", "Gain", "Gain against the peers"]
+    text = _row(titles) + _row(["---"] * len(titles))
+    for new in later:
+        if old := before.get((new.model, new.test, new.n_threads)):
+            was, now, relative = old.median(OURS), new.median(OURS), ""
+            if old.ratios() and new.ratios():
+                relative = (
+                    f"{statistics.median(new.ratios()) / statistics.median(old.ratios()) - 1:+.0%}"
+                )
+            gain = f"{new.advantage(now, was) - 1:+.0%}"
+            text += _row(
+                [
+                    new.model,
+                    new.test,
+                    str(new.n_threads),
+                    f"{was:.1f}",
+                    f"{now:.1f}",
+                    gain,
+                    relative,
+                ]
+            )
+    return text
+
+
+def plot(lines: list[Line], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    lines = [line for line in lines if line.ratios()]
+    figure = Figure((7, 1 + 0.25 * len(lines)), layout="constrained")
+    axes = figure.subplots()
+    for row, line in enumerate(lines):
+        axes.barh(row, statistics.median(line.ratios()), color="tab:blue")
+        axes.plot(line.ratios(), [row] * len(line.ratios()), "k|")
+    axes.set_yticks(
+        range(len(lines)), [f"{x.model} {x.test}, {x.n_threads} threads" for x in lines]
+    )
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.set_xlabel("llamacy against the better peer: the median, and each round")
+    figure.savefig(path)
+
+
+def load(path: Path) -> list[Line]:
+    return [Line(**line) for line in json.loads(path.read_text())]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("later", type=Path, nargs="?")
+    options = parser.parse_args()
+    lines = load(options.run)
+    print(change(lines, load(options.later)) if options.later else table(lines), end="")
+
+
+if __name__ == "__main__":
+    main()
