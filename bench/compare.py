@@ -71,7 +71,7 @@ def from_python(model: Path, threads: int, options: argparse.Namespace) -> list[
             )
             times = json.loads(done.stdout)
             start.values.setdefault(name, []).append(1000 * (times["first_token"] - done.started))
-            memory.values.setdefault(name, []).append(done.peak_bytes / 1e6)
+            memory.values.setdefault(name, []).append(times["peak_bytes"] / 1e6)
             rate.values.setdefault(name, []).append(times["rate"])
     return lines
 

@@ -5,9 +5,11 @@ It runs under either library's own interpreter, and prints its times as JSON.
 
 import importlib
 import json
+import resource
 import sys
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 PROMPT = "Once upon a time"
@@ -28,6 +30,13 @@ def open_llama_cpp(library: Any, path: str, threads: int) -> Callable[[int], Ite
     return lambda n: model(PROMPT, max_tokens=n, stream=True, **sampling)
 
 
+def peak_bytes() -> int:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would count the parent's peak too.
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def main() -> None:
     name, path, threads, n_tokens = sys.argv[1:]
     library = importlib.import_module(name)
@@ -35,11 +44,8 @@ def main() -> None:
     list(stream(1))
     first_token = time.time()
     list(stream(int(n_tokens)))
-    print(
-        json.dumps(
-            {"first_token": first_token, "rate": int(n_tokens) / (time.time() - first_token)}
-        )
-    )
+    rate = int(n_tokens) / (time.time() - first_token)
+    print(json.dumps({"first_token": first_token, "rate": rate, "peak_bytes": peak_bytes()}))
 
 
 if __name__ == "__main__":

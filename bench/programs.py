@@ -1,11 +1,9 @@
 """Running llamacy and its peers as separate processes."""
 
 import json
-import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,22 +35,15 @@ class Test(NamedTuple):
 class Finished(NamedTuple):
     stdout: str
     stderr: str
-    peak_bytes: int
     started: float
 
 
 def run(command: Sequence[object]) -> Finished:
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+", errors="replace") as err:
-        started = time.time()
-        process = subprocess.Popen(list(map(str, command)), stdout=out, stderr=err)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        out.seek(0)
-        err.seek(0)
-        if process.returncode:
-            raise SystemExit(f"{command[0]} failed:\n{err.read()[-2000:]}")
-        unit = 1 if sys.platform == "darwin" else 1024
-        return Finished(out.read(), err.read(), usage.ru_maxrss * unit, started)
+    started = time.time()
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return Finished(done.stdout, done.stderr, started)
 
 
 @dataclass(frozen=True)
