@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from programs import run
+from programs import program_path, run
 
 import llamacy
 
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, help="GGUF files")
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--llama-perplexity", type=Path, required=True)
+    parser.add_argument("--llama-perplexity", type=program_path, required=True)
     parser.add_argument("--kl-windows", type=int, default=4)
     parser.add_argument("--windows", type=int, default=20)
     options = parser.parse_args()

@@ -7,7 +7,10 @@
 #include <sys/mman.h>
 #include <time.h>
 
-typedef uint64_t line __attribute__((vector_size(64)));
+// Reading one word of a cache line moves all of it.
+typedef struct {
+    uint64_t words[8];
+} line;
 
 enum { N_LINES = 1 << 24, MOST_THREADS = 1024 };
 
@@ -16,12 +19,12 @@ static size_t share, ahead;
 
 static void *read_share(void *index) {
     const line *from = lines + (size_t)index * share;
-    line sum = {0};
+    uint64_t sum = 0;
     for (size_t i = 0; i + ahead < share; i++) {
         if (ahead) __builtin_prefetch(from + i + ahead);
-        sum += from[i];
+        sum += from[i].words[0];
     }
-    return (void *)(sum[0] + sum[7]);
+    return (void *)sum;
 }
 
 static double seconds(void) {

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from limits import limit
-from programs import LLAMACY, Engine, Test, ik_llama_cpp, llama_cpp, run
+from programs import LLAMACY, Engine, Test, ik_llama_cpp, llama_cpp, program_path, run
 from report import Line, plot, table
 
 import llamacy
@@ -92,9 +92,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", help="GGUF files, or models to prepare in --types")
     parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
-    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's, built for this machine")
-    parser.add_argument("--ik-bench", type=Path, help="ik_llama.cpp's llama-bench")
-    parser.add_argument("--python", type=Path, help="an interpreter that has llama-cpp-python")
+    parser.add_argument(
+        "--llama-bench", type=program_path, help="llama.cpp's, built for this machine"
+    )
+    parser.add_argument("--ik-bench", type=program_path, help="ik_llama.cpp's llama-bench")
+    parser.add_argument(
+        "--python", type=program_path, help="an interpreter that has llama-cpp-python"
+    )
     parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_K_M", "Q8_0", "F16"])
     parser.add_argument("--tests", nargs="*", default=["pp512", "tg128"], help=Test.__doc__)
     parser.add_argument("-t", "--threads", type=int, nargs="+", default=[2])

@@ -15,7 +15,7 @@ from llamacy.tensor import GGUFFile, types
 def bandwidth(n_threads: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(__file__).with_name("bandwidth.c"), Path(folder) / "bandwidth"
-        run(["cc", "-O2", "-march=native", "-pthread", source, "-o", program])
+        run(["cc", "-O2", "-pthread", source, "-o", program])
         return float(run([program, n_threads]).stdout)
 
 

@@ -38,6 +38,11 @@ class Finished(NamedTuple):
     started: float
 
 
+def program_path(text: str) -> Path:
+    """Absolute, because Path drops the "./" that keeps a name from being looked for on PATH."""
+    return Path(text).absolute()
+
+
 def run(command: Sequence[object]) -> Finished:
     started = time.time()
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
