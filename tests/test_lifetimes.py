@@ -147,11 +147,23 @@ def test_a_second_call_is_refused_and_close_aborts_the_first(check):
     """)
 
 
-def test_exit_while_a_daemon_thread_decodes(check):
-    check("""
-        context = Context(Model(path), n_ctx=10**6)
+@pytest.mark.parametrize("holding_the_gil", [0, 0.1])
+def test_exit_while_a_daemon_thread_decodes(check, holding_the_gil):
+    check(f"""
+        import ctypes
+        # The process outlives the interpreter, for long enough that the thread polls again.
+        libc = ctypes.CDLL(None)
+        getattr(libc, "__cxa_atexit")(libc.usleep, ctypes.c_void_p(200_000), None)
+
+        context, started = Context(Model(path), n_ctx=10**6), threading.Event()
+        context.set_abort_callback(started.set)
         threading.Thread(target=long_call, args=(context,), daemon=True).start()
-        time.sleep(0.3)
+        started.wait()
+        sys.setswitchinterval(1)
+        time.sleep(0.005)
+        deadline = time.monotonic() + {holding_the_gil}
+        while time.monotonic() < deadline:
+            pass
     """)
 
 

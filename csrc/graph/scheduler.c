@@ -1,7 +1,9 @@
 #include "graph/scheduler.h"
 
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "memory/cache.h"
 
@@ -12,9 +14,24 @@ lc_control lc_control_start(const lc_workers *workers, const atomic_bool *aborte
     return (lc_control){*workers, aborted, next_poll};
 }
 
+static void stay_for_ever(void *unused) {
+    (void)unused;
+    for (;;) pause();
+}
+
+// An interpreter that is exiting ends a daemon thread as it takes the GIL. The workers are still
+// reading that thread's stack, so it is kept here until the process goes.
+static bool ask(const lc_workers *workers) {
+    volatile bool stop;
+    pthread_cleanup_push(stay_for_ever, NULL);
+    stop = workers->poll(workers->poll_data);
+    pthread_cleanup_pop(0);
+    return stop;
+}
+
 bool lc_should_stop(lc_control *control) {
     if (control->workers.poll && lc_nanoseconds() >= control->next_poll) {
-        if (control->workers.poll(control->workers.poll_data)) return true;
+        if (ask(&control->workers)) return true;
         control->next_poll = lc_nanoseconds() + POLL_NANOSECONDS;
     }
     return control->aborted && atomic_load_explicit(control->aborted, memory_order_relaxed);

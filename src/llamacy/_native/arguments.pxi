@@ -30,7 +30,16 @@ cdef class Spans:
         return self.spans[index].data
 
 
-cdef c.flag poll_python(void *data) noexcept with gil:
+cdef extern from "Python.h":
+    bint Py_IsInitialized() nogil
+
+
+cdef c.flag poll_python(void *data) noexcept nogil:
+    # Once Python has begun to exit, a daemon thread must not ask for the GIL.
+    return not Py_IsInitialized() or poll_with_gil(data)
+
+
+cdef c.flag poll_with_gil(void *data) noexcept with gil:
     cdef Call call = <Call>data
     try:
         PyErr_CheckSignals()
