@@ -4,7 +4,7 @@ if host_machine.endian() != 'little'
 endif
 
 # The same bits everywhere: the compiler may not fuse or reorder float operations.
-engine_args = ['-ffp-contract=off', '-fno-math-errno', '-D_FILE_OFFSET_BITS=64']
+engine_args = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math', '-D_FILE_OFFSET_BITS=64']
 engine_includes = include_directories('.', 'include')
 
 # Name: [folder, flags]. Each set is a library that exports one table, chosen at run time.
@@ -43,8 +43,10 @@ engine = declare_dependency(
       'backends/backend.c',
       'backends/cpu/attention.c',
       'backends/cpu/cpu.c',
+      'backends/cpu/experts.c',
       'backends/cpu/kernels/select.c',
       'backends/cpu/matmul.c',
+      'backends/cpu/product.c',
       'backends/cpu/rowwise.c',
       'backends/cpu/weights.c',
       'backends/event.c',
@@ -63,6 +65,8 @@ engine = declare_dependency(
       'memory/move.c',
       'memory/slots.c',
       'memory/state.c',
+      'quant/restore.c',
+      'quant/round.c',
       'quant/types.c',
       'quant/unpack.c',
       'runtime/context.c',

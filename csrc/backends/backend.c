@@ -47,6 +47,8 @@ lc_status lc_shape_check(lc_shape shape) {
     if (shape.cols % lc_unit_length(type->format))
         return lc_fail(LC_BAD_ARGUMENT, "a row of %s must be a multiple of %d long, not %" PRId64,
                        type->name, lc_unit_length(type->format), shape.cols);
+    if (type->codebook_size && !lc_type_codebook(type))
+        return lc_fail(LC_UNSUPPORTED, "%s has not been given its codebook", type->name);
     return LC_OK;
 }
 
@@ -78,17 +80,25 @@ lc_status lc_tensor_new(lc_buffer *buffer, size_t offset, lc_shape shape, lc_ten
     return LC_OK;
 }
 
-lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads) {
+static lc_status check_source_size(const lc_tensor *tensor, size_t size) {
     size_t expected = tensor->shape.rows * row_bytes(tensor->shape);
-    if (source->size != expected)
-        return lc_fail(LC_BAD_ARGUMENT, "the tensor takes %zu bytes, not %zu", expected,
-                       source->size);
-    if (expected == 0) return LC_OK;
+    if (size == expected) return LC_OK;
+    return lc_fail(LC_BAD_ARGUMENT, "the tensor takes %zu bytes, not %zu", expected, size);
+}
+
+lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads) {
+    LC_TRY(check_source_size(tensor, source->size));
+    if (source->size == 0) return LC_OK;
     return tensor->buffer->backend->api->fill(tensor, source, pool, n_threads);
 }
 
 void lc_tensor_read(const lc_tensor *tensor, void *values) {
     tensor->buffer->backend->api->read(tensor, values);
+}
+
+lc_status lc_tensor_restore(const lc_tensor *tensor, lc_span bytes) {
+    LC_TRY(check_source_size(tensor, bytes.size));
+    return tensor->buffer->backend->api->restore(tensor, bytes.data);
 }
 
 uint64_t lc_tensor_checksum(const lc_tensor *tensor) { return tensor->checksum; }

@@ -32,6 +32,7 @@ typedef struct {
     void (*free)(lc_backend *backend, void *memory, size_t size);
     lc_status (*fill)(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
     void (*read)(const lc_tensor *tensor, void *values);
+    lc_status (*restore)(const lc_tensor *tensor, void *bytes);
     size_t (*scratch_size)(const lc_backend *backend, const lc_run *run);
     // Allocates nothing.
     lc_status (*run)(lc_backend *backend, const lc_run *run);

@@ -22,6 +22,7 @@ static inline int64_t lc_round_up(int64_t a, int64_t b) { return lc_ceil_div(a, 
 // Each records a message for lc_last_error() and returns the status.
 lc_status lc_fail(lc_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 lc_status lc_fail_memory(void);
+lc_status lc_fail_aborted(void);
 lc_status lc_fail_full(int64_t needed, int64_t free);
 
 // The first member of every counted object.

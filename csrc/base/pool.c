@@ -247,7 +247,7 @@ lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*give_up)
     if (!crew) return lc_fail_memory();
     bool reentered;
     while (try_turn(crew, &reentered) != lc_this_thread())
-        if (give_up && give_up(data)) return lc_fail(LC_ABORTED, "the call was aborted");
+        if (give_up && give_up(data)) return lc_fail_aborted();
     if (reentered) return lc_fail(LC_BUSY, "the thread pool is inside a call of this thread's");
     lc_status status = hire(crew, n_threads);
     if (status == LC_OK) lead(crew, n_threads, job, data);

@@ -56,23 +56,47 @@ static const char *check_norm(const lc_shape *x, const lc_shape *weight, double 
 }
 
 static const char *rms_norm(lc_signature *s) {
-    const char *fault = check_norm(s->operands[0], s->operands[1], s->params[0]);
+    const lc_shape *x = s->operands[0], *weight = s->operands[1];
+    bool in_parts = x && weight && x->cols % weight->cols == 0;
+    const char *fault = check_norm(in_parts ? weight : x, weight, s->params[0]);
     return fault ? fault : like_first(s);
+}
+
+static const char *layer_norm(lc_signature *s) {
+    const lc_shape *x = s->operands[0], *bias = s->operands[2];
+    const char *fault = check_norm(x, s->operands[1], s->params[0]);
+    if (!fault && bias && !has_shape(bias, 1, x->cols)) return "the bias must be as long as a row";
+    return fault ? fault : like_first(s);
+}
+
+static const char *split(lc_signature *s) {
+    const lc_shape *x = s->operands[0];
+    if (!is_floats(x)) return "x must be float32";
+    int64_t left = x->cols;
+    for (int i = 0; i < LC_MAX_RESULTS && is_whole(s->params[i], 1); i++) {
+        left -= s->params[i];
+        result(s, x->rows, s->params[i]);
+    }
+    return left ? "the widths must add up to a row" : NULL;
 }
 
 static const char *matmul(lc_signature *s) {
     const lc_shape *x = s->operands[LC_MATMUL_X], *norm = s->operands[LC_MATMUL_NORM];
     const lc_shape *residual = s->operands[LC_MATMUL_RESIDUAL];
     if (!is_floats(x)) return "x must be float32";
-    for (int i = LC_MATMUL_WEIGHTS; i < LC_MAX_OPERANDS; i++) {
-        const lc_shape *weight = s->operands[i];
-        if (!weight) continue;
-        if (i != LC_MATMUL_WEIGHTS + s->n_results) return "a weight is missing";
+    for (int i = 0; i < LC_MAX_RESULTS; i++) {
+        const lc_shape *weight = s->operands[LC_MATMUL_WEIGHTS + i];
+        const lc_shape *bias = s->operands[LC_MATMUL_BIASES + i];
+        if (!weight && !bias) continue;
+        if (!weight || i != s->n_results) return "a weight is missing";
         if (!weight->packed) return "a weight must be a constant matrix";
         if (weight->cols != x->cols) return "the rows of x and of the weight differ in length";
+        if (bias && !has_shape(bias, 1, weight->rows)) return "a bias must fit its weight";
         result(s, x->rows, weight->rows);
     }
     if (s->n_results == 0) return "a weight is missing";
+    if (!is_whole(s->params[LC_MATMUL_ACTIVATION], 0) || s->params[LC_MATMUL_ACTIVATION] > LC_TANH)
+        return "there is no such activation";
     if (s->params[LC_MATMUL_GATED] != 0) {
         if (s->n_results != 2 || s->results[0].cols != s->results[1].cols || residual)
             return "gating takes two weights of one shape and no residual";
@@ -81,6 +105,26 @@ static const char *matmul(lc_signature *s) {
     if (residual && (s->n_results != 1 || !has_shape(residual, x->rows, s->results[0].cols)))
         return "the residual must have the shape of the only result";
     return norm ? check_norm(x, norm, s->params[LC_MATMUL_EPSILON]) : NULL;
+}
+
+static bool is_weight(const lc_shape *w, int64_t rows, int64_t cols) {
+    return w && w->packed && w->rows == rows && w->cols == cols;
+}
+
+static const char *experts(lc_signature *s) {
+    const lc_shape *x = s->operands[LC_EXPERTS_X], *scores = s->operands[LC_EXPERTS_SCORES];
+    const lc_shape *down = s->operands[LC_EXPERTS_DOWN];
+    if (!is_floats(x) || !is_floats(scores) || scores->rows != x->rows)
+        return "each row of x needs a row of scores";
+    int64_t count = scores->cols;
+    if (count > LC_MAX_EXPERTS || !is_whole(s->params[LC_EXPERTS_USED], 1) ||
+        s->params[LC_EXPERTS_USED] > count)
+        return "the number of experts, or of those used, is out of range";
+    if (!down || !is_weight(down, count * x->cols, down->cols) ||
+        !is_weight(s->operands[LC_EXPERTS_GATE], count * down->cols, x->cols) ||
+        !is_weight(s->operands[LC_EXPERTS_UP], count * down->cols, x->cols))
+        return "the weights must be a stack of matrices, one for each score";
+    return like_first(s);
 }
 
 static const char *rope_table(lc_signature *s) {
@@ -109,21 +153,47 @@ static const char *rope(lc_signature *s) {
     return fault ? fault : like_first(s);
 }
 
-static const char *attention(lc_signature *s) {
-    const lc_shape *q = s->operands[LC_ATTENTION_Q], *k = s->operands[LC_ATTENTION_K];
+// For the operands from `first` to `last`, of queries, keys and values.
+static const char *check_attention(const lc_signature *s, int first, int last) {
+    const lc_shape *k = s->operands[LC_ATTENTION_K];
     for (int i = LC_ATTENTION_Q; i <= LC_ATTENTION_V; i++) {
+        if (i < first || i > last) {
+            if (s->operands[i]) return "too many operands";
+            continue;
+        }
         const char *fault = check_heads(s->operands[i], s->operands[LC_ATTENTION_TABLE],
                                         s->params[LC_ATTENTION_HEAD_SIZE]);
         if (fault) return fault;
     }
-    if (k->rows != q->rows || q->cols % k->cols)
-        return "each key head must serve a whole number of query heads";
-    if (!has_shape(s->operands[LC_ATTENTION_V], k->rows, k->cols))
+    if (k && !has_shape(s->operands[LC_ATTENTION_V], k->rows, k->cols))
         return "keys and values must have one shape";
     if (!is_whole(s->params[LC_ATTENTION_LAYER], 0) || !is_whole(s->params[LC_ATTENTION_WINDOW], 0))
         return "the layer and the window must be whole numbers";
-    if (!(s->params[LC_ATTENTION_SCALE] > 0)) return "the scale must be positive";
+    if (first == LC_ATTENTION_Q && !(s->params[LC_ATTENTION_SCALE] > 0))
+        return "the scale must be positive";
+    return s->params[LC_ATTENTION_CAP] >= 0 ? NULL : "the cap must not be negative";
+}
+
+static const char *attention(lc_signature *s) {
+    const lc_shape *q = s->operands[LC_ATTENTION_Q], *k = s->operands[LC_ATTENTION_K];
+    const lc_shape *bias = s->operands[LC_ATTENTION_BIAS];
+    const char *fault = check_attention(s, LC_ATTENTION_Q, LC_ATTENTION_V);
+    if (fault) return fault;
+    if (k->rows != q->rows || q->cols % k->cols)
+        return "each key head must serve a whole number of query heads";
+    if (bias && (!is_floats(bias) || bias->rows % 2 != 1 ||
+                 bias->cols * s->params[LC_ATTENTION_HEAD_SIZE] != q->cols))
+        return "the bias must have an odd number of rows, and a column for each head";
     return like_first(s);
+}
+
+static const char *store_source(lc_signature *s) {
+    return check_attention(s, LC_ATTENTION_K, LC_ATTENTION_V);
+}
+
+static const char *cross_attention(lc_signature *s) {
+    const char *fault = check_attention(s, LC_ATTENTION_Q, LC_ATTENTION_Q);
+    return fault ? fault : like_first(s);
 }
 
 static const struct {
@@ -136,12 +206,22 @@ static const struct {
     [LC_OP_REPLACE_ROWS] = {"replace_rows", 3, replace_rows},
     [LC_OP_ADD] = {"add", 2, binary},
     [LC_OP_MUL] = {"mul", 2, binary},
+    [LC_OP_SCALE] = {"scale", 1, like_first},
     [LC_OP_SILU] = {"silu", 1, like_first},
+    [LC_OP_GELU] = {"gelu", 1, like_first},
+    [LC_OP_GELU_TANH] = {"gelu_tanh", 1, like_first},
+    [LC_OP_RELU] = {"relu", 1, like_first},
+    [LC_OP_TANH] = {"tanh", 1, like_first},
     [LC_OP_RMS_NORM] = {"rms_norm", 2, rms_norm},
-    [LC_OP_MATMUL] = {"matmul", 6, matmul},
+    [LC_OP_LAYER_NORM] = {"layer_norm", 3, layer_norm},
+    [LC_OP_SPLIT] = {"split", 1, split},
+    [LC_OP_MATMUL] = {"matmul", 9, matmul},
+    [LC_OP_EXPERTS] = {"experts", 5, experts},
     [LC_OP_ROPE_TABLE] = {"rope_table", 3, rope_table},
     [LC_OP_ROPE] = {"rope", 2, rope},
-    [LC_OP_ATTENTION] = {"attention", 4, attention},
+    [LC_OP_ATTENTION] = {"attention", 5, attention},
+    [LC_OP_STORE_SOURCE] = {"store_source", 3, store_source},
+    [LC_OP_CROSS_ATTENTION] = {"cross_attention", 1, cross_attention},
 };
 
 lc_status lc_op_find(const char *name, lc_op *op) {

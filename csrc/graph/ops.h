@@ -1,7 +1,7 @@
 // The ops. All values are dense float32 unless said otherwise.
 #pragma once
 
-#include "base/base.h"
+#include "base/numbers.h"
 
 typedef enum {
     // (table, indices): the table's rows at the int32 indices. The table may be packed.
@@ -13,14 +13,28 @@ typedef enum {
     // (a, b): b has a's shape, or is one row that serves every row of a.
     LC_OP_ADD,
     LC_OP_MUL,
-    // (x): x / (1 + exp(-x)).
+    // (x; factor)
+    LC_OP_SCALE,
+    // (x): these five are in the order of lc_activation.
     LC_OP_SILU,
-    // (x, weight; epsilon)
+    LC_OP_GELU,
+    LC_OP_GELU_TANH,
+    LC_OP_RELU,
+    LC_OP_TANH,
+    // (x, weight; epsilon): over each part of a row that is as long as the weight.
     LC_OP_RMS_NORM,
-    // x times the transpose of one to three packed weights, a result for each. With a norm weight,
-    // x goes through rms_norm first. Gated, two weights give one result, silu(first) * second. A
-    // residual is added to a single result.
+    // (x, weight, optional bias; epsilon)
+    LC_OP_LAYER_NORM,
+    // (x; up to three widths): x's columns, cut into parts.
+    LC_OP_SPLIT,
+    // x times the transpose of one to three packed weights, each plus its bias if it has one. With
+    // a norm weight, x goes through rms_norm first. The products then go through the activation;
+    // or, gated, two give one result, activation(first) * second. A residual is added to a single
+    // result.
     LC_OP_MATMUL,
+    // A mixture of SiLU-gated feed-forward layers, whose packed weights are stacked. Each row takes
+    // its likeliest experts by the softmax of its scores, over those alone if renormalised.
+    LC_OP_EXPERTS,
     // (positions, frequencies, optional divisors of those; magnitude): for each position, a row of
     // cosines and then sines.
     LC_OP_ROPE_TABLE,
@@ -28,24 +42,41 @@ typedef enum {
     // if interleaved and else half the table's width apart.
     LC_OP_ROPE,
     // Writes keys and values to one layer of the cache, then attends over each token's sequence.
-    // With a table, queries and keys go through rope first. A window of 0 hides nothing.
+    // With a table, queries and keys go through rope first. A window of 0 hides nothing. With a
+    // cap, a scaled score becomes cap * tanh(score / cap). A bias has a column for each head and a
+    // row for each distance, key less query, with 0 in the middle and the ends serving all beyond.
     LC_OP_ATTENTION,
+    // These two take attention's operands and parameters. The first has no queries and no result,
+    // and writes to each sequence's source. The second has only queries, and attends over that.
+    LC_OP_STORE_SOURCE,
+    LC_OP_CROSS_ATTENTION,
     LC_OP_COUNT,
 } lc_op;
 _Static_assert((int)LC_OP_COUNT <= (int)LC_MAX_OPS, "a profile must have room for every op");
 
-enum { LC_MATMUL_X, LC_MATMUL_NORM, LC_MATMUL_RESIDUAL, LC_MATMUL_WEIGHTS };
-enum { LC_MATMUL_EPSILON, LC_MATMUL_GATED };
+enum {
+    LC_MATMUL_X,
+    LC_MATMUL_NORM,
+    LC_MATMUL_RESIDUAL,
+    LC_MATMUL_WEIGHTS,
+    LC_MATMUL_BIASES = LC_MATMUL_WEIGHTS + LC_MAX_RESULTS,
+};
+enum { LC_MATMUL_EPSILON, LC_MATMUL_GATED, LC_MATMUL_ACTIVATION };
+
+enum { LC_EXPERTS_X, LC_EXPERTS_SCORES, LC_EXPERTS_GATE, LC_EXPERTS_UP, LC_EXPERTS_DOWN };
+enum { LC_EXPERTS_USED, LC_EXPERTS_RENORMALISED };
+enum { LC_MAX_EXPERTS = 4096 };
 
 enum { LC_ROPE_HEAD_SIZE, LC_ROPE_INTERLEAVED };
 
-enum { LC_ATTENTION_Q, LC_ATTENTION_K, LC_ATTENTION_V, LC_ATTENTION_TABLE };
+enum { LC_ATTENTION_Q, LC_ATTENTION_K, LC_ATTENTION_V, LC_ATTENTION_TABLE, LC_ATTENTION_BIAS };
 enum {
     LC_ATTENTION_HEAD_SIZE,
     LC_ATTENTION_INTERLEAVED,
     LC_ATTENTION_LAYER,
     LC_ATTENTION_SCALE,
     LC_ATTENTION_WINDOW,
+    LC_ATTENTION_CAP,
 };
 
 // An op's operands (NULL where absent) and parameters, and the results that they imply.

@@ -114,17 +114,25 @@ static lc_status bind(lc_scheduler *scheduler, const lc_bindings *bindings) {
     return LC_OK;
 }
 
+static bool fits_cache(const lc_run *run, const lc_node *node, const lc_cache_layout *layout) {
+    lc_matrix q = lc_operand(run, node, LC_ATTENTION_Q), k = lc_operand(run, node, LC_ATTENTION_K);
+    int64_t width = (int64_t)layout->n_heads * layout->head_size;
+    return (k.cols ? k.rows : q.rows) == run->cache->n_tokens && q.cols % width == 0 &&
+           (k.cols == width || !k.cols) &&
+           node->call.params[LC_ATTENTION_HEAD_SIZE] == layout->head_size &&
+           node->call.params[LC_ATTENTION_LAYER] < layout->n_layers;
+}
+
 static lc_status check_cache(const lc_run *run) {
     for (int n = 0; n < run->graph->n_nodes; n++) {
         const lc_node *node = &run->graph->nodes[n];
-        if (node->op != LC_OP_ATTENTION) continue;
-        if (!run->cache) return lc_fail(LC_BAD_ARGUMENT, "attention runs only in a context");
-        const lc_cache_layout *layout = run->cache->layout;
-        lc_matrix keys = lc_operand(run, node, LC_ATTENTION_K);
-        if (keys.rows != run->cache->n_tokens ||
-            keys.cols != (int64_t)layout->n_heads * layout->head_size ||
-            node->call.params[LC_ATTENTION_HEAD_SIZE] != layout->head_size ||
-            node->call.params[LC_ATTENTION_LAYER] >= layout->n_layers)
+        bool of_source = node->op == LC_OP_STORE_SOURCE || node->op == LC_OP_CROSS_ATTENTION;
+        if (node->op != LC_OP_ATTENTION && !of_source) continue;
+        const lc_cache_view *view = run->cache;
+        if (!view) return lc_fail(LC_BAD_ARGUMENT, "attention runs only in a context");
+        const lc_cache_layout *layout = of_source ? view->source_layout : view->layout;
+        if (!layout || !fits_cache(run, node, layout) ||
+            (node->op == LC_OP_STORE_SOURCE && !view->encoding))
             return lc_fail(LC_BAD_ARGUMENT, "the graph's attention does not fit the cache");
     }
     return LC_OK;
@@ -139,7 +147,7 @@ static lc_status step(lc_scheduler *scheduler, lc_graph *graph, const lc_binding
     LC_TRY(check_cache(&run));
     LC_TRY(reserve(backend, &scheduler->scratch, backend->api->scratch_size(backend, &run)));
     run.scratch = scheduler->scratch->data;
-    if (lc_should_stop(control)) return lc_fail(LC_ABORTED, "the call was aborted");
+    if (lc_should_stop(control)) return lc_fail_aborted();
     lc_work work;
     lc_work_begin(backend, &work);
     lc_status status = backend->api->run(backend, &run);

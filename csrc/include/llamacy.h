@@ -123,8 +123,19 @@ typedef struct {
     int64_t rows, cols;
 } lc_shape;
 
-// The number of the index-th type that can be packed; -1 past the last.
-int lc_packed_type(int index);
+// A GGUF block of the type has `length` weights in `size` bytes.
+typedef struct {
+    int id, length, size;
+    size_t codebook_size;
+} lc_type_info;
+
+// Describes the index-th type that can be packed, and returns its name; NULL past the last.
+const char *lc_packed_type(int index, lc_type_info *info);
+// A type with a codebook needs this once before its first tensor: GGUF's grid, a byte a value, with
+// 1 added to those of IQ1_S and IQ1_M.
+lc_status lc_set_codebook(int type, lc_span entries);
+// Rounds floats to GGUF's blocks of Q4_K, Q5_K or Q6_K.
+lc_status lc_round_to_type(int type, lc_span values, lc_span blocks);
 // The bytes that a tensor takes in a buffer: a multiple of LC_ALIGNMENT.
 lc_status lc_tensor_size(lc_shape shape, size_t *size);
 // A constant that lives in `buffer` at `offset`, a multiple of LC_ALIGNMENT.
@@ -142,12 +153,14 @@ typedef struct {
 lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
 // Writes rows * cols four-byte values: dequantised floats, or a dense tensor's own elements.
 void lc_tensor_read(const lc_tensor *tensor, void *values);
+// Writes the bytes of the source that filled the tensor.
+lc_status lc_tensor_restore(const lc_tensor *tensor, lc_span bytes);
 // A checksum of the source that filled the tensor. Saved state is bound to it, so it never changes.
 uint64_t lc_tensor_checksum(const lc_tensor *tensor);
 
 // ---- Graphs ----
 
-enum { LC_MAX_SYMBOLS = 8, LC_MAX_OPERANDS = 6, LC_MAX_RESULTS = 3, LC_MAX_PARAMS = 6 };
+enum { LC_MAX_SYMBOLS = 8, LC_MAX_OPERANDS = 9, LC_MAX_RESULTS = 3, LC_MAX_PARAMS = 6 };
 enum { LC_ABSENT = -1 };
 
 // Values are numbered from 0 as they are added. The first plan made of a graph freezes it; from
@@ -215,6 +228,8 @@ typedef struct {
     int kv_type; // LC_F32, LC_F16 or LC_Q8_0
     int64_t n_ctx;
     int n_ubatch;
+    int n_positions;  // positions must be below this, unless it is 0
+    bool has_sources; // each sequence attends to a source: what an encoder made of other tokens
 } lc_context_params;
 
 typedef struct {
@@ -242,6 +257,11 @@ enum { LC_SYMBOL_TOKENS, LC_SYMBOL_WANTED };
 // symbol says. Its symbols are not read.
 lc_status lc_context_decode(lc_context *context, lc_graph *graph, const lc_batch *batch,
                             const lc_bindings *bindings, const lc_workers *workers);
+// Like lc_context_decode, but each sequence's tokens see only each other, in float32, and are not
+// kept. The graph's attention is all in layer 0. If the context has sources, each of the batch's
+// sequences is emptied and gets a new one; those have a quota of n_ctx tokens of their own.
+lc_status lc_context_encode(lc_context *context, lc_graph *graph, const lc_batch *batch,
+                            const lc_bindings *bindings, const lc_workers *workers);
 // Takes back the latest decode, given its sequence ids.
 lc_status lc_context_retract(lc_context *context, const int32_t *seq_ids, int64_t n_tokens);
 
@@ -250,22 +270,31 @@ void lc_context_abort(lc_context *context);
 // Whether another thread of this process is inside a call on the context.
 bool lc_context_busy_elsewhere(const lc_context *context);
 
-// Cached tokens over all sequences, of which a shared one counts once; and the bytes of their
-// pages.
-lc_status lc_memory_used(lc_context *context, int64_t *n_used, size_t *n_bytes);
+typedef struct {
+    int64_t n_tokens, n_source_tokens; // over all sequences; a shared one counts once
+    int64_t n_sequences;               // that have tokens, plus those that have a source
+    size_t cache_size;                 // of their pages, and their sources'
+    size_t working_size;               // kept for the next lc_context_encode
+} lc_usage;
 
-// The first `n_exact` tokens are just as a
-// fresh decode of their ids under `origin` would leave them.
+lc_status lc_memory_used(lc_context *context, lc_usage *usage);
+
+// The first `n_exact` tokens are just as a fresh decode of their ids under `origin` leaves them.
 typedef struct {
     int64_t length, n_exact;
     uint64_t origin;
 } lc_sequence_info;
 
-// Also copies out the sequence's token ids and then its positions, if `into` has just their size.
-lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, lc_sequence_info *info,
-                             lc_span into);
+// Of a sequence or its source. Also copies out the token ids and then the positions, if `into` has
+// just their size.
+lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, bool source,
+                             lc_sequence_info *info, lc_span into);
+// The ids of lc_usage's `n_sequences`, as many as fit.
+lc_status lc_memory_ids(lc_context *context, lc_span into);
 // Drops the tokens at positions [start, stop). Dropping a tail allocates nothing.
 lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop);
+// Drops a sequence, with its source.
+lc_status lc_memory_drop(lc_context *context, int32_t seq_id);
 // Replaces `to` with `from`. The two share pages until one of them writes.
 lc_status lc_memory_copy(lc_context *context, int32_t from, int32_t to);
 // Drops every sequence but `seq_id`; all of them if it is negative.
@@ -273,10 +302,10 @@ lc_status lc_memory_keep(lc_context *context, int32_t seq_id);
 // Makes sequences share the pages that hold the same tokens, and frees working memory.
 lc_status lc_memory_defrag(lc_context *context);
 
-// How keys were rotated: an angle for each pair and position. See the op "rope".
+// How keys were rotated: for each layer, an angle for each pair and position. See the op "rope".
 typedef struct {
-    const float *frequencies;
-    int n_pairs;
+    const float *frequencies; // [n_layers][n_pairs]
+    int n_layers, n_pairs;
     bool interleaved;
 } lc_rotation;
 

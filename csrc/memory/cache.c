@@ -5,21 +5,42 @@
 #include <string.h>
 
 static lc_page *new_page(lc_cache *cache) {
-    lc_page *page = lc_allocate(1, sizeof *page);
-    if (!page) return NULL;
-    *page =
-        (lc_page){cache->backend->api->allocate(cache->backend, lc_page_size(&cache->layout)), 1};
-    cache->n_pages += page->data != NULL;
-    if (page->data) return page;
+    size_t size = lc_page_size(&cache->layout);
+    lc_page *page = cache->spare;
+    if (page) {
+        cache->spare = page->next_spare;
+        cache->spare_size -= size;
+    } else if (!(page = lc_allocate(1, sizeof *page)) ||
+               !(page->data = cache->backend->api->allocate(cache->backend, size))) {
+        free(page);
+        return NULL;
+    }
+    page->references = 1;
+    cache->n_pages++;
+    return page;
+}
+
+static void free_page(lc_cache *cache, lc_page *page) {
+    cache->backend->api->free(cache->backend, page->data, lc_page_size(&cache->layout));
     free(page);
-    return NULL;
 }
 
 static void release_page(lc_cache *cache, lc_page *page) {
     if (--page->references > 0) return;
-    cache->backend->api->free(cache->backend, page->data, lc_page_size(&cache->layout));
     cache->n_pages--;
-    free(page);
+    if (cache->spare_size + lc_page_size(&cache->layout) > cache->spare_limit) {
+        free_page(cache, page);
+        return;
+    }
+    page->next_spare = cache->spare;
+    cache->spare = page;
+    cache->spare_size += lc_page_size(&cache->layout);
+}
+
+void lc_cache_free_spare(lc_cache *cache) {
+    for (lc_page *page; (page = cache->spare); free_page(cache, page))
+        cache->spare = page->next_spare;
+    cache->spare_size = 0;
 }
 
 // Copy on write. The sequence reads the same afterwards, so this never needs undoing.
@@ -156,8 +177,9 @@ lc_status lc_cache_append(lc_cache *cache, lc_sequence *sequence, int32_t token,
     return LC_OK;
 }
 
-// There must be room already.
-static void share(lc_cache *cache, lc_sequence *to, const lc_sequence *from, int64_t end) {
+lc_status lc_cache_append_shared(lc_cache *cache, lc_sequence *to, const lc_sequence *from,
+                                 int64_t end) {
+    LC_TRY(make_room(to, end));
     for (int64_t i = to->length; i < end; i++) {
         to->tokens[i] = from->tokens[i];
         to->positions[i] = from->positions[i];
@@ -167,12 +189,6 @@ static void share(lc_cache *cache, lc_sequence *to, const lc_sequence *from, int
     for (; to->n_pages * LC_PAGE < end; to->n_pages++)
         (to->pages[to->n_pages] = from->pages[to->n_pages])->references++;
     to->length = end;
-}
-
-lc_status lc_cache_append_shared(lc_cache *cache, lc_sequence *sequence, const lc_sequence *from,
-                                 int64_t end) {
-    LC_TRY(make_room(sequence, end));
-    share(cache, sequence, from, end);
     return LC_OK;
 }
 
@@ -214,14 +230,39 @@ lc_status lc_cache_remove(lc_cache *cache, lc_sequence *sequence, int64_t first,
     return LC_OK;
 }
 
-lc_status lc_cache_copy(lc_cache *cache, const lc_sequence *from, lc_sequence *to) {
-    if (from == to) return LC_OK;
-    LC_TRY(make_room(to, from->length));
-    lc_cache_truncate(cache, to, 0);
-    share(cache, to, from, from->length);
-    to->origin = from->origin;
-    to->n_exact = from->n_exact;
-    return LC_OK;
+lc_status lc_cache_stage_copy(lc_cache *cache, int32_t from, int32_t to) {
+    lc_sequence *copy;
+    LC_TRY(lc_cache_open(cache, lc_staged_id(to), &copy));
+    const lc_sequence *original = lc_cache_find(cache, from);
+    if (!original) return LC_OK;
+    copy->origin = original->origin;
+    copy->n_exact = original->n_exact;
+    return lc_cache_append_shared(cache, copy, original, original->length);
+}
+
+static int compare_ids(const void *a, const void *b) {
+    return (*(lc_sequence *const *)a)->id - (*(lc_sequence *const *)b)->id;
+}
+
+void lc_cache_settle(lc_cache *cache, bool commit) {
+    int64_t n_staged = place_of(cache, 0);
+    for (int64_t i = 0; i < n_staged; i++) {
+        lc_sequence *staged = cache->sequences[i];
+        lc_sequence *loser = commit ? lc_cache_find(cache, staged->id - INT32_MIN) : staged;
+        if (loser) lc_cache_truncate(cache, loser, 0);
+    }
+    for (int64_t i = 0; i < n_staged; i++) cache->sequences[i]->id -= INT32_MIN;
+    lc_cache_prune(cache);
+    if (cache->n_sequences > 1)
+        qsort(cache->sequences, cache->n_sequences, sizeof(lc_sequence *), compare_ids);
+}
+
+int64_t lc_cache_own_count(const lc_cache *cache, int32_t id) {
+    const lc_sequence *sequence = lc_cache_find(cache, id);
+    int64_t count = 0;
+    for (int64_t i = 0; sequence && i < sequence->length; i++)
+        count += cache->cells[sequence->cells[i]] == 1;
+    return count;
 }
 
 // The cells that a sequence has on one page.
@@ -264,14 +305,22 @@ lc_status lc_cache_defrag(lc_cache *cache) {
     return LC_OK;
 }
 
+void lc_cache_drop(lc_cache *cache, int32_t id) {
+    lc_sequence *sequence = lc_cache_find(cache, id);
+    if (!sequence) return;
+    lc_cache_truncate(cache, sequence, 0);
+    lc_cache_prune(cache);
+}
+
 void lc_cache_keep(lc_cache *cache, int32_t id) {
-    for (int64_t i = 0; i < cache->n_sequences; i++)
+    for (int64_t i = place_of(cache, 0); i < cache->n_sequences; i++)
         if (cache->sequences[i]->id != id) lc_cache_truncate(cache, cache->sequences[i], 0);
     lc_cache_prune(cache);
 }
 
 void lc_cache_destroy(lc_cache *cache) {
     lc_cache_keep(cache, -1);
+    lc_cache_free_spare(cache);
     free(cache->sequences);
     free(cache->cells);
 }

@@ -44,9 +44,10 @@ static inline size_t lc_page_size(const lc_cache_layout *layout) {
     return lc_head_offset(layout, layout->n_layers, 0);
 }
 
-typedef struct {
+typedef struct lc_page {
     char *data;
     int references;
+    struct lc_page *next_spare;
 } lc_page;
 
 // Token i of a sequence is in slot i % LC_PAGE of page i / LC_PAGE.
@@ -71,22 +72,26 @@ typedef struct {
     int32_t *cells;
     int64_t n_cells, cell_capacity;
     int32_t first_free_cell;
+    // Pages that are kept for reuse, up to this many bytes of them.
+    lc_page *spare;
+    size_t spare_size, spare_limit;
 } lc_cache;
 
 // Consecutive rows of a micro-batch that are consecutive tokens of one sequence.
 enum { LC_MAX_STRETCH = 24 };
 typedef struct {
-    const lc_sequence *sequence;
+    const lc_sequence *sequence, *source;
     int64_t first_index;
     int first_row, n_rows;
 } lc_stretch;
 
 // Where a micro-batch's tokens stand in the cache.
 struct lc_cache_view {
-    const lc_cache_layout *layout;
+    const lc_cache_layout *layout, *source_layout; // the second is NULL without sources
     const lc_stretch *stretches;
     int n_stretches, n_tokens;
     bool causal;
+    bool encoding; // the tokens are those of the sources
 };
 
 // NULL if there is none.
@@ -94,6 +99,13 @@ lc_sequence *lc_cache_find(const lc_cache *cache, int32_t id);
 // Finds a sequence or adds an empty one, which lc_cache_prune drops if it stays empty.
 lc_status lc_cache_open(lc_cache *cache, int32_t id, lc_sequence **sequence);
 void lc_cache_prune(lc_cache *cache);
+
+// A replacement for a sequence is built beside it, under this id, so that a failure loses nothing.
+static inline int32_t lc_staged_id(int32_t id) { return INT32_MIN + id; }
+// Puts each staged sequence in the place of its original; or else drops them all.
+void lc_cache_settle(lc_cache *cache, bool commit);
+// The tokens of the quota that dropping this sequence would free.
+int64_t lc_cache_own_count(const lc_cache *cache, int32_t id);
 
 // Adds a token, on a page that no other sequence shares. The caller checks the quota.
 lc_status lc_cache_append(lc_cache *cache, lc_sequence *sequence, int32_t token, int32_t position);
@@ -104,8 +116,10 @@ lc_status lc_cache_append_shared(lc_cache *cache, lc_sequence *sequence, const l
 void lc_cache_truncate(lc_cache *cache, lc_sequence *sequence, int64_t length);
 // Drops tokens [first, end) by index, and closes the gap.
 lc_status lc_cache_remove(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
-lc_status lc_cache_copy(lc_cache *cache, const lc_sequence *from, lc_sequence *to);
-// Drops every sequence but the one with this id.
+// Stages a copy that shares its pages. If `from` is empty, so is the copy.
+lc_status lc_cache_stage_copy(lc_cache *cache, int32_t from, int32_t to);
+void lc_cache_drop(lc_cache *cache, int32_t id);
+// Drops every sequence but the one with this id, and any that are staged.
 void lc_cache_keep(lc_cache *cache, int32_t id);
 // Readies tokens [first, end) to be written. The sequence reads the same afterwards.
 lc_status lc_cache_own_pages(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
@@ -114,6 +128,7 @@ lc_status lc_cache_own_cells(lc_cache *cache, lc_sequence *sequence, int64_t fir
 // Counts a token as the same one that `cell` stands for.
 void lc_cache_share_cell(lc_cache *cache, lc_sequence *sequence, int64_t index, int32_t cell);
 lc_status lc_cache_defrag(lc_cache *cache);
+void lc_cache_free_spare(lc_cache *cache);
 void lc_cache_destroy(lc_cache *cache);
 
 // The index of the first token whose position is at least `position`.
@@ -124,8 +139,9 @@ lc_status lc_cache_move(lc_cache *cache, lc_sequence *sequence, int64_t first, i
 
 size_t lc_cache_state_size(const lc_cache *cache, int32_t id);
 lc_status lc_cache_write_state(const lc_cache *cache, int32_t id, lc_span into);
-lc_status lc_cache_read_state(lc_cache *cache, int32_t id, int32_t last_id, int n_vocab,
-                              lc_span from);
+// Stages what it reads. The caller settles, after a failure too.
+lc_status lc_cache_stage_state(lc_cache *cache, int32_t id, int32_t last_id, int n_vocab,
+                               lc_span from);
 
 // Outside a page, a key or value is its head_size elements and then its scales; and a slot is one
 // token's key and then its value, for one head. Neither need be aligned.

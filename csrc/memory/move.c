@@ -22,36 +22,44 @@ static size_t lay_out(rotator *r, void *base) {
 }
 
 // Each of the two angles is rounded as decoding rounds it.
-static void fill_table(const lc_rotation *rotation, int32_t from, int32_t to, float *table) {
-    for (int i = 0; i < rotation->n_pairs; i++) {
-        float before = (float)from * rotation->frequencies[i],
-              after = (float)to * rotation->frequencies[i];
+static void fill_table(const float *frequencies, int n_pairs, int32_t from, int32_t to,
+                       float *table) {
+    for (int i = 0; i < n_pairs; i++) {
+        float before = (float)from * frequencies[i], after = (float)to * frequencies[i];
         double sine, cosine;
         lc_sincos((double)after - before, &sine, &cosine);
         table[i] = cosine;
-        table[rotation->n_pairs + i] = sine;
+        table[n_pairs + i] = sine;
     }
+}
+
+static void rotate_key(const rotator *r, lc_sequence *sequence, size_t offset, int64_t index,
+                       const float *table) {
+    lc_slot_read(r->layout, sequence, offset, index, r->slot);
+    lc_vector_decode(r->layout, r->slot, r->key);
+    lc_rotate_head(r->key, r->layout->head_size, table, 2 * r->rotation->n_pairs,
+                   r->rotation->interleaved, r->rotated);
+    lc_vector_encode(r->layout, r->rotated, r->slot);
+    lc_slot_write(r->layout, sequence, offset, index, r->slot);
 }
 
 // At most a page of tokens.
 static void move_some(const rotator *r, lc_sequence *sequence, int64_t first, int64_t end,
                       int64_t delta, int64_t divisor) {
-    const lc_cache_layout *layout = r->layout;
-    int width = 2 * r->rotation->n_pairs;
-    for (int64_t i = first; i < end; i++) {
-        int32_t moved = (sequence->positions[i] + delta) / divisor;
-        fill_table(r->rotation, sequence->positions[i], moved, r->tables + (i - first) * width);
-        sequence->positions[i] = moved;
+    int n_pairs = r->rotation->n_pairs;
+    int32_t *positions = sequence->positions;
+    for (int layer = 0; layer < r->layout->n_layers; layer++) {
+        const float *frequencies = r->rotation->frequencies + layer * n_pairs;
+        if (layer == 0 || memcmp(frequencies, frequencies - n_pairs, n_pairs * sizeof(float)))
+            for (int64_t i = first; i < end; i++)
+                fill_table(frequencies, n_pairs, positions[i], (positions[i] + delta) / divisor,
+                           r->tables + (i - first) * 2 * n_pairs);
+        for (int head = 0; head < r->layout->n_heads; head++)
+            for (int64_t i = first; i < end; i++)
+                rotate_key(r, sequence, lc_head_offset(r->layout, layer, head), i,
+                           r->tables + (i - first) * 2 * n_pairs);
     }
-    for (size_t offset = 0; offset < lc_page_size(layout); offset += lc_head_size(layout))
-        for (int64_t i = first; i < end; i++) {
-            lc_slot_read(layout, sequence, offset, i, r->slot);
-            lc_vector_decode(layout, r->slot, r->key);
-            lc_rotate_head(r->key, layout->head_size, r->tables + (i - first) * width, width,
-                           r->rotation->interleaved, r->rotated);
-            lc_vector_encode(layout, r->rotated, r->slot);
-            lc_slot_write(layout, sequence, offset, i, r->slot);
-        }
+    for (int64_t i = first; i < end; i++) positions[i] = (positions[i] + delta) / divisor;
 }
 
 static lc_status check_order(const lc_sequence *sequence, int64_t first, int64_t end, int64_t delta,
@@ -70,7 +78,8 @@ static lc_status check_order(const lc_sequence *sequence, int64_t first, int64_t
 lc_status lc_cache_move(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end,
                         int64_t delta, int64_t divisor, const lc_rotation *rotation) {
     if (divisor < 1 || delta < -INT32_MAX || delta > INT32_MAX || rotation->n_pairs < 0 ||
-        rotation->n_pairs > cache->layout.head_size / 2)
+        rotation->n_pairs > cache->layout.head_size / 2 ||
+        rotation->n_layers != cache->layout.n_layers)
         return lc_fail(LC_BAD_ARGUMENT, "the move or the rotation is out of range");
     while (first < end &&
            (sequence->positions[first] + delta) / divisor == sequence->positions[first])

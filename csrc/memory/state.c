@@ -6,6 +6,9 @@
 //
 // A token that sequences share is stored once. Tokens are numbered as they first appear, and a
 // sequence lists those numbers. Everything is little-endian and unaligned.
+//
+// A context with sources stores a uint64, then that many bytes of sequences in this form, and then
+// their sources in this form too.
 #include <stdlib.h>
 #include <string.h>
 
@@ -71,8 +74,6 @@ static char *put_token(char *at, const lc_cache_layout *layout, const lc_sequenc
 }
 
 lc_status lc_cache_write_state(const lc_cache *cache, int32_t id, lc_span into) {
-    if (into.size != lc_cache_state_size(cache, id))
-        return lc_fail(LC_BUSY, "the context changed while its state was being taken");
     uint32_t *numbers = lc_allocate(cache->n_cells, sizeof *numbers),
              n_written = 0; // from 1, by cell
     if (!numbers) return lc_fail_memory();
@@ -106,7 +107,6 @@ typedef struct {
     const lc_sequence *listed_by;
 } home;
 
-// Sequences are built beside the cache's own, under negative ids, and take over only at the end.
 typedef struct {
     lc_cache *cache;
     int n_vocab;
@@ -114,7 +114,7 @@ typedef struct {
     const char *at, *tokens;
     home *homes;
     uint32_t n_seen;
-    int32_t *ids;
+    int32_t target, latest_id;
 } reader;
 
 static lc_status damaged(void) { return lc_fail(LC_BAD_STATE, "the state is damaged"); }
@@ -173,19 +173,19 @@ static bool in_order(reader *r, const lc_sequence *sequence, const char *numbers
     return true;
 }
 
-static lc_status read_sequence(reader *r, uint32_t rank) {
+static lc_status read_sequence(reader *r) {
     sequence_header about;
     if ((size_t)(r->tokens - r->at) < sizeof about) return damaged();
     memcpy(&about, r->at, sizeof about);
     const char *numbers = r->at + sizeof about;
     if (about.length < 1 || about.length > (r->tokens - numbers) / sizeof(uint32_t) ||
-        about.n_exact > about.length || about.id <= (rank ? r->ids[rank - 1] : -1))
+        about.n_exact > about.length || about.id <= r->latest_id)
         return damaged();
     r->at = numbers + about.length * sizeof(uint32_t);
-    r->ids[rank] = about.id;
+    r->latest_id = about.id;
 
     lc_sequence *sequence;
-    LC_TRY(lc_cache_open(r->cache, (int64_t)rank - r->header.n_sequences, &sequence));
+    LC_TRY(lc_cache_open(r->cache, lc_staged_id(r->target < 0 ? about.id : r->target), &sequence));
     for (int64_t first = 0; first < about.length; first += LC_PAGE) {
         int64_t end = lc_min(first + LC_PAGE, about.length);
         const lc_sequence *twin = find_twin(r, numbers, first, end);
@@ -225,47 +225,25 @@ static lc_status check_room(const reader *r, int32_t id) {
     if (id >= 0 && r->header.n_sequences > 1)
         return lc_fail(LC_BAD_STATE, "the state holds %u sequences, so it cannot load as one",
                        r->header.n_sequences);
-    int64_t free = id < 0 ? cache->quota : cache->quota - cache->n_used;
-    const lc_sequence *replaced = lc_cache_find(cache, id);
-    for (int64_t i = 0; replaced && i < replaced->length; i++)
-        free += cache->cells[replaced->cells[i]] == 1;
+    int64_t free = cache->quota - (id < 0 ? 0 : cache->n_used - lc_cache_own_count(cache, id));
     return r->header.n_tokens <= free ? LC_OK : lc_fail_full(r->header.n_tokens, free);
 }
 
 static lc_status stage(reader *r, int32_t last_id) {
-    uint32_t count = r->header.n_sequences;
-    if (!r->homes || !r->ids) return lc_fail_memory();
-    for (uint32_t rank = 0; rank < count; rank++) LC_TRY(read_sequence(r, rank));
+    for (uint32_t rank = 0; rank < r->header.n_sequences; rank++) LC_TRY(read_sequence(r));
     if (r->at != r->tokens || r->n_seen != r->header.n_tokens) return damaged();
-    if (count && r->ids[count - 1] > last_id)
-        return lc_fail(LC_BAD_STATE, "the state has sequence %d, beyond n_seq_max",
-                       r->ids[count - 1]);
+    if (r->target < 0 && r->latest_id > last_id)
+        return lc_fail(LC_BAD_STATE, "the state has sequence %d, beyond n_seq_max", r->latest_id);
     return LC_OK;
 }
 
-static int compare_ids(const void *a, const void *b) {
-    return (*(lc_sequence *const *)a)->id - (*(lc_sequence *const *)b)->id;
-}
-
-lc_status lc_cache_read_state(lc_cache *cache, int32_t id, int32_t last_id, int n_vocab,
-                              lc_span from) {
-    reader r = {cache, .n_vocab = n_vocab};
+lc_status lc_cache_stage_state(lc_cache *cache, int32_t id, int32_t last_id, int n_vocab,
+                               lc_span from) {
+    reader r = {cache, .n_vocab = n_vocab, .target = id, .latest_id = -1};
     LC_TRY(read_header(&r, from));
     LC_TRY(check_room(&r, id));
-    r.homes = lc_allocate(r.header.n_tokens, sizeof *r.homes);
-    r.ids = lc_allocate(r.header.n_sequences, sizeof *r.ids);
-    lc_status status = stage(&r, id < 0 ? last_id : INT32_MAX);
-    for (int64_t s = 0; s < cache->n_sequences; s++) {
-        lc_sequence *sequence = cache->sequences[s];
-        bool staged = sequence->id < 0;
-        if (status == LC_OK ? !staged && chosen(sequence, id) : staged)
-            lc_cache_truncate(cache, sequence, 0);
-        if (status == LC_OK && staged) sequence->id = id < 0 ? r.ids[s] : id;
-    }
-    lc_cache_prune(cache);
-    if (cache->n_sequences)
-        qsort(cache->sequences, cache->n_sequences, sizeof(lc_sequence *), compare_ids);
+    if (!(r.homes = lc_allocate(r.header.n_tokens, sizeof *r.homes))) return lc_fail_memory();
+    lc_status status = stage(&r, last_id);
     free(r.homes);
-    free(r.ids);
     return status;
 }

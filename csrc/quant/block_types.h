@@ -14,14 +14,30 @@ LC_INLINE void read_Q4_0(const uint8_t *block, lc_fields *fields) {
     read_nibbles(block + 2, fields->quads);
 }
 
-// A 32-bit word holds each weight's fifth bit, ahead of the nibbles.
-LC_INLINE void read_Q5_0(const uint8_t *block, lc_fields *fields) {
+LC_INLINE void read_IQ4_NL(const uint8_t *block, lc_fields *fields) { read_Q4_0(block, fields); }
+
+LC_INLINE void read_Q4_1(const uint8_t *block, lc_fields *fields) {
     fields->halves = block;
-    read_nibbles(block + 6, fields->quads);
-    uint32_t fifth = lc_word_at(block + 2, 0);
+    read_nibbles(block + 4, fields->quads);
+}
+
+// A 32-bit word holds each weight's fifth bit, ahead of the nibbles.
+LC_INLINE void read_five_bits(const uint8_t *bytes, uint32_t *quads) {
+    read_nibbles(bytes + 4, quads);
+    uint32_t fifth = lc_word_at(bytes, 0);
     // The product puts each of four bits into a byte of its own.
     for (int q = 0; q < LC_QUADS; q++)
-        fields->quads[q] |= ((fifth >> 4 * q & 15) * 0x204081u & LC_EACH_BYTE(1)) << 4;
+        quads[q] |= ((fifth >> 4 * q & 15) * 0x204081u & LC_EACH_BYTE(1)) << 4;
+}
+
+LC_INLINE void read_Q5_0(const uint8_t *block, lc_fields *fields) {
+    fields->halves = block;
+    read_five_bits(block + 2, fields->quads);
+}
+
+LC_INLINE void read_Q5_1(const uint8_t *block, lc_fields *fields) {
+    fields->halves = block;
+    read_five_bits(block + 4, fields->quads);
 }
 
 // Signed bytes, which become unsigned codes.

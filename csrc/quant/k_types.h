@@ -1,7 +1,41 @@
 // GGUF's K types: 256 weights, which are eight of our blocks.
 #pragma once
 
-#include "quant/pack.h"
+#include "quant/block_types.h"
+
+// Each 32 bytes hold four blocks, two bits of each.
+LC_INLINE void read_pairs(const uint8_t *pairs, uint32_t *quads) {
+    for (int b = 0; b < 8; b++)
+        for (int q = 0; q < LC_QUADS; q++)
+            quads[b * LC_QUADS + q] = lc_byte_bits(lc_word_at(pairs + b / 4 * 32, q), b % 4 * 2, 2);
+}
+
+// 32 bytes hold block b's top bits in their bit b.
+LC_INLINE void add_top_bits(const uint8_t *bytes, int to, uint32_t *quads) {
+    for (int b = 0; b < 8; b++)
+        for (int q = 0; q < LC_QUADS; q++)
+            quads[b * LC_QUADS + q] |= lc_byte_bits(lc_word_at(bytes, q), b, 1) << to;
+}
+
+LC_INLINE void read_Q2_K(const uint8_t *block, lc_fields *fields) {
+    fields->words = block;
+    fields->halves = block + 80;
+    read_pairs(block + 16, fields->quads);
+}
+
+LC_INLINE void read_Q3_K(const uint8_t *block, lc_fields *fields) {
+    fields->words = block + 96;
+    fields->halves = block + 108;
+    read_pairs(block + 32, fields->quads);
+    add_top_bits(block, 2, fields->quads);
+}
+
+// The second half is no factor: it holds the scales' top two bits, and the word their nibbles.
+LC_INLINE void read_IQ4_XS(const uint8_t *block, lc_fields *fields) {
+    fields->halves = block;
+    fields->words = block + 4;
+    for (int b = 0; b < 8; b++) read_nibbles(block + 8 + 16 * b, fields->quads + b * LC_QUADS);
+}
 
 // Two factors and twelve bytes of scales and mins come first. Each 32 bytes of `nibbles` hold one
 // block in their low halves and the next in their high halves.
@@ -18,12 +52,9 @@ LC_INLINE void read_Q4_K(const uint8_t *block, lc_fields *fields) {
     read_with_mins(block, block + 16, fields);
 }
 
-// Ahead of the nibbles, 32 bytes hold block b's fifth bits in their bit b.
 LC_INLINE void read_Q5_K(const uint8_t *block, lc_fields *fields) {
     read_with_mins(block, block + 48, fields);
-    for (int b = 0; b < 8; b++)
-        for (int q = 0; q < LC_QUADS; q++)
-            fields->quads[b * LC_QUADS + q] |= lc_byte_bits(lc_word_at(block + 16, q), b, 1) << 4;
+    add_top_bits(block + 16, 4, fields->quads);
 }
 
 // 128 bytes of nibbles and 64 of bit pairs, each in two halves of four blocks; then sixteen signed

@@ -32,9 +32,9 @@ LC_INLINE void lc_pack_block(int bits, const uint32_t *quads, uint32_t *planes) 
             packed[q] = quads[q];
             continue;
         }
-        int extra = bits - 4;
-        packed[q % 4] |= lc_byte_bits(quads[q], 0, 4) << (q / 4 * 4);
-        packed[4 + q * extra / 8] |= lc_byte_bits(quads[q], 4, extra) << (q * extra % 8);
+        int low = lc_low_bits(bits), extra = bits - low;
+        packed[q % low] |= lc_byte_bits(quads[q], 0, low) << (q / low * low);
+        packed[low + q * extra / 8] |= lc_byte_bits(quads[q], low, extra) << (q * extra % 8);
     }
     for (int plane = 0; plane < bits; plane++) planes[plane * LC_PANEL] = packed[plane];
 }

@@ -1,30 +1,52 @@
-#include "quant/block_types.h"
-#include "quant/k_types.h"
+// The table of tensor types.
+#include <stdlib.h>
 
-LC_INLINE void pack_floats(int size, const uint8_t *row, int64_t cols, uint8_t *panel, int lane) {
-    for (int64_t i = 0; i < cols; i++)
+#include "quant/k_types.h"
+#include "quant/opaque_types.h"
+
+#define PACKER(name)                                                                               \
+    static void pack_##name(__attribute__((unused)) const lc_type *type, const uint8_t *row,       \
+                            int64_t cols, uint8_t *panel, int lane)
+
+LC_INLINE void interleave(int size, const uint8_t *row, int64_t count, uint8_t *panel, int lane) {
+    for (int64_t i = 0; i < count; i++)
         memcpy(panel + (i * LC_PANEL + lane) * size, row + i * size, size);
 }
 
-static void pack_16_bits(const uint8_t *row, int64_t cols, uint8_t *panel, int lane) {
-    pack_floats(2, row, cols, panel, lane);
+PACKER(16_bits) { interleave(2, row, cols, panel, lane); }
+
+PACKER(32_bits) { interleave(4, row, cols, panel, lane); }
+
+PACKER(opaque) {
+    interleave(lc_unit_bytes(type->format), row, cols / lc_unit_length(type->format), panel, lane);
 }
 
-static void pack_32_bits(const uint8_t *row, int64_t cols, uint8_t *panel, int lane) {
-    pack_floats(4, row, cols, panel, lane);
-}
-
-#define PACKER(name, bits, scaling)                                                                \
-    static void pack_##name(const uint8_t *row, int64_t cols, uint8_t *panel, int lane) {          \
-        lc_pack_units((lc_format){bits, scaling}, read_##name, row, cols, panel, lane);            \
+#define TUNED_FUNCTION(name, number, bits, scaling, nonlinear)                                     \
+    PACKER(name) {                                                                                 \
+        lc_pack_units(LC_FORMAT(bits, scaling, nonlinear), read_##name, row, cols, panel, lane);   \
     }
-LC_QUANTIZED_TYPES(PACKER)
+LC_TUNED_TYPES(TUNED_FUNCTION)
 
-#define ROW(name, bits, scaling) {LC_##name, #name, {bits, scaling}, pack_##name},
-static const lc_type TYPES[] = {{LC_F32, "F32", {32, LC_FLOATS}, pack_32_bits},
-                                {LC_F16, "F16", {16, LC_FLOATS}, pack_16_bits},
-                                {LC_BF16, "BF16", {16, LC_FLOATS}, pack_16_bits},
-                                LC_QUANTIZED_TYPES(ROW)};
+#define OPAQUE_FUNCTION(name, number, length, bytes, codebook_size)                                \
+    static void widen_##name(const uint8_t *units, int n_lanes, const uint8_t *codebook,           \
+                             uint32_t *wide) {                                                     \
+        for (int lane = 0; lane < n_lanes; lane++)                                                 \
+            decode_##name(units + lane * bytes, codebook, wide + lane);                            \
+    }
+LC_OPAQUE_TYPES(OPAQUE_FUNCTION)
+
+#define FLOAT_ROW(name, bits)                                                                      \
+    {LC_##name, #name, {bits, LC_FLOATS, false, 0, 0}, pack_##bits##_bits, NULL, 0},
+#define TUNED_ROW(name, number, bits, scaling, nonlinear)                                          \
+    {number, #name, {bits, scaling, nonlinear, 0, 0}, pack_##name, NULL, 0},
+#define OPAQUE_ROW(name, number, length, bytes, codebook_size)                                     \
+    {number, #name, {0, LC_OPAQUE, false, length, bytes}, pack_opaque, widen_##name, codebook_size},
+#define FLOAT_TYPES(X) X(F32, 32) X(F16, 16) X(BF16, 16)
+static const lc_type TYPES[] = {FLOAT_TYPES(FLOAT_ROW) LC_TUNED_TYPES(TUNED_ROW)
+                                    LC_OPAQUE_TYPES(OPAQUE_ROW)};
+
+// Set once, and kept until the process ends.
+static _Atomic(uint8_t *) codebooks[LC_COUNT(TYPES)];
 
 const lc_type *lc_type_find(int id) {
     for (int i = 0; i < LC_COUNT(TYPES); i++)
@@ -32,6 +54,25 @@ const lc_type *lc_type_find(int id) {
     return NULL;
 }
 
-int lc_packed_type(int index) {
-    return index >= 0 && index < LC_COUNT(TYPES) ? TYPES[index].id : -1;
+const char *lc_packed_type(int index, lc_type_info *info) {
+    if (index < 0 || index >= LC_COUNT(TYPES)) return NULL;
+    const lc_type *type = &TYPES[index];
+    *info = (lc_type_info){type->id, lc_unit_length(type->format), lc_unit_bytes(type->format),
+                           type->codebook_size};
+    return type->name;
+}
+
+const uint8_t *lc_type_codebook(const lc_type *type) {
+    return atomic_load(&codebooks[type - TYPES]);
+}
+
+lc_status lc_set_codebook(int id, lc_span entries) {
+    const lc_type *type = lc_type_find(id);
+    if (!type || !entries.size || entries.size != type->codebook_size)
+        return lc_fail(LC_BAD_ARGUMENT, "this is not the codebook of tensor type %d", id);
+    uint8_t *copy = lc_allocate(1, entries.size), *none = NULL;
+    if (!copy) return lc_fail_memory();
+    memcpy(copy, entries.data, entries.size);
+    if (!atomic_compare_exchange_strong(&codebooks[type - TYPES], &none, copy)) free(copy);
+    return LC_OK;
 }

@@ -9,77 +9,149 @@
 //   uint32_t words[n_words][LC_PANEL]           the bit-packed scales of a K type
 //   uint32_t planes[blocks][bits][LC_PANEL]     the codes of each block of LC_BLOCK weights
 //
-// A quad is four neighbouring codes, a byte each. At 8 bits, plane q is quad q. Otherwise plane
-// q % 4 holds the low four bits of quad q, in nibble q / 4, and further planes hold the bits above
-// those, packed upwards from bit 0 of each byte. It takes exactly the bytes that GGUF takes.
+// A quad is four neighbouring codes, a byte each. At 8 bits, plane q is quad q. Otherwise, with n
+// low bits (4, or 2 for the narrowest types), plane q % n holds those of quad q from bit q / n * n
+// of each byte, and further planes hold the bits above them, packed upwards from bit 0.
+//
+// A panel of an opaque type is GGUF's own blocks, as [unit][row]. Products decode it to LC_WIDE.
+//
+// Every panel takes exactly the bytes that GGUF takes.
 #pragma once
 
 #include "base/base.h"
 
 enum { LC_PANEL = 32, LC_BLOCK = 32, LC_QUADS = LC_BLOCK / 4, LC_MAX_UNIT = 256 };
-enum { LC_Q4_0 = 2, LC_Q5_0 = 6, LC_Q4_K = 12, LC_Q5_K = 13, LC_Q6_K = 14 };
+
+// X(name, GGUF's number, bits, scaling, nonlinear). A kernel is generated for each.
+#define LC_TUNED_TYPES(X)                                                                          \
+    X(Q4_0, 2, 4, LC_BLOCK_SCALES, false)                                                          \
+    X(Q4_1, 3, 4, LC_BLOCK_OFFSETS, false)                                                         \
+    X(Q5_0, 6, 5, LC_BLOCK_SCALES, false)                                                          \
+    X(Q5_1, 7, 5, LC_BLOCK_OFFSETS, false)                                                         \
+    X(Q8_0, 8, 8, LC_BLOCK_SCALES, false)                                                          \
+    X(Q2_K, 10, 2, LC_HALF_SCALES_AND_MINS, false)                                                 \
+    X(Q3_K, 11, 3, LC_SHORT_HALF_SCALES, false)                                                    \
+    X(Q4_K, 12, 4, LC_SCALES_AND_MINS, false)                                                      \
+    X(Q5_K, 13, 5, LC_SCALES_AND_MINS, false)                                                      \
+    X(Q6_K, 14, 6, LC_HALF_SCALES, false)                                                          \
+    X(IQ4_NL, 20, 4, LC_BLOCK_SCALES, true)                                                        \
+    X(IQ4_XS, 23, 4, LC_SHORT_SCALES, true)
+
+// X(name, GGUF's number, weights in a unit, its bytes, bytes of codebook)
+#define LC_OPAQUE_TYPES(X)                                                                         \
+    X(IQ2_XXS, 16, 256, 66, 256 * 8)                                                               \
+    X(IQ2_XS, 17, 256, 74, 512 * 8)                                                                \
+    X(IQ3_XXS, 18, 256, 98, 256 * 4)                                                               \
+    X(IQ1_S, 19, 256, 50, 2048 * 8)                                                                \
+    X(IQ3_S, 21, 256, 110, 512 * 4)                                                                \
+    X(IQ2_S, 22, 256, 82, 1024 * 8)                                                                \
+    X(IQ1_M, 29, 256, 56, 2048 * 8)                                                                \
+    X(TQ1_0, 34, 256, 54, 0)                                                                       \
+    X(TQ2_0, 35, 256, 66, 0)                                                                       \
+    X(MXFP4, 39, 32, 17, 0)                                                                        \
+    X(NVFP4, 40, 64, 36, 0)                                                                        \
+    X(Q1_0, 41, 128, 18, 0)                                                                        \
+    X(Q2_0, 42, 64, 18, 0)
+
+#define LC_TYPE_NUMBER(name, number, ...) LC_TYPE_##name = number,
+enum { LC_TUNED_TYPES(LC_TYPE_NUMBER) LC_OPAQUE_TYPES(LC_TYPE_NUMBER) };
 
 // A weight is scale * code - min if the type has mins, else scale * (code - 2^(bits - 1)).
+// "Factors" are float16, one for a unit's scales and one for its mins.
 typedef enum {
-    LC_FLOATS,          // no codes: the elements are the weights
-    LC_BLOCK_SCALES,    // a float16 scale a block
-    LC_SCALES_AND_MINS, // a 6-bit scale and min a block, times two float16 factors a unit
-    LC_HALF_SCALES,     // an 8-bit scale each half block, times a float16 factor a unit
+    LC_FLOATS,               // no codes: the elements are the weights
+    LC_OPAQUE,               // known only to the type's decoder
+    LC_BLOCK_SCALES,         // a float16 scale a block
+    LC_BLOCK_OFFSETS,        // a float16 scale and negated min a block
+    LC_SHORT_SCALES,         // a 6-bit signed scale a block, times a factor
+    LC_SCALES_AND_MINS,      // a 6-bit scale and min a block, times factors
+    LC_HALF_SCALES,          // an 8-bit signed scale each half block, times a factor
+    LC_SHORT_HALF_SCALES,    // the same with 6 bits
+    LC_HALF_SCALES_AND_MINS, // a 4-bit scale and min each half block, times factors
+    LC_FLOAT_HALF_SCALES,    // a float32 scale each half block
 } lc_scaling;
 
-// X(name, bits, scaling). Kernels are generated from this list.
-#define LC_QUANTIZED_TYPES(X)                                                                      \
-    X(Q4_0, 4, LC_BLOCK_SCALES)                                                                    \
-    X(Q5_0, 5, LC_BLOCK_SCALES)                                                                    \
-    X(Q8_0, 8, LC_BLOCK_SCALES)                                                                    \
-    X(Q4_K, 4, LC_SCALES_AND_MINS)                                                                 \
-    X(Q5_K, 5, LC_SCALES_AND_MINS)                                                                 \
-    X(Q6_K, 6, LC_HALF_SCALES)
+static const struct {
+    int length, halves, words; // of a unit
+    int groups;                // the parts of a block that have a scale of their own
+    bool mins;
+} LC_SCALINGS[] = {
+    [LC_FLOATS] = {1, 0, 0, 1, false},
+    [LC_BLOCK_SCALES] = {LC_BLOCK, 1, 0, 1, false},
+    [LC_BLOCK_OFFSETS] = {LC_BLOCK, 2, 0, 1, true},
+    [LC_SHORT_SCALES] = {LC_MAX_UNIT, 2, 1, 1, false},
+    [LC_SCALES_AND_MINS] = {LC_MAX_UNIT, 2, 3, 1, true},
+    [LC_HALF_SCALES] = {LC_MAX_UNIT, 1, 4, 2, false},
+    [LC_SHORT_HALF_SCALES] = {LC_MAX_UNIT, 1, 3, 2, false},
+    [LC_HALF_SCALES_AND_MINS] = {LC_MAX_UNIT, 2, 4, 2, true},
+    [LC_FLOAT_HALF_SCALES] = {LC_BLOCK, 0, 2, 2, false},
+};
 
 // All that the packed layout and the kernels need to know of a type.
 typedef struct {
     int bits;
     lc_scaling scaling;
+    bool nonlinear; // the stored bits pick an 8-bit code out of LC_NONLINEAR_CODES
+    int opaque_length, opaque_bytes;
 } lc_format;
 
+#define LC_FORMAT(b, s, n) ((lc_format){.bits = b, .scaling = s, .nonlinear = n})
+
+// Holds any opaque type's weights exactly.
+enum { LC_TYPE_WIDE = -1, LC_WIDE_WORDS = 2 + LC_QUADS };
+#define LC_WIDE LC_FORMAT(8, LC_FLOAT_HALF_SCALES, false)
+
+static const uint8_t LC_NONLINEAR_CODES[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                               129, 141, 153, 166, 181, 197, 217, 241};
+
 LC_INLINE int lc_unit_length(lc_format f) {
-    return f.scaling == LC_FLOATS ? 1 : f.scaling == LC_BLOCK_SCALES ? LC_BLOCK : LC_MAX_UNIT;
+    return f.scaling == LC_OPAQUE ? f.opaque_length : LC_SCALINGS[f.scaling].length;
 }
-LC_INLINE int lc_unit_halves(lc_format f) {
-    return f.scaling == LC_FLOATS ? 0 : f.scaling == LC_SCALES_AND_MINS ? 2 : 1;
-}
-LC_INLINE int lc_unit_words(lc_format f) {
-    return f.scaling == LC_SCALES_AND_MINS ? 3 : f.scaling == LC_HALF_SCALES ? 4 : 0;
-}
-// These two count the bytes of one row.
+LC_INLINE int lc_unit_halves(lc_format f) { return LC_SCALINGS[f.scaling].halves; }
+LC_INLINE int lc_unit_words(lc_format f) { return LC_SCALINGS[f.scaling].words; }
+LC_INLINE int lc_block_groups(lc_format f) { return LC_SCALINGS[f.scaling].groups; }
+LC_INLINE bool lc_has_mins(lc_format f) { return LC_SCALINGS[f.scaling].mins; }
+LC_INLINE int lc_code_bits(lc_format f) { return f.nonlinear ? 8 : f.bits; }
+LC_INLINE int lc_low_bits(int bits) { return bits < 4 ? 2 : 4; }
+// These three count the bytes of one row.
 LC_INLINE int lc_header_bytes(lc_format f) { return 2 * lc_unit_halves(f) + 4 * lc_unit_words(f); }
 LC_INLINE int lc_unit_bytes(lc_format f) {
+    if (f.scaling == LC_OPAQUE) return f.opaque_bytes;
     return lc_header_bytes(f) + lc_unit_length(f) * f.bits / 8;
 }
 LC_INLINE size_t lc_row_bytes(lc_format f, int64_t cols) {
     return cols / lc_unit_length(f) * lc_unit_bytes(f);
 }
-// How many parts of a block have a scale of their own.
-LC_INLINE int lc_block_groups(lc_format f) { return f.scaling == LC_HALF_SCALES ? 2 : 1; }
 
-typedef struct {
+typedef struct lc_type {
     int id;
     const char *name;
     lc_format format;
     // Puts one row of GGUF bytes into lane `lane` of a panel.
-    void (*pack_row)(const uint8_t *row, int64_t cols, uint8_t *panel, int lane);
+    void (*pack_row)(const struct lc_type *type, const uint8_t *row, int64_t cols, uint8_t *panel,
+                     int lane);
+    // Of an opaque type: decodes `n_lanes` consecutive GGUF blocks to as many lanes of LC_WIDE.
+    void (*decode)(const uint8_t *units, int n_lanes, const uint8_t *codebook, uint32_t *wide);
+    size_t codebook_size;
 } lc_type;
 
 // NULL if there is no such type.
 const lc_type *lc_type_find(int id);
+// NULL until lc_set_codebook has given it.
+const uint8_t *lc_type_codebook(const lc_type *type);
 
 // One row's share of a unit, spelled out. Scales and mins are per group.
 typedef struct {
     uint8_t codes[LC_MAX_UNIT];
-    float scales[2 * LC_MAX_UNIT / LC_BLOCK], mins[LC_MAX_UNIT / LC_BLOCK];
+    float scales[2 * LC_MAX_UNIT / LC_BLOCK], mins[2 * LC_MAX_UNIT / LC_BLOCK];
 } lc_unit;
 
 void lc_unpack_unit(lc_format format, const uint8_t *unit, int lane, lc_unit *unpacked);
 // Dequantises one row of a packed matrix.
 void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int64_t cols,
                    float *values);
+// An opaque panel, as LC_WIDE.
+void lc_widen_panel(const lc_type *type, const uint8_t *panel, int64_t cols, uint8_t *wide);
+// The GGUF rows that were packed.
+lc_status lc_restore_rows(const lc_type *type, const uint8_t *matrix, int64_t rows, int64_t cols,
+                          uint8_t *out);

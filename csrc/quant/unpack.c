@@ -2,15 +2,17 @@
 #include "base/numbers.h"
 #include "quant/pack.h"
 
-static void unpack_codes(int bits, const uint32_t *planes, uint8_t *codes) {
+static void unpack_codes(lc_format format, const uint32_t *planes, uint8_t *codes) {
+    int bits = format.bits, low = lc_low_bits(bits), extra = bits - low;
     for (int q = 0; q < LC_QUADS; q++) {
-        int extra = bits - 4;
-        uint32_t quad =
-            bits == 8 ? planes[q * LC_PANEL] : lc_byte_bits(planes[q % 4 * LC_PANEL], q / 4 * 4, 4);
-        if (bits > 4 && bits < 8)
-            quad |= lc_byte_bits(planes[(4 + q * extra / 8) * LC_PANEL], q * extra % 8, extra) << 4;
+        uint32_t quad = bits == 8 ? planes[q * LC_PANEL]
+                                  : lc_byte_bits(planes[q % low * LC_PANEL], q / low * low, low);
+        if (extra && bits < 8)
+            quad |= lc_byte_bits(planes[(low + q * extra / 8) * LC_PANEL], q * extra % 8, extra)
+                    << low;
         memcpy(codes + 4 * q, &quad, 4);
     }
+    for (int i = 0; format.nonlinear && i < LC_BLOCK; i++) codes[i] = LC_NONLINEAR_CODES[codes[i]];
 }
 
 // The first four values have six bits of `own` each. The last four have a nibble of `shared`, and
@@ -21,27 +23,71 @@ static int six_bit_value(uint32_t own, uint32_t shared, int index) {
     return four >> index % 4 * 8 & 0xff;
 }
 
+static int header_byte(const uint32_t *words, int index) {
+    return words[index / 4 * LC_PANEL] >> index % 4 * 8 & 0xff;
+}
+
+static void unpack_scales(lc_format format, const uint16_t *halves, const uint32_t *words,
+                          lc_unit *unit) {
+    float factor = lc_unit_halves(format) ? lc_from_f16(halves[0]) : 0;
+    float second = lc_has_mins(format) ? lc_from_f16(halves[LC_PANEL]) : 0;
+    for (int g = 0; g < lc_unit_length(format) / LC_BLOCK * lc_block_groups(format); g++) {
+        float *scale = &unit->scales[g], *min = &unit->mins[g];
+        int low, high;
+        switch (format.scaling) {
+        case LC_SHORT_SCALES:
+            low = words[0] >> 4 * g & 15, high = halves[LC_PANEL] >> 2 * g & 3;
+            *scale = factor * ((low | high << 4) - 32);
+            break;
+        case LC_SCALES_AND_MINS:
+            *scale = factor * six_bit_value(words[0], words[2 * LC_PANEL], g);
+            *min = second * six_bit_value(words[LC_PANEL], words[2 * LC_PANEL] >> 4, g);
+            break;
+        case LC_HALF_SCALES: *scale = factor * (int8_t)header_byte(words, g); break;
+        case LC_SHORT_HALF_SCALES:
+            low = header_byte(words, g % 8) >> g / 8 * 4 & 15;
+            high = header_byte(words, 8 + g % 4) >> g / 4 * 2 & 3;
+            *scale = factor * ((low | high << 4) - 32);
+            break;
+        case LC_HALF_SCALES_AND_MINS:
+            *scale = factor * (header_byte(words, g) & 15);
+            *min = second * (header_byte(words, g) >> 4);
+            break;
+        case LC_FLOAT_HALF_SCALES: *scale = lc_from_bits(words[g * LC_PANEL]); break;
+        default: *scale = factor, *min = -second;
+        }
+    }
+}
+
 void lc_unpack_unit(lc_format format, const uint8_t *unit, int lane, lc_unit *unpacked) {
-    const uint16_t *halves = (const uint16_t *)unit + lane;
     const uint32_t *words = (const uint32_t *)(unit + 2 * lc_unit_halves(format) * LC_PANEL) + lane;
     const uint32_t *planes = words + lc_unit_words(format) * LC_PANEL;
     for (int b = 0; b < lc_unit_length(format) / LC_BLOCK; b++)
-        unpack_codes(format.bits, planes + b * format.bits * LC_PANEL,
-                     unpacked->codes + b * LC_BLOCK);
+        unpack_codes(format, planes + b * format.bits * LC_PANEL, unpacked->codes + b * LC_BLOCK);
+    unpack_scales(format, (const uint16_t *)unit + lane, words, unpacked);
+}
 
-    float factor = lc_from_f16(halves[0]);
-    if (format.scaling == LC_BLOCK_SCALES) {
-        unpacked->scales[0] = factor;
-    } else if (format.scaling == LC_HALF_SCALES) {
-        for (int g = 0; g < 16; g++)
-            unpacked->scales[g] = factor * (int8_t)(words[g / 4 * LC_PANEL] >> g % 4 * 8);
-    } else {
-        float min_factor = lc_from_f16(halves[LC_PANEL]);
-        uint32_t shared = words[2 * LC_PANEL];
-        for (int b = 0; b < 8; b++) {
-            unpacked->scales[b] = factor * six_bit_value(words[0], shared, b);
-            unpacked->mins[b] = min_factor * six_bit_value(words[LC_PANEL], shared >> 4, b);
-        }
+static void dequantize(lc_format format, const uint8_t *panel, int lane, int64_t cols,
+                       float *values) {
+    int length = lc_unit_length(format), group = LC_BLOCK / lc_block_groups(format);
+    int zero = 1 << (lc_code_bits(format) - 1);
+    for (int64_t first = 0; first < cols; first += length) {
+        lc_unit unit;
+        lc_unpack_unit(format, panel + lc_row_bytes(format, first) * LC_PANEL, lane, &unit);
+        for (int g = 0; g < length / group; g++)
+            for (int i = g * group; i < (g + 1) * group; i++)
+                values[first + i] = lc_has_mins(format)
+                                        ? unit.scales[g] * unit.codes[i] - unit.mins[g]
+                                        : unit.scales[g] * (unit.codes[i] - zero);
+    }
+}
+
+void lc_widen_panel(const lc_type *type, const uint8_t *panel, int64_t cols, uint8_t *wide) {
+    int length = lc_unit_length(type->format);
+    for (int64_t first = 0; first < cols; first += length) {
+        type->decode(panel, LC_PANEL, lc_type_codebook(type), (uint32_t *)wide);
+        panel += lc_unit_bytes(type->format) * LC_PANEL;
+        wide += lc_row_bytes(LC_WIDE, length) * LC_PANEL;
     }
 }
 
@@ -53,17 +99,14 @@ void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int6
     if (format.scaling == LC_FLOATS) {
         for (int64_t i = 0; i < cols; i++)
             values[i] = lc_float_at(type->id, panel, i * LC_PANEL + lane);
-        return;
-    }
-    int length = lc_unit_length(format), group = LC_BLOCK / lc_block_groups(format);
-    for (int64_t first = 0; first < cols; first += length) {
-        lc_unit unit;
-        lc_unpack_unit(format, panel + lc_row_bytes(format, first) * LC_PANEL, lane, &unit);
-        for (int g = 0; g < length / group; g++)
-            for (int i = g * group; i < (g + 1) * group; i++)
-                values[first + i] =
-                    format.scaling == LC_SCALES_AND_MINS
-                        ? unit.scales[g] * unit.codes[i] - unit.mins[g]
-                        : unit.scales[g] * (unit.codes[i] - (1 << (format.bits - 1)));
+    } else if (format.scaling == LC_OPAQUE) {
+        uint32_t wide[LC_MAX_UNIT / LC_BLOCK * LC_WIDE_WORDS * LC_PANEL];
+        for (int64_t unit = 0, length = lc_unit_length(format); unit < cols / length; unit++) {
+            type->decode(panel + (unit * LC_PANEL + lane) * lc_unit_bytes(format), 1,
+                         lc_type_codebook(type), wide);
+            dequantize(LC_WIDE, (const uint8_t *)wide, 0, length, values + unit * length);
+        }
+    } else {
+        dequantize(format, panel, lane, cols, values);
     }
 }

@@ -5,11 +5,16 @@
 
 enum { MAX_LAYERS = 1 << 12, MAX_HEADS = 1 << 12, MAX_HEAD_SIZE = 1 << 12 };
 
+// Fresh pages for each batch of short texts would cost a tenth of its time.
+enum { SPARE_BYTES = 32 << 20 };
+
 enum { FREE, READING, CHANGING };
 
 static void destroy_context(void *object) {
     lc_context *context = object;
     lc_cache_destroy(&context->cache);
+    lc_cache_destroy(&context->sources);
+    lc_cache_destroy(&context->passing);
     lc_release(context->scheduler);
 }
 
@@ -27,10 +32,16 @@ lc_status lc_context_new(lc_scheduler *scheduler, const lc_context_params *param
     if (!context) return lc_fail_memory();
     context->scheduler = lc_retain(scheduler);
     context->params = *params;
-    context->cache = (lc_cache){
+    context->cache = context->sources = (lc_cache){
         .backend = scheduler->backend,
         .layout = {params->kv_type, params->n_layers, params->n_kv_heads, params->head_size},
         .quota = params->n_ctx,
+    };
+    context->passing = (lc_cache){
+        .backend = scheduler->backend,
+        .layout = {LC_F32, 1, params->n_kv_heads, params->head_size},
+        .quota = INT32_MAX,
+        .spare_limit = SPARE_BYTES,
     };
     *result = context;
     return LC_OK;

@@ -8,7 +8,9 @@ struct lc_context {
     lc_scheduler *scheduler;
     lc_context_params params;
     lc_cache cache;
-    atomic_int use; // FREE, READING or CHANGING
+    lc_cache sources; // by the id of the sequence that attends to each
+    lc_cache passing; // for the tokens of one lc_context_encode
+    atomic_int use;   // FREE, READING or CHANGING
     atomic_bool aborted;
     _Atomic(const void *) caller; // tells threads apart
     atomic_int callers_fork_count;

@@ -1,4 +1,5 @@
-// One decode call: check, append to the sequences, run in micro-batches, and undo on failure.
+// One decode or encode call: check, append to the sequences, run in micro-batches, and undo on
+// failure.
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -6,7 +7,7 @@
 
 // Where a token of the batch went.
 typedef struct {
-    lc_sequence *sequence;
+    lc_sequence *sequence, *source;
     int64_t index;
 } placement;
 
@@ -20,6 +21,8 @@ typedef struct {
     lc_context *context;
     lc_graph *graph;
     const lc_batch *batch;
+    bool encoding;
+    lc_cache *cache;
     int64_t n_placed;
     // Working arrays. Ports and slices have the inputs and then the outputs.
     placement *placements;
@@ -42,8 +45,12 @@ static size_t lay_out(decoding *d, void *base) {
     return carver.used;
 }
 
-static lc_status check_batch(const lc_context *context, const lc_batch *batch) {
+static lc_status check_batch(const decoding *d) {
+    const lc_context *context = d->context;
+    const lc_batch *batch = d->batch;
     if (batch->n_tokens < 1) return lc_fail(LC_BAD_ARGUMENT, "the batch has no tokens");
+    if (!batch->seq_ids || !batch->wanted)
+        return lc_fail(LC_BAD_ARGUMENT, "the batch needs its sequence ids and wanted flags");
     for (int64_t i = 0; i < batch->n_tokens; i++) {
         if (batch->tokens && (batch->tokens[i] < 0 || batch->tokens[i] >= context->params.n_vocab))
             return lc_fail(LC_BAD_ARGUMENT,
@@ -51,13 +58,19 @@ static lc_status check_batch(const lc_context *context, const lc_batch *batch) {
                            batch->tokens[i], i, context->params.n_vocab);
         if (batch->seq_ids[i] < 0)
             return lc_fail(LC_BAD_ARGUMENT, "the sequence id at index %" PRId64 " is negative", i);
-        if (!batch->causal && lc_cache_find(&context->cache, batch->seq_ids[i]))
+        if (!batch->causal && lc_cache_find(d->cache, batch->seq_ids[i]))
             return lc_fail(LC_BAD_ARGUMENT,
                            "without causal attention a sequence must arrive in one call, and "
                            "sequence %d has tokens already",
                            batch->seq_ids[i]);
+        if (context->params.has_sources && !d->encoding &&
+            !lc_cache_find(&context->sources, batch->seq_ids[i]))
+            return lc_fail(LC_BAD_ARGUMENT,
+                           "sequence %d has no encoder output: encode its input first",
+                           batch->seq_ids[i]);
     }
-    int64_t free = context->cache.quota - context->cache.n_used;
+    int64_t free = d->encoding && context->params.has_sources ? context->sources.quota
+                                                              : d->cache->quota - d->cache->n_used;
     return batch->n_tokens <= free ? LC_OK : lc_fail_full(batch->n_tokens, free);
 }
 
@@ -89,12 +102,43 @@ static lc_status connect(decoding *d, const lc_bindings *given) {
     return LC_OK;
 }
 
+static lc_status append(lc_cache *cache, lc_sequence *sequence, int32_t token, int32_t position,
+                        uint64_t origin) {
+    int64_t index = sequence->length;
+    LC_TRY(lc_cache_append(cache, sequence, token, position));
+    if (index == 0) sequence->origin = origin;
+    if (origin && origin == sequence->origin && sequence->n_exact == index && position == index)
+        sequence->n_exact++;
+    return LC_OK;
+}
+
+static lc_status place_in_source(decoding *d, int64_t i) {
+    lc_cache *sources = &d->context->sources;
+    lc_sequence **source = &d->placements[i].source;
+    if (!d->encoding) {
+        *source = lc_cache_find(sources, d->batch->seq_ids[i]);
+        return LC_OK;
+    }
+    LC_TRY(lc_cache_open(sources, lc_staged_id(d->batch->seq_ids[i]), source));
+    return append(sources, *source, d->tokens[i], d->positions[i],
+                  d->batch->tokens ? d->batch->origin : 0);
+}
+
+static lc_status check_room_for_sources(const decoding *d) {
+    const lc_cache *sources = &d->context->sources;
+    int64_t needed = d->batch->n_tokens, free = sources->quota - (sources->n_used - needed);
+    for (int64_t s = 0; s < d->cache->n_sequences; s++)
+        free += lc_cache_own_count(sources, d->cache->sequences[s]->id);
+    return needed <= free ? LC_OK : lc_fail_full(needed, free);
+}
+
 static lc_status place_tokens(decoding *d) {
     const lc_batch *batch = d->batch;
+    const lc_context_params *params = &d->context->params;
     uint64_t origin = batch->tokens && batch->causal ? batch->origin : 0;
-    for (int64_t i = 0; i < batch->n_tokens; i++, d->n_placed++) {
+    for (int64_t i = 0; i < batch->n_tokens; i++) {
         lc_sequence *sequence;
-        LC_TRY(lc_cache_open(&d->context->cache, batch->seq_ids[i], &sequence));
+        LC_TRY(lc_cache_open(d->cache, batch->seq_ids[i], &sequence));
         int64_t index = sequence->length;
         int64_t next = index ? (int64_t)sequence->positions[index - 1] + 1 : 0;
         int64_t position = batch->positions ? batch->positions[i] : next;
@@ -103,35 +147,46 @@ static lc_status place_tokens(decoding *d) {
                            "position %" PRId64 " at index %" PRId64
                            " does not continue sequence %d, which goes on from %" PRId64,
                            position, i, sequence->id, next);
+        if (params->n_positions && position >= params->n_positions)
+            return lc_fail(LC_BAD_ARGUMENT,
+                           "index %" PRId64 " is at position %" PRId64
+                           ", but the model has only %d positions",
+                           i, position, params->n_positions);
         d->tokens[i] = batch->tokens ? batch->tokens[i] : -1;
         d->positions[i] = position;
-        LC_TRY(lc_cache_append(&d->context->cache, sequence, d->tokens[i], position));
-        d->placements[i] = (placement){sequence, index};
-        if (index == 0) sequence->origin = origin;
-        if (origin && origin == sequence->origin && sequence->n_exact == index && position == index)
-            sequence->n_exact++;
+        LC_TRY(append(d->cache, sequence, d->tokens[i], position, origin));
+        d->placements[d->n_placed++] = (placement){sequence, NULL, index};
+        if (params->has_sources) LC_TRY(place_in_source(d, i));
     }
-    return LC_OK;
+    return d->encoding && params->has_sources ? check_room_for_sources(d) : LC_OK;
 }
 
-// Without causal attention, a micro-batch goes on until each of its sequences is whole.
+// Without causal attention or a cache, a micro-batch goes on until each of its sequences is whole.
 static int64_t micro_batch_size(const decoding *d, int64_t first) {
     int64_t size = 0, n_open = 0;
     while (first + size < d->batch->n_tokens && (size < d->context->params.n_ubatch || n_open)) {
         placement at = d->placements[first + size++];
-        if (!d->batch->causal) n_open += (at.index == 0) - (at.index == at.sequence->length - 1);
+        if (!d->batch->causal || d->encoding)
+            n_open += (at.index == 0) - (at.index == at.sequence->length - 1);
     }
     return size;
 }
 
 static lc_cache_view view_of(decoding *d, int64_t first, int n_tokens) {
-    lc_cache_view view = {&d->context->cache.layout, d->stretches, 0, n_tokens, d->batch->causal};
+    lc_cache_view view = {
+        .layout = &d->cache->layout,
+        .source_layout = d->context->params.has_sources ? &d->context->sources.layout : NULL,
+        .stretches = d->stretches,
+        .n_tokens = n_tokens,
+        .causal = d->batch->causal,
+        .encoding = d->encoding,
+    };
     lc_stretch *last = NULL;
     for (int row = 0; row < n_tokens; row++) {
         placement at = d->placements[first + row];
         if (!last || last->sequence != at.sequence || last->n_rows == LC_MAX_STRETCH) {
             last = &d->stretches[view.n_stretches++];
-            *last = (lc_stretch){at.sequence, at.index, row, 0};
+            *last = (lc_stretch){at.sequence, at.source, at.index, row, 0};
         }
         last->n_rows++;
     }
@@ -174,14 +229,14 @@ static void retract(lc_cache *cache, const int32_t *seq_ids, int64_t n_tokens) {
 }
 
 static lc_status decode(decoding *d, const lc_bindings *bindings, const lc_workers *workers) {
-    LC_TRY(check_batch(d->context, d->batch));
+    LC_TRY(check_batch(d));
     void *arrays = lc_allocate(1, lay_out(d, NULL));
     if (!arrays) return lc_fail_memory();
     lay_out(d, arrays);
     lc_status status = connect(d, bindings);
     if (status == LC_OK) status = place_tokens(d);
     if (status == LC_OK) status = run_micro_batches(d, workers);
-    if (status != LC_OK) retract(&d->context->cache, d->batch->seq_ids, d->n_placed);
+    if (status != LC_OK) retract(d->cache, d->batch->seq_ids, d->n_placed);
     free(arrays);
     return status;
 }
@@ -189,8 +244,21 @@ static lc_status decode(decoding *d, const lc_bindings *bindings, const lc_worke
 lc_status lc_context_decode(lc_context *context, lc_graph *graph, const lc_batch *batch,
                             const lc_bindings *bindings, const lc_workers *workers) {
     LC_TRY(lc_context_enter(context));
-    decoding d = {context, graph, .batch = batch};
+    decoding d = {context, graph, batch, .cache = &context->cache};
     return lc_context_leave(context, decode(&d, bindings, workers));
+}
+
+lc_status lc_context_encode(lc_context *context, lc_graph *graph, const lc_batch *batch,
+                            const lc_bindings *bindings, const lc_workers *workers) {
+    LC_TRY(lc_context_enter(context));
+    decoding d = {context, graph, batch, .encoding = true, .cache = &context->passing};
+    lc_status status = decode(&d, bindings, workers);
+    lc_cache_settle(&context->sources, status == LC_OK);
+    // What was decoded from the old sources goes with them.
+    for (int64_t s = 0; context->params.has_sources && s < d.cache->n_sequences; s++)
+        lc_cache_drop(&context->cache, d.cache->sequences[s]->id);
+    lc_cache_keep(d.cache, -1);
+    return lc_context_leave(context, status);
 }
 
 lc_status lc_context_retract(lc_context *context, const int32_t *seq_ids, int64_t n_tokens) {

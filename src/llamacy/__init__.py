@@ -6,6 +6,7 @@ from llamacy._native import live_objects
 from llamacy.adapters import LoRA
 from llamacy.batch import Batch, Output
 from llamacy.context import Context
+from llamacy.driver import get_include
 from llamacy.errors import (
     AbortedError,
     BackendError,
@@ -18,9 +19,11 @@ from llamacy.errors import (
     UnsupportedError,
 )
 from llamacy.model import Model
+from llamacy.tasks.embedding import embed, rerank
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.perplexity import perplexity
 from llamacy.tasks.sampling import Sampling
+from llamacy.tasks.scoring import score
 from llamacy.tasks.stream import Completion
 from llamacy.tensor.backend import devices
 from llamacy.threads import ThreadPool
@@ -50,8 +53,12 @@ __all__ = [
     "chat",
     "cpu_info",
     "devices",
+    "embed",
     "generate",
+    "get_include",
     "live_objects",
     "perplexity",
+    "rerank",
+    "score",
     "tensor",
 ]

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamacy._arguments import INT32_MAX
-from llamacy.errors import ModelFileError
+from llamacy.errors import ModelFileError, UnsupportedError
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,19 @@ class Settings:
 
     values: Mapping[str, Any]
     prefix: str = ""
+    # The keys that have been asked about, so that those which nothing applies can be found.
+    seen: set[str] = field(default_factory=set, compare=False)
 
     def __contains__(self, key: str) -> bool:
+        self.seen.add(self.prefix + key)
         return self.values.get(self.prefix + key) is not None
 
+    def raw(self, key: str) -> Any:
+        """None if it is missing."""
+        return self.values[self.prefix + key] if key in self else None
+
     def under(self, prefix: str) -> "Settings":
-        return Settings(self.values, f"{self.prefix}{prefix}.")
+        return Settings(self.values, f"{self.prefix}{prefix}.", self.seen)
 
     def _get(self, key: str, default: Any) -> Any:
         if key in self:
@@ -69,9 +76,19 @@ class Settings:
 
     def numbers(self, key: str, length: int | None = None) -> NDArray[Any]:
         value = self._get(key, None)
+        if isinstance(value, list) and all(type(each) in (int, float, bool) for each in value):
+            value = np.array(value, np.float64)
         if not isinstance(value, np.ndarray) or length not in (None, len(value)):
             raise self._wrong(key, f"an array of {length or 'some'} numbers", value)
         return value
+
+    def require(self, key: str, *applied: Any) -> None:
+        """If it is set at all, it must have one of the values that we apply."""
+        if key in self and not any(self.raw(key) == each for each in applied):
+            have = " or ".join(map(repr, applied)) or "no such setting"
+            raise UnsupportedError(
+                f"{self.prefix}{key} = {self.raw(key)!r:.80} is not supported; llamacy has {have}"
+            )
 
     def section(self, key: str) -> "Settings":
         """A nested JSON object; empty if there is none."""

@@ -13,9 +13,6 @@ from llamacy.models.variant import patch_inputs
 
 Patch: TypeAlias = Mapping[str, Mapping[int, ArrayLike]]
 
-# In the order of GGUF's `pooling_type`.
-POOLINGS = ("none", "mean", "cls", "last", "rank")
-
 
 def _unknown(name: str, names: Sequence[str]) -> ValueError:
     some = [*names[:4], "...", *names[-2:]]
@@ -65,5 +62,5 @@ def pool(hidden: Floats, seq_ids: Ids, pooling: str) -> dict[int, Floats]:
             # Along the first axis NumPy adds row by row, so the order of the sum is fixed.
             pooled[seq_id] = (hidden[rows].sum(0, np.float64) / len(rows)).astype(np.float32)
         else:
-            pooled[seq_id] = hidden[rows[0 if pooling == "cls" else -1]].copy()
+            pooled[seq_id] = hidden[rows[-1 if pooling == "last" else 0]].copy()
     return pooled

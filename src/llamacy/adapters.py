@@ -73,7 +73,7 @@ class LoRA(Resource):
         model._check_open()
         path = _arguments.path(path)
         with naming(path):
-            factors = read_lora(path, model._architecture, model._size.head_size)
+            factors = read_lora(path, model._definition.architecture, model._size.head_size)
             if not factors:
                 raise ModelFileError("the adapter has no tensors")
             for name, pair in factors.items():

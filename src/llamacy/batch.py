@@ -93,13 +93,22 @@ class Batch:
         return cls(np.concatenate(arrays), seq_id=seq_ids, output=output)
 
     @classmethod
-    def _continuing(cls, tokens: Ids, n_wanted: int) -> "Batch":
-        """Checked ids for sequence 0. Generation makes one a token, so it skips the checks."""
+    def _joining(cls, parts: Sequence[tuple[int, Ids, int]]) -> "Batch":
+        """Each part is a sequence id, its ids, and how many of their last are wanted. Generation
+        makes a batch for each token, so this skips the checks."""
+        seq_ids = b"".join([i.to_bytes(4, "little") * len(ids) for i, ids, _ in parts])
+        wanted = b"".join([bytes(len(ids) - count) + b"\1" * count for _, ids, count in parts])
         batch = cls.__new__(cls)
-        batch._tokens, batch._seq_ids = tokens, np.zeros(len(tokens), np.int32)
+        batch._tokens = np.frombuffer(b"".join([ids.tobytes() for _, ids, _ in parts]), np.int32)
+        batch._seq_ids = np.frombuffer(seq_ids, np.int32)
+        batch._wanted = np.frombuffer(wanted, np.bool_)
         batch._embeddings = batch._positions = batch._types = None
-        batch._wanted = np.frombuffer(bytes(len(tokens) - n_wanted) + b"\1" * n_wanted, np.bool_)
         return batch
+
+    def _input(self, name: str) -> NDArray[Any]:
+        """The graph's input "embeddings" or "token_types"."""
+        given = self._embeddings if name == "embeddings" else self._types
+        return np.zeros(len(self), np.int32) if given is None else given
 
     def __len__(self) -> int:
         return len(self._seq_ids)
@@ -141,6 +150,8 @@ class Output:
 
     def logits_at(self, index: int) -> Floats:
         """The logits of the token at this index in the batch, which may be negative."""
+        if not self.logits.shape[1]:
+            raise ValueError("an encoder gives no logits, only embeddings")
         row: Floats = self.logits[self._row(index)]
         return row
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from llamacy import _arguments, _native, state
 from llamacy._arguments import Floats, IdsLike, PathLike
 from llamacy._resource import Resource
-from llamacy.activations import POOLINGS, Patch, captured_names, patch_arrays, pool
+from llamacy.activations import Patch, captured_names, patch_arrays, pool
 from llamacy.adapters import Adapters, LoRA
 from llamacy.batch import Batch, Output
 from llamacy.errors import UnsupportedError
@@ -92,8 +92,7 @@ class Context(Resource):
             raise TypeError(f"a context needs a Model, not {type(model).__name__}")
         model._check_open()
         n_threads = thread_count("n_threads", n_threads)
-        settings = model._settings
-        own_pooling = POOLINGS[settings.integer("pooling_type", 0, least=0, most=len(POOLINGS) - 1)]
+        definition = model._definition
         self._params = ContextParams(
             n_ctx=model.n_ctx_train if n_ctx is None else n_ctx,
             n_batch=n_batch,
@@ -103,11 +102,12 @@ class Context(Resource):
             n_threads_batch=n_threads if n_threads_batch is None else n_threads_batch,
             kv_type=kv_type,
             output_embeddings=output_embeddings,
-            pooling=own_pooling if pooling is None else pooling,
-            causal_attn=settings.flag("attention.causal", True)
-            if causal_attn is None
-            else causal_attn,
+            pooling=definition.pooling if pooling is None else pooling,
+            causal_attn=definition.causal if causal_attn is None else causal_attn,
         )
+        if self.pooling == "rank" and not definition.ranks:
+            raise UnsupportedError("rank pooling needs a classifier head, which this model lacks")
+        self._definition = definition
         self._model = model
         self._adapters = Adapters()
         self._adapted_graphs = GraphCache()
@@ -120,7 +120,7 @@ class Context(Resource):
         self._profiles: tuple[Profile, ...] = ()
         self._scheduler = Scheduler([model._backend], n_threads=n_threads)
         self._handle = self._new_handle(self.n_ctx)
-        self._memory = Memory(self._handle, self.n_seq_max, model._rotation())
+        self._memory = Memory(self._handle, self.n_seq_max, definition.rotation())
         model._register(self)
 
     def _new_handle(self, n_ctx: int) -> _native.Context:
@@ -134,6 +134,8 @@ class Context(Resource):
             kv_type=types.supported(self.kv_type).id,
             n_ctx=n_ctx,
             n_ubatch=self.n_ubatch,
+            n_positions=self._definition.n_positions or 0,
+            has_sources=self._definition.has_sources,
         )
 
     def _check_idle(self) -> None:
@@ -164,17 +166,59 @@ class Context(Resource):
         Bare ids continue sequence 0, with logits for the last one. `capture` names activations to
         return, with globs; `patch` is {name: {batch index: vector}}, and overwrites those rows.
         """
+        if not self._definition.architecture.decoder:
+            return self.encode(batch, capture=capture, patch=patch)
+        batch = batch if isinstance(batch, Batch) else Batch(batch)
+        return self._compute(batch, False, self._pooling_in_force(False), capture, patch)
+
+    def encode(
+        self,
+        batch: Batch | IdsLike,
+        *,
+        capture: str | Iterable[str] = (),
+        patch: Patch | None = None,
+    ) -> Output:
+        """Run the encoder over whole sequences, for their embeddings. Bare ids get a row each.
+
+        With an encoder-decoder model, each sequence is emptied and keeps this output for `decode`.
+        """
+        self._check_open()
+        if not self._definition.architecture.encoder:
+            raise UnsupportedError(f"a {self._model.architecture} model has no encoder; use decode")
+        batch = batch if isinstance(batch, Batch) else Batch(batch, output="all")
+        return self._compute(batch, True, self._pooling_in_force(True), capture, patch)
+
+    def warmup(self) -> None:
+        """Pay the costs of a first call now. The cache and `perf` stay as they are."""
+        self._check_idle()
+        adapters, handle, batch = self._adapters, self._new_handle(2), Batch([0])
+        for encoding in sorted(self._definition.activation_names, reverse=True):
+            variant = self._variant(adapters, encoding, self._pooling_in_force(encoding))
+            self._run(handle, variant, batch, adapters.inputs, 0, self._call(2, self._n_aborts))
+
+    def _pooling_in_force(self, encoding: bool) -> str:
+        return self._params.pooling if encoding or self._params.output_embeddings else "none"
+
+    def _compute(
+        self,
+        batch: Batch,
+        encoding: bool,
+        pooling: str,
+        capture: str | Iterable[str] = (),
+        patch: Patch | None = None,
+    ) -> Output:
+        """A decoder too can run as if `encoding`, with no cache."""
         n_aborts, started = self._n_aborts, time.perf_counter()
         self._check_open()
-        if not isinstance(batch, Batch):
-            batch = Batch(batch)
         self._check_batch(batch)
-        model, adapters, names = self._model, self._adapters, self._model._activation_names
-        inputs = {**adapters.inputs, "embeddings": batch._embeddings}
+        adapters, all_names = self._adapters, self._definition.activation_names
+        names, inputs = all_names.get(encoding) or all_names[False], adapters.inputs
         if patch is not None:
-            inputs |= patch_arrays(patch, names, len(batch), model.n_embd)
+            inputs = inputs | patch_arrays(patch, names, len(batch), self._model.n_embd)
         variant = self._variant(
             adapters,
+            encoding,
+            pooling,
             from_embeddings=batch._embeddings is not None,
             capture=captured_names(capture, names),
             patch=tuple(sorted(patch or ())),
@@ -184,11 +228,12 @@ class Context(Resource):
             results = self._run(
                 self._handle, variant, batch, inputs, 0 if patch else adapters.origin, call
             )
+            embeddings = results.get("output_embeddings")
             output = Output(
                 batch._wanted,
-                results["logits"],
-                results.get("output_embeddings"),
-                pool(results["hidden"], batch._seq_ids, self.pooling) if variant.pooled else {},
+                results["output_embeddings"][:, :0].copy() if encoding else results["logits"],
+                embeddings,
+                pool(results["hidden"], batch._seq_ids, pooling) if variant.pooled else {},
                 {name: results[name] for name in variant.capture},
             )
             for profile in self._profiles:
@@ -199,19 +244,12 @@ class Context(Resource):
             return output
         except BaseException:
             # Ctrl-C late in a call is raised only here, after the engine has finished.
-            if call.succeeded and not self.closed:
+            if call.succeeded and not self.closed and not encoding:
                 self._handle.retract(batch._seq_ids)
             raise
 
-    def warmup(self) -> None:
-        """Pay the costs of a first call now. The cache and `perf` stay as they are."""
-        self._check_idle()
-        adapters, handle = self._adapters, self._new_handle(2)
-        call = self._call(2, self._n_aborts)
-        self._run(handle, self._variant(adapters), Batch([0, 0]), adapters.inputs, 0, call)
-
     def _check_batch(self, batch: Batch) -> None:
-        params, width = self._params, self._model.n_embd
+        params, width, n_types = self._params, self._model.n_embd, self._definition.n_token_types
         if params.n_batch is not None and len(batch) > params.n_batch:
             raise ValueError(f"the batch has {len(batch)} tokens, and n_batch is {params.n_batch}")
         if params.n_seq_max is not None and batch._seq_ids.max() >= params.n_seq_max:
@@ -221,28 +259,33 @@ class Context(Resource):
         if batch._embeddings is not None and batch._embeddings.shape[1] != width:
             raise ValueError(f"embeddings must be {width} wide, not {batch._embeddings.shape[1]}")
         if batch._types is not None and batch._types.any():
-            raise UnsupportedError(f"a {self._model.architecture} model has no token types")
+            if not n_types:
+                raise UnsupportedError(f"a {self._model.architecture} model has no token types")
+            _arguments.ids("token_types", batch._types, n_types - 1)
 
-    def _variant(self, adapters: Adapters, **options: Any) -> Variant:
-        embeddings = self._params.output_embeddings
+    def _variant(self, adapters: Adapters, encoding: bool, pooling: str, **options: Any) -> Variant:
+        steered = not (encoding and self._definition.has_sources)
         return Variant(
-            embeddings=embeddings,
-            pooled=embeddings and self._params.pooling != "none",
-            steered_layers=tuple(adapters.control),
+            encoding=encoding,
+            embeddings=encoding or self._params.output_embeddings,
+            pooled=pooling != "none",
+            ranked=pooling == "rank",
+            steered_layers=tuple(adapters.control) if steered else (),
             loras=adapters.active_loras,
             **options,
         )
 
-    def _call(self, n_tokens: int, n_aborts: int) -> _native.Call:
+    def _graph(self, variant: Variant) -> Graph:
+        graphs = self._adapted_graphs if variant.loras else self._definition.graphs
+        return graphs.get(variant, self._definition.trace)
+
+    def _threads(self, n_tokens: int) -> tuple[_native.Pool, int]:
         if self._pools:
-            shared = self._pools[n_tokens > 1]
-            threads = shared._handle, shared.n_threads
-        else:
-            params = self._params
-            threads = (
-                self._scheduler._pool,
-                params.n_threads_batch if n_tokens > 1 else params.n_threads,
-            )
+            return self._pools[n_tokens > 1]._handle, self._pools[n_tokens > 1].n_threads
+        params = self._params
+        return self._scheduler._pool, params.n_threads_batch if n_tokens > 1 else params.n_threads
+
+    def _call(self, n_tokens: int, n_aborts: int) -> _native.Call:
         callback = self._abort_callback
 
         # The count catches an abort that came before the engine was entered.
@@ -250,7 +293,9 @@ class Context(Resource):
             stopped = self._n_aborts != n_aborts or self._task_cancelled()
             return stopped or (callback is not None and callback())
 
-        return _native.Call(*threads, should_stop, callback is not None, bool(self._profiles))
+        return _native.Call(
+            *self._threads(n_tokens), should_stop, callback is not None, bool(self._profiles)
+        )
 
     def _run(
         self,
@@ -261,18 +306,18 @@ class Context(Resource):
         origin: int,
         call: _native.Call,
     ) -> dict[str, Floats]:
-        graphs = self._adapted_graphs if variant.loras else self._model._graphs
-        graph = graphs.get(variant, self._model._trace)
+        graph = self._graph(variant)
         results = graph._empty_outputs((len(batch), int(np.count_nonzero(batch._wanted))))
-        handle.decode(
+        handle.run(
+            variant.encoding,
             graph._lower(),
             batch._tokens,
             batch._seq_ids,
             batch._positions,
             batch._wanted,
-            self._params.causal_attn,
+            self._params.causal_attn and not (variant.encoding and self._definition.has_sources),
             origin,
-            [inputs[name] for name in graph.inputs[3:]],
+            [inputs[name] if name in inputs else batch._input(name) for name in graph.inputs[3:]],
             results.values(),
             call,
         )
@@ -405,7 +450,9 @@ class Context(Resource):
     def graph(self) -> Graph:
         """A copy of the graph that `decode` runs now. Printing it lists the ops."""
         self._check_open()
-        graph = self._model._trace(self._variant(self._adapters))
+        encoding = not self._definition.architecture.decoder
+        variant = self._variant(self._adapters, encoding, self._pooling_in_force(encoding))
+        graph = self._definition.trace(variant)
         self._model._register(graph)
         return graph
 
@@ -429,10 +476,11 @@ class Context(Resource):
 
     def memory_usage(self) -> dict[str, dict[str, int]]:
         """Bytes by purpose, then by backend. The model's contexts share its weights."""
+        used = self._handle.used()
         sizes = {
             "weights": self._model._weights.nbytes,
             "adapters": sum(weights.nbytes for weights, _ in self._adapters.loras.values()),
-            "cache": self._handle.used()[1],
-            "compute": self._scheduler.size,
+            "cache": used["cache_size"],
+            "compute": self._scheduler.size + used["working_size"],
         }
         return {purpose: {self._model._backend.name: size} for purpose, size in sizes.items()}

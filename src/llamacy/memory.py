@@ -31,7 +31,7 @@ class Memory:
     @property
     def n_used(self) -> int:
         """Cached tokens over all sequences. One that several share counts once."""
-        return self._handle.used()[0]
+        return self._handle.used()["n_tokens"]
 
     def _rows(self, seq_id: int) -> tuple[Ids, Ids]:
         both = np.frombuffer(self._handle.sequence(self._id(seq_id))[0], np.int32)
@@ -44,8 +44,15 @@ class Memory:
         return self._rows(seq_id)[1]
 
     def remove(self, seq_id: int, start: int = 0, stop: int | None = None) -> None:
-        """Drop the tokens from position `start` up to `stop`. The others keep their positions."""
-        self._handle.remove(self._id(seq_id), *_span(start, stop))
+        """Drop the tokens from position `start` up to `stop`. The others keep their positions.
+
+        With no range, the sequence's encoder output goes too.
+        """
+        seq_id, span = self._id(seq_id), _span(start, stop)
+        if span[0] == 0 and stop is None:
+            self._handle.drop(seq_id)
+        else:
+            self._handle.remove(seq_id, *span)
 
     def copy(self, src: int, dst: int) -> None:
         """Replace `dst` with `src`. They share memory until one of them changes."""
@@ -88,8 +95,20 @@ class Memory:
         if 8 * count < len(both):
             # After a move, the first token to go may share the position of the last one kept.
             count = min(count, int(self.positions(seq_id)[count]))
-            self.remove(seq_id, count)
+            self._handle.remove(seq_id, count, 2**62)
         return count
+
+    def _exact_tokens(self, seq_id: int, origin: int, *, source: bool = False) -> bytes:
+        """The ids at the sequence's start that are just as a fresh decode would leave them.
+        A source is exact as a whole or not at all."""
+        both, n_exact, filled_under = self._handle.sequence(seq_id, source)
+        usable = filled_under == origin and not (source and 8 * n_exact < len(both))
+        return bytes(both[: 4 * n_exact]) if usable else b""
+
+    def _sequence_ids(self) -> set[int]:
+        ids = np.full(self._handle.used()["n_sequences"], -1, np.int32)
+        self._handle.ids(ids)
+        return set(ids.tolist()) - {-1}
 
     def __repr__(self) -> str:
         return f"<llamacy Memory{': closed' if self._handle.closed else ''}>"

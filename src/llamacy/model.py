@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,26 +17,23 @@ from llamacy import _arguments
 from llamacy._arguments import Floats, PathLike
 from llamacy._progress import Progress, reporting
 from llamacy._resource import Resource
-from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.formats.gguf_writer import PendingTensor, write_gguf
 from llamacy.formats.sources import discarding_if_bad, resolve
-from llamacy.models import architecture_named
-from llamacy.models.dimensions import Dimensions
-from llamacy.models.layers import Network
-from llamacy.models.rope import Rotation
-from llamacy.models.variant import GraphCache, Variant
-from llamacy.models.weights import Weights
-from llamacy.tensor import Backend, GGUFFile, Graph, Scheduler
+from llamacy.models.definition import Definition
+from llamacy.tensor import Backend, Graph, Scheduler
 from llamacy.tensor.gguf_file import naming
+from llamacy.tensor.gguf_shards import Shards
 from llamacy.tokenizer import Tokenizer
 
 
 class Model(Resource):
     """A language model, which any number of contexts and threads may share.
 
-    `source` is a GGUF file, a Hugging Face folder, or "owner/repo" on huggingface.co. Safetensors
-    weights are converted once, into the cache folder. `quantize` names the type to convert to;
-    None keeps the weights exact.
+    `source` is a GGUF file, a Hugging Face folder, "owner/repo" on huggingface.co, or
+    "owner/repo:Q4_K_M" for one of a repository's GGUF files. Safetensors weights are converted
+    once, into the cache folder. `quantize` names the type to convert to; None keeps the weights
+    exact. `long_rope` picks the long factors of a model that has two sets.
     """
 
     def __init__(
@@ -52,25 +49,28 @@ class Model(Resource):
     ) -> None:
         if n_gpu_layers is not None:
             _arguments.integer("n_gpu_layers", n_gpu_layers, -1)
-        if long_rope:
-            raise UnsupportedError("long_rope is for a model with two sets of RoPE factors")
+        long_rope = _arguments.flag("long_rope", long_rope)
         local = _arguments.path(source)
         where = str(local.absolute()) if local.exists() else os.fspath(source)
-        self._reference = where, {"revision": revision, "quantize": quantize, "device": device}
+        options = {"revision": revision, "quantize": quantize, "device": device}
+        self._reference = where, {**options, "long_rope": long_rope}
         self._dependants: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._dependants_lock = threading.RLock()
-        self._graphs = GraphCache()
         started = time.perf_counter()
         self._parts = ExitStack()
         self._backend = Backend(device)
         self._handle = self._backend._handle
         try:
             path = resolve(source, revision, quantize, progress)
-            with discarding_if_bad(path, source), GGUFFile(path) as file:
-                with naming(file.path):
-                    self._prepare(file)
+            with discarding_if_bad(path, source), Shards(path) as shards:
+                self._path, self._metadata = shards.path, shards.metadata
+                self._typed_metadata = shards.typed_metadata()
+                with naming(shards.path):
+                    self._definition = Definition(shards, self._backend, long_rope)
+                self._parts.callback(self._definition.close)
+                self._size, self._weights = self._definition.size, self._definition.weights
                 with reporting(progress, "Loading", "B") as report:
-                    self._weights.load(file, report)
+                    self._weights.load(shards, report)
         except BaseException:
             # The traceback, which a notebook keeps, would otherwise keep the weights too.
             self.close()
@@ -78,60 +78,23 @@ class Model(Resource):
         self._load_ms = 1000 * (time.perf_counter() - started)
         self._fingerprint = self._take_fingerprint()
 
-    def _prepare(self, file: GGUFFile) -> None:
-        """Everything but reading the weights. Tracing is what checks their shapes."""
-        self._path, self._metadata = file.path, file.metadata
-        metadata = Settings(file.metadata)
-        if metadata.integer("split.count", 0, least=0) > 1:
-            raise UnsupportedError("this is one shard of a split file; merge the shards first")
-        self._architecture = architecture_named(metadata.text("general.architecture"))
-        if "token_embd.weight" not in file.tensors:
-            raise ModelFileError("this is not a whole model: token_embd.weight is missing")
-        self._settings = metadata.under(self._architecture.name)
-        self._size = Dimensions.read(self._settings, file.tensors["token_embd.weight"].shape[0])
-        self._weights = Weights(file, self._backend)
-        self._parts.callback(self._weights.close)
-
-        net = self._network(Variant())
-        self._graphs.get(Variant(), lambda _: net.graph)
-        net.decoder(self._architecture.forward)
-        self._activation_names, self._plain_rotation = tuple(net.activations), net.rotation
-        if net.unused:
-            raise UnsupportedError(
-                f"the tensor {min(net.unused)} has no place in a {self.architecture} model"
-            )
-
     def _register(self, dependant: Resource) -> None:
         """To be closed with the model."""
         with self._dependants_lock:
             self._check_open()
             self._dependants.add(dependant)
 
-    def _network(self, variant: Variant) -> Network:
-        self._check_open()
-        return Network(self._weights, self._settings, self._size, variant)
-
-    def _trace(self, variant: Variant) -> Graph:
-        return self._network(variant).decoder(self._architecture.forward)
-
-    def _rotation(self) -> Rotation | None:
-        rotation = self._plain_rotation
-        if rotation and "rope_freqs.weight" in self._weights.entries:
-            return rotation._replace(
-                frequencies=rotation.frequencies / self.tensor("rope_freqs.weight")
-            )
-        return rotation
-
     def _take_fingerprint(self) -> str:
         """Saved state holds this, so how it is made must not change."""
         lines = [
             f"{key} {np.asarray(value).tolist()!a}"
             for key, value in self._metadata.items()
-            if key.startswith(self._settings.prefix) and not isinstance(value, tuple)
+            if key.startswith(f"{self.architecture}.") and not isinstance(value, tuple)
         ] + [
             f"{name} {entry.kind.id} {entry.shape} {self._weights.tensors[name].checksum}"
             for name, entry in self._weights.entries.items()
         ]
+        lines += ["long_rope"] * self._definition.long_rope
         return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
     @property
@@ -141,7 +104,7 @@ class Model(Resource):
 
     @property
     def architecture(self) -> str:
-        return self._architecture.name
+        return self._definition.architecture.name
 
     @property
     def n_vocab(self) -> int:
@@ -158,6 +121,11 @@ class Model(Resource):
     @property
     def n_ctx_train(self) -> int:
         return self._size.n_ctx_train
+
+    @property
+    def decoder_start_id(self) -> int | None:
+        """The token with which an encoder-decoder model starts each reply; None for the others."""
+        return self._definition.decoder_start_id
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -177,14 +145,39 @@ class Model(Resource):
 
     def unembed(self, hidden: ArrayLike) -> Floats:
         """Hidden states `[..., n_embd]` through the final norm and the head, as logits."""
+        self._check_open()
         leading = np.shape(hidden)[:-1]
         rows = _arguments.floats("hidden", hidden, (*leading, self.n_embd))
-        with (
-            self._network(Variant()).unembedding() as graph,
-            Scheduler([self._backend]) as scheduler,
-        ):
-            logits = scheduler.run(graph, hidden=rows.reshape(-1, self.n_embd))["logits"]
+        with Scheduler([self._backend]) as scheduler:
+            logits = scheduler.run(self._unembedding, hidden=rows.reshape(-1, self.n_embd))[
+                "logits"
+            ]
         return logits.reshape(*leading, self.n_vocab)
+
+    @cached_property
+    def _unembedding(self) -> Graph:
+        self._check_decodes()
+        self._register(graph := self._definition.trace_unembedding())
+        return graph
+
+    def _check_decodes(self) -> None:
+        if not self._definition.architecture.decoder:
+            raise UnsupportedError(
+                f"a {self.architecture} model gives no logits; it serves embed() and rerank()"
+            )
+
+    def save(self, path: PathLike, *, progress: Progress = None) -> None:
+        """Write the model as one GGUF file, whole or not at all. Its weights stay as they are."""
+        self._check_open()
+        weights = self._weights
+        tensors = [
+            PendingTensor(
+                name, weights.stored_type(name), entry.shape, partial(weights.restore, name)
+            )
+            for name, entry in weights.entries.items()
+        ]
+        with reporting(progress, "Saving", "B") as report:
+            write_gguf(_arguments.path(path), self._typed_metadata, tensors, report)
 
     def close(self) -> None:
         """Free the weights, and close the model's contexts and adapters."""
@@ -193,7 +186,6 @@ class Model(Resource):
             dependants = list(self._dependants)
         for dependant in dependants:
             dependant.close()
-        self._graphs.clear()
         self._parts.close()
 
     def __reduce__(self) -> tuple[Any, ...]:

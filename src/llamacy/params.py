@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from llamacy import _arguments
-from llamacy.activations import POOLINGS
-from llamacy.errors import UnsupportedError
+from llamacy.models.definition import POOLINGS
 from llamacy.tensor.scheduler import thread_count
 
 
@@ -33,5 +32,4 @@ class ContextParams:
         for name in ("output_embeddings", "causal_attn"):
             values[name] = _arguments.flag(name, values[name])
         _arguments.one_of("kv_type", self.kv_type, ("f32", "f16", "q8_0"))
-        if _arguments.one_of("pooling", self.pooling, POOLINGS) == "rank":
-            raise UnsupportedError("rank pooling needs a classifier head, which this model lacks")
+        _arguments.one_of("pooling", self.pooling, POOLINGS)

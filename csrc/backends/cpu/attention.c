@@ -23,11 +23,13 @@ typedef struct {
     const lc_task *task;
     const lc_cache_view *view;
     const lc_cache_layout *layout;
-    lc_matrix q, k, v, table, out;
+    lc_matrix q, k, v, table, bias, out;
+    bool of_source;              // the keys are those of the sequence's source
     int layer, head_size, group; // `group` query heads share a key head
     int width, summary_size;     // in floats
     bool interleaved;
-    float scale;
+    // Scores that get a cap or a bias are scaled before that, and the others in the exponential.
+    float early_scale, scale, cap;
     int64_t window;
     int64_t shared_segments; // the most that any sequence has, or 0 if segments are not shared
     // Scratch
@@ -38,36 +40,49 @@ typedef struct {
 // The queries of one stretch and key head, a row for each token and query head.
 typedef struct {
     const lc_stretch *stretch;
+    const lc_sequence *keys;
     int head, n_rows;
     size_t offset;
     int64_t first[LC_MAX_STRETCH], end[LC_MAX_STRETCH]; // the keys that each token sees
 } query_block;
 
+static const lc_sequence *keys_of(const attention *a, const lc_stretch *stretch) {
+    return a->of_source ? stretch->source : stretch->sequence;
+}
+
 static size_t set_up(attention *a, const lc_task *task) {
     const double *params = task->node->call.params;
     const lc_cache_view *view = task->run->cache;
+    bool of_source = task->node->op != LC_OP_ATTENTION;
     *a = (attention){
         .task = task,
         .view = view,
-        .layout = view->layout,
+        .layout = of_source ? view->source_layout : view->layout,
+        .of_source = of_source,
         .q = lc_task_operand(task, LC_ATTENTION_Q),
         .k = lc_task_operand(task, LC_ATTENTION_K),
         .v = lc_task_operand(task, LC_ATTENTION_V),
         .table = lc_task_operand(task, LC_ATTENTION_TABLE),
-        .out = lc_task_result(task, 0),
+        .bias = lc_task_operand(task, LC_ATTENTION_BIAS),
         .layer = params[LC_ATTENTION_LAYER],
         .head_size = view->layout->head_size,
         .interleaved = params[LC_ATTENTION_INTERLEAVED] != 0,
         .scale = params[LC_ATTENTION_SCALE],
+        .cap = params[LC_ATTENTION_CAP],
         .window = params[LC_ATTENTION_WINDOW],
     };
-    a->group = a->q.cols / a->k.cols;
+    if (a->q.data) a->out = lc_task_result(task, 0);
+    if (a->cap || a->bias.data) {
+        a->early_scale = a->cap ? a->scale / a->cap : a->scale;
+        a->scale = 1;
+    }
+    a->group = a->q.cols / a->layout->n_heads / a->head_size;
     a->width = lc_round_up(a->head_size, LC_PANEL);
     a->summary_size = a->width + SUMMARY_EXTRA;
     const lc_worker *worker = task->worker;
     if (view->n_tokens <= FEW_TOKENS && worker->count > 1) {
         for (int i = 0; i < view->n_stretches; i++) {
-            int64_t length = view->stretches[i].sequence->length;
+            int64_t length = keys_of(a, &view->stretches[i])->length;
             if (length > SEGMENT)
                 a->shared_segments = lc_max(a->shared_segments, lc_ceil_div(length, SEGMENT));
         }
@@ -110,7 +125,7 @@ static void write_cache(const attention *a, const lc_stretch *stretch, int head)
         read_head(a, a->k, row, head, a->key);
         encode(a, a->key, a->slot);
         encode(a, lc_row(a->v, row) + head * a->head_size, a->slot + lc_slot_size(a->layout) / 2);
-        lc_slot_write(a->layout, stretch->sequence, lc_head_offset(a->layout, a->layer, head),
+        lc_slot_write(a->layout, keys_of(a, stretch), lc_head_offset(a->layout, a->layer, head),
                       stretch->first_index + t, a->slot);
     }
 }
@@ -120,7 +135,13 @@ static void open_block(const attention *a, int64_t index, query_block *block) {
     block->head = index / a->view->n_stretches;
     block->n_rows = stretch->n_rows * a->group;
     block->offset = lc_head_offset(a->layout, a->layer, block->head);
+    block->keys = keys_of(a, stretch);
     for (int t = 0; t < stretch->n_rows; t++) {
+        if (a->of_source) {
+            block->first[t] = 0;
+            block->end[t] = block->keys->length;
+            continue;
+        }
         int64_t own = stretch->first_index + t, position = stretch->sequence->positions[own];
         block->first[t] =
             a->window ? lc_sequence_search(stretch->sequence, position - a->window + 1) : 0;
@@ -143,7 +164,7 @@ static void load_queries(const attention *a, const query_block *block) {
 
 // The head's keys in the page that holds token `index`, or in the last page if there is none.
 static const char *head_at(const query_block *block, int64_t index) {
-    const lc_sequence *sequence = block->stretch->sequence;
+    const lc_sequence *sequence = block->keys;
     return sequence->pages[lc_min(index / LC_PAGE, sequence->n_pages - 1)]->data + block->offset;
 }
 
@@ -193,6 +214,24 @@ static void add_values(const attention *a, const query_block *block, const float
     }
 }
 
+// Caps and biases one row's scores for `count` keys from `first`.
+static void adjust(const attention *a, const query_block *block, int row, int64_t first, int count,
+                   float *scores) {
+    for (int i = 0; i < count; i++) scores[i] *= a->early_scale;
+    if (a->cap) {
+        lc_map_row(a->task->kernels, (lc_mapping){LC_TANH, LC_ALONE}, scores, scores, scores,
+                   count);
+        for (int i = 0; i < count; i++) scores[i] *= a->cap;
+    }
+    if (!a->bias.data) return;
+    const int32_t *positions = block->keys->positions;
+    int64_t reach = a->bias.rows / 2, own = positions[block->stretch->first_index + row / a->group];
+    const float *middle = lc_row(a->bias, reach) + block->head * a->group + row % a->group;
+    for (int i = 0; i < count; i++)
+        scores[i] +=
+            middle[lc_max(-reach, lc_min(positions[first + i] - own, reach)) * a->bias.cols];
+}
+
 // Summarises the segment at `base` for a tile of the block's rows. A row that sees none of its keys
 // gets a total of 0.
 static void summarise_tile(const attention *a, const query_block *block, int64_t base,
@@ -211,6 +250,7 @@ static void summarise_tile(const attention *a, const query_block *block, int64_t
         if (first[r] == end[r]) continue;
         float *scores = a->scores + r * SEGMENT + (first[r] - base);
         float *extra = summaries + r * a->summary_size + a->width;
+        if (a->early_scale) adjust(a, block, first_row + r, first[r], end[r] - first[r], scores);
         extra[LARGEST] = kernels->maximum(scores, end[r] - first[r]);
         extra[TOTAL] =
             kernels->exponentials(scores, end[r] - first[r], extra[LARGEST], a->scale, scores);
@@ -306,9 +346,10 @@ void lc_cpu_attention(const lc_task *task) {
     set_up(&a, task);
     int n_stretches = a.view->n_stretches;
     int64_t n_blocks = (int64_t)n_stretches * a.layout->n_heads, index;
-    while (lc_task_claim(task, n_blocks, &index))
+    while (a.k.data && lc_task_claim(task, n_blocks, &index))
         write_cache(&a, &a.view->stretches[index % n_stretches], index / n_stretches);
-    lc_barrier(task->worker);
+    if (!a.q.data) return;
+    if (a.k.data) lc_barrier(task->worker);
 
     if (a.shared_segments) share_segments(&a, n_blocks);
     while (lc_task_claim(task, n_blocks, &index)) {

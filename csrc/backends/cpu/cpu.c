@@ -1,6 +1,8 @@
 // The CPU backend: every worker walks the whole graph, with a barrier after each node.
 #include "backends/cpu/cpu.h"
 
+#include "memory/cache.h"
+
 // With fewer rows, reading the clock for each item of work would show in the speed.
 enum { SLOW_ROWS = 16 };
 
@@ -18,15 +20,27 @@ static const struct {
     [LC_OP_REPLACE_ROWS] = {lc_cpu_replace_rows, NULL},
     [LC_OP_ADD] = {lc_cpu_map, NULL},
     [LC_OP_MUL] = {lc_cpu_map, NULL},
+    [LC_OP_SCALE] = {lc_cpu_scale, NULL},
     [LC_OP_SILU] = {lc_cpu_map, NULL},
+    [LC_OP_GELU] = {lc_cpu_map, NULL},
+    [LC_OP_GELU_TANH] = {lc_cpu_map, NULL},
+    [LC_OP_RELU] = {lc_cpu_map, NULL},
+    [LC_OP_TANH] = {lc_cpu_map, NULL},
     [LC_OP_RMS_NORM] = {lc_cpu_rms_norm, NULL},
+    [LC_OP_LAYER_NORM] = {lc_cpu_layer_norm, NULL},
+    [LC_OP_SPLIT] = {lc_cpu_split, NULL},
     [LC_OP_MATMUL] = {lc_cpu_matmul, lc_cpu_matmul_scratch},
+    [LC_OP_EXPERTS] = {lc_cpu_experts, lc_cpu_experts_scratch},
     [LC_OP_ROPE_TABLE] = {lc_cpu_rope_table, NULL},
     [LC_OP_ROPE] = {lc_cpu_rope, NULL},
     [LC_OP_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
+    [LC_OP_STORE_SOURCE] = {lc_cpu_attention, lc_cpu_attention_scratch},
+    [LC_OP_CROSS_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
 };
 
-static bool has_work(const lc_task *task) { return lc_task_result(task, 0).rows > 0; }
+static int64_t rows_of(const lc_task *task) {
+    return task->node->call.n_results ? lc_task_result(task, 0).rows : task->run->cache->n_tokens;
+}
 
 static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
     lc_worker worker = {.count = run->control->workers.n_threads};
@@ -35,7 +49,7 @@ static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
     for (int n = 0; n < run->graph->n_nodes; n++) {
         task.node = &run->graph->nodes[n];
         lc_scratch_rule *rule = DRIVERS[task.node->op].scratch;
-        if (rule && has_work(&task)) size = lc_max(size, rule(&task));
+        if (rule && rows_of(&task)) size = lc_max(size, rule(&task));
     }
     return size;
 }
@@ -60,8 +74,9 @@ static void walk(lc_worker *worker, void *data) {
     int64_t *times = worker->index == 0 ? pass->run->control->workers.op_nanoseconds : NULL;
     for (int n = 0; n < pass->run->graph->n_nodes; n++) {
         task.node = &pass->run->graph->nodes[n];
-        if (!has_work(&task)) continue;
-        task.slow = lc_task_result(&task, 0).rows >= SLOW_ROWS;
+        int64_t rows = rows_of(&task);
+        if (rows == 0) continue;
+        task.slow = rows >= SLOW_ROWS;
         int64_t start = times ? lc_nanoseconds() : 0;
         DRIVERS[task.node->op].run(&task);
         poll(&task);
@@ -77,7 +92,7 @@ static lc_status run_graph(lc_backend *backend, const lc_run *run) {
     lc_pass p = {run, ((cpu_backend *)backend)->kernels, false, NULL};
     const lc_workers *workers = &run->control->workers;
     LC_TRY(lc_pool_run(workers->pool, workers->n_threads, walk, give_up, &p));
-    if (p.last_node) return lc_fail(LC_ABORTED, "the call was aborted");
+    if (p.last_node) return lc_fail_aborted();
     return p.bad_index ? lc_fail(LC_BAD_ARGUMENT, "take_rows: an index is out of range") : LC_OK;
 }
 
@@ -92,8 +107,8 @@ static void release(lc_backend *backend, void *memory, size_t size) {
 }
 
 lc_status lc_cpu_open(lc_backend **backend) {
-    static const lc_backend_api API = {allocate,    release,      lc_cpu_fill,
-                                       lc_cpu_read, scratch_size, run_graph};
+    static const lc_backend_api API = {allocate,       release,      lc_cpu_fill, lc_cpu_read,
+                                       lc_cpu_restore, scratch_size, run_graph};
     const lc_kernels *kernels;
     LC_TRY(lc_kernels_select(&kernels));
     cpu_backend *cpu = lc_object_new(sizeof *cpu, LC_KIND_BACKEND, NULL);

@@ -32,13 +32,14 @@ typedef void lc_driver(const lc_task *task);
 // The scratch memory that the driver will use. Only the worker's count is set.
 typedef size_t lc_scratch_rule(const lc_task *task);
 
-lc_driver lc_cpu_take_rows, lc_cpu_replace_rows, lc_cpu_map, lc_cpu_rms_norm, lc_cpu_rope_table,
-    lc_cpu_rope;
-lc_driver lc_cpu_matmul, lc_cpu_attention;
-lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_attention_scratch;
+lc_driver lc_cpu_take_rows, lc_cpu_replace_rows, lc_cpu_map, lc_cpu_scale, lc_cpu_split;
+lc_driver lc_cpu_rms_norm, lc_cpu_layer_norm, lc_cpu_rope_table, lc_cpu_rope;
+lc_driver lc_cpu_matmul, lc_cpu_experts, lc_cpu_attention;
+lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_experts_scratch, lc_cpu_attention_scratch;
 
 lc_status lc_cpu_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
 void lc_cpu_read(const lc_tensor *tensor, void *values);
+lc_status lc_cpu_restore(const lc_tensor *tensor, void *bytes);
 
 static inline lc_matrix lc_task_operand(const lc_task *task, int index) {
     return lc_operand(task->run, task->node, index);
@@ -46,6 +47,11 @@ static inline lc_matrix lc_task_operand(const lc_task *task, int index) {
 
 static inline lc_matrix lc_task_result(const lc_task *task, int index) {
     return lc_result(task->run, task->node, index);
+}
+
+static inline void lc_map_row(const lc_kernels *kernels, lc_mapping f, float *out, float *a,
+                              float *b, int64_t count) {
+    kernels->map(f, (lc_rows_view){out, 0}, (lc_rows_view){a, 0}, (lc_rows_view){b, 0}, 1, count);
 }
 
 // Reserves `size` bytes for each worker, and returns this worker's.

@@ -1,56 +1,45 @@
 // Matrix products: first the tokens are normalised and quantised, then workers claim pairs of a
-// panel of weights and a panel of tokens.
-#include <string.h>
-
-#include "backends/cpu/cpu.h"
-
-// Float weights are taken this many columns at a time, which stay in the L1 cache as the tokens
-// pass. The tokens are laid out to match, as [chunk][token][column], and so are read in order.
-enum { FLOAT_CHUNK = LC_FLOAT_DEPTH, FLOAT_PREFETCH_DISTANCE = 4096 };
+// panel of weights and a range of tokens.
+#include "backends/cpu/product.h"
 
 typedef struct {
     const lc_task *task;
-    lc_matrix x, norm, weights[LC_MAX_RESULTS];
+    lc_matrix x, norm, residual, weights[LC_MAX_RESULTS], outs[LC_MAX_RESULTS];
     const lc_type *types[LC_MAX_RESULTS];
-    bool gated, any_codes, any_floats;
+    float *biases[LC_MAX_RESULTS];
+    bool gated;
+    lc_activation activation;
     // So few tokens that each worker prepares its own copy, which saves a barrier.
     bool private_input;
-    int64_t n_blocks;
     // Scratch
-    lc_activations *codes;
-    float *floats, *row, *sums[2];
-    void *unpacked;
+    lc_multiplier multiplier;
+    float *row, *sums[2];
 } product;
 
 static size_t set_up(product *p, const lc_task *task) {
-    *p = (product){task, lc_task_operand(task, LC_MATMUL_X),
-                   .norm = lc_task_operand(task, LC_MATMUL_NORM)};
-    for (int i = 0; i < LC_MAX_RESULTS; i++) {
-        p->weights[i] = lc_task_operand(task, LC_MATMUL_WEIGHTS + i);
-        if (!p->weights[i].packed) break;
-        p->types[i] = lc_type_find(p->weights[i].type);
-        if (p->types[i]->format.scaling == LC_FLOATS) p->any_floats = true;
-        else p->any_codes = true;
-    }
-    p->gated = task->node->call.params[LC_MATMUL_GATED] != 0;
+    const double *params = task->node->call.params;
+    *p = (product){
+        .task = task,
+        .x = lc_task_operand(task, LC_MATMUL_X),
+        .norm = lc_task_operand(task, LC_MATMUL_NORM),
+        .residual = lc_task_operand(task, LC_MATMUL_RESIDUAL),
+        .gated = params[LC_MATMUL_GATED] != 0,
+        .activation = params[LC_MATMUL_ACTIVATION],
+    };
     p->private_input = p->x.rows <= 2;
-    p->n_blocks = p->x.cols / LC_BLOCK;
+    p->multiplier = (lc_multiplier){task->kernels, p->x.rows, .depth = p->x.cols};
+    for (int i = 0; i < task->node->call.n_results + p->gated; i++) {
+        p->weights[i] = lc_task_operand(task, LC_MATMUL_WEIGHTS + i);
+        p->biases[i] = lc_task_operand(task, LC_MATMUL_BIASES + i).data;
+        p->outs[i] = lc_task_result(task, p->gated ? 0 : i);
+        p->types[i] = lc_type_find(p->weights[i].type);
+        lc_multiplier_accept(&p->multiplier, p->types[i]);
+    }
 
     lc_carver carver = {task->run->scratch, 0};
-    const lc_worker *worker = task->worker;
-    size_t row_size = p->x.cols * sizeof(float);
-    size_t codes_size = p->any_codes * lc_round_up(p->x.rows, task->kernels->token_tile) *
-                        p->n_blocks * sizeof(lc_activations);
-    size_t floats_size =
-        p->any_floats * p->x.rows * lc_round_up(p->x.cols, FLOAT_CHUNK) * sizeof(float);
-    p->codes = p->private_input ? lc_carve_own(&carver, worker, codes_size)
-                                : lc_carve(&carver, codes_size);
-    p->floats = p->private_input ? lc_carve_own(&carver, worker, floats_size)
-                                 : lc_carve(&carver, floats_size);
-    p->row = lc_carve_own(&carver, worker, row_size);
-    for (int i = 0; i < 2; i++)
-        p->sums[i] = lc_carve_own(&carver, worker, LC_TOKEN_PANEL * LC_PANEL * sizeof(float));
-    p->unpacked = lc_carve_own(&carver, worker, LC_UNPACK_SCRATCH);
+    lc_multiplier_carve(&p->multiplier, &carver, task->worker, p->private_input);
+    p->row = lc_carve_own(&carver, task->worker, p->x.cols * sizeof(float));
+    for (int i = 0; i < 2; i++) p->sums[i] = lc_carve_own(&carver, task->worker, LC_SUMS_SIZE);
     return carver.used;
 }
 
@@ -59,81 +48,53 @@ size_t lc_cpu_matmul_scratch(const lc_task *task) {
     return set_up(&p, task);
 }
 
-static void prepare_tile(const product *p, int64_t tile) {
-    const lc_kernels *kernels = p->task->kernels;
-    int64_t first = tile * kernels->token_tile;
-    for (int64_t t = first; t < lc_min(first + kernels->token_tile, p->x.rows); t++) {
+static void prepare_rows(const product *p, int64_t first, int64_t end) {
+    for (int64_t t = first; t < lc_min(end, p->x.rows); t++) {
         const float *row = lc_row(p->x, t);
-        if (p->norm.data) {
-            kernels->rms_norm(row, p->norm.data, p->x.cols,
-                              p->task->node->call.params[LC_MATMUL_EPSILON], p->row);
-            row = p->row;
-        }
-        for (int64_t k = 0; p->any_floats && k < p->x.cols; k += FLOAT_CHUNK)
-            memcpy(p->floats + k * p->x.rows + t * FLOAT_CHUNK, row + k,
-                   lc_min(FLOAT_CHUNK, p->x.cols - k) * sizeof(float));
-        if (p->any_codes)
-            kernels->quantize(row, p->n_blocks, p->codes + first * p->n_blocks + (t - first));
+        if (p->norm.data)
+            p->task->kernels->rms_norm(row, p->norm.data, p->x.cols,
+                                       p->task->node->call.params[LC_MATMUL_EPSILON], p->row);
+        lc_multiplier_set_row(&p->multiplier, t, p->norm.data ? p->row : row);
     }
 }
 
 static void prepare_input(const product *p) {
-    int64_t n_tiles = lc_ceil_div(p->x.rows, p->task->kernels->token_tile), tile;
     if (p->private_input) {
-        for (tile = 0; tile < n_tiles; tile++) prepare_tile(p, tile);
-    } else {
-        while (lc_task_claim(p->task, n_tiles, &tile)) prepare_tile(p, tile);
-        lc_barrier(p->task->worker);
-    }
-}
-
-static void multiply(const product *p, int weight, int64_t panel_index, int64_t first_token,
-                     int n_tokens, float *sums) {
-    const lc_type *type = p->types[weight];
-    int64_t depth = p->x.cols;
-    const uint8_t *panel = (const uint8_t *)p->weights[weight].data +
-                           panel_index * LC_PANEL * lc_row_bytes(type->format, depth);
-    if (type->format.scaling != LC_FLOATS) {
-        p->task->kernels->multiply_codes(&(lc_code_product){type->id, panel, p->n_blocks,
-                                                            p->codes + first_token * p->n_blocks,
-                                                            n_tokens, sums, p->unpacked});
+        prepare_rows(p, 0, p->x.rows);
         return;
     }
-    int64_t column_bytes = LC_PANEL * type->format.bits / 8;
-    for (int64_t k = 0; k < depth; k += FLOAT_CHUNK) {
-        const uint8_t *at = panel + k * column_bytes;
-        p->task->kernels->multiply_floats(&(lc_float_product){
-            .type = type->id,
-            .panel = at,
-            .upcoming = (const void *)((uintptr_t)at + FLOAT_PREFETCH_DISTANCE),
-            .depth = lc_min(FLOAT_CHUNK, depth - k),
-            .x = p->floats + k * p->x.rows + first_token * FLOAT_CHUNK,
-            .n_rows = n_tokens,
-            .sums = sums,
-            .sums_stride = LC_PANEL,
-            .accumulate = k > 0,
-        });
-    }
+    int64_t size = p->task->kernels->token_tile;
+    for (int64_t tile; lc_task_claim(p->task, lc_ceil_div(p->x.rows, size), &tile);)
+        prepare_rows(p, tile * size, (tile + 1) * size);
+    lc_barrier(p->task->worker);
 }
 
-static void compute_item(const product *p, int result, int64_t panel, int64_t first_token,
-                         int n_tokens) {
-    lc_matrix out = lc_task_result(p->task, result),
-              residual = lc_task_operand(p->task, LC_MATMUL_RESIDUAL);
+static lc_rows_view multiply(const product *p, int weight, int64_t panel, lc_row_range rows,
+                             int width, float *into) {
+    lc_rows_view sums = {into, LC_PANEL};
+    lc_multiply_panel(&p->multiplier, p->types[weight], p->weights[weight].data, panel, rows, into);
+    if (p->biases[weight])
+        p->task->kernels->map((lc_mapping){LC_IDENTITY, LC_ADD}, sums, sums,
+                              (lc_rows_view){p->biases[weight] + panel * LC_PANEL, 0}, rows.count,
+                              width);
+    return sums;
+}
+
+static void compute_item(const product *p, int result, int64_t panel, lc_row_range rows) {
+    lc_matrix out = p->outs[result];
     int64_t column = panel * LC_PANEL;
-    lc_rows_view sums = {p->sums[0], LC_PANEL}, second = sums;
-    lc_mapping finish = LC_COPY;
-    multiply(p, result, panel, first_token, n_tokens, sums.data);
+    int width = lc_min(LC_PANEL, out.cols - column);
+    lc_rows_view sums = multiply(p, result, panel, rows, width, p->sums[0]), second = sums;
+    lc_mapping finish = {p->activation, LC_ALONE};
     if (p->gated) {
-        finish = LC_SILU_MUL;
-        second.data = p->sums[1];
-        multiply(p, 1, panel, first_token, n_tokens, second.data);
-    } else if (residual.data) {
-        finish = LC_ADD;
-        second = (lc_rows_view){lc_row(residual, first_token) + column, residual.cols};
+        finish.combination = LC_MUL;
+        second = multiply(p, 1, panel, rows, width, p->sums[1]);
+    } else if (p->residual.data) {
+        finish.combination = LC_ADD;
+        second = (lc_rows_view){lc_row(p->residual, rows.first) + column, out.cols};
     }
-    p->task->kernels->map(finish, (lc_rows_view){lc_row(out, first_token) + column, out.cols}, sums,
-                          second, n_tokens, lc_min(LC_PANEL, out.cols - column));
+    p->task->kernels->map(finish, (lc_rows_view){lc_row(out, rows.first) + column, out.cols}, sums,
+                          second, rows.count, width);
 }
 
 void lc_cpu_matmul(const lc_task *task) {
@@ -144,14 +105,11 @@ void lc_cpu_matmul(const lc_task *task) {
     int64_t panels[LC_MAX_RESULTS], n_panels = 0;
     for (int i = 0; i < task->node->call.n_results; i++)
         n_panels += panels[i] = lc_ceil_div(p.weights[i].rows, LC_PANEL);
-    // Tokens are cut into equal panels of whole tiles.
-    int64_t n_tokens = p.x.rows, tile = task->kernels->token_tile;
-    int64_t per_item =
-        lc_round_up(lc_ceil_div(n_tokens, lc_ceil_div(n_tokens, LC_TOKEN_PANEL)), tile);
-    for (int64_t item; lc_task_claim(task, lc_ceil_div(n_tokens, per_item) * n_panels, &item);) {
-        int64_t first_token = item / n_panels * per_item, panel = item % n_panels;
+    int64_t n_tokens = p.x.rows, length = lc_range_length(task->kernels, n_tokens);
+    for (int64_t item; lc_task_claim(task, lc_ceil_div(n_tokens, length) * n_panels, &item);) {
+        int64_t first = item / n_panels * length, panel = item % n_panels;
         int result = 0;
         while (panel >= panels[result]) panel -= panels[result++];
-        compute_item(&p, result, panel, first_token, lc_min(per_item, n_tokens - first_token));
+        compute_item(&p, result, panel, (lc_row_range){first, lc_min(length, n_tokens - first)});
     }
 }

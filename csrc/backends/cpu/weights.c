@@ -42,7 +42,7 @@ static void fill_pieces(lc_worker *worker, void *data) {
         atomic_fetch_add(&f->checksum, checksum_rows(rows, f->row_bytes, first, count));
         for (int64_t i = 0; i < count; i++) {
             uint8_t *panel = (uint8_t *)f->tensor->data + (first + i - i % LC_PANEL) * f->row_bytes;
-            f->type->pack_row(rows + i * f->row_bytes, shape.cols, panel, i % LC_PANEL);
+            f->type->pack_row(f->type, rows + i * f->row_bytes, shape.cols, panel, i % LC_PANEL);
         }
     }
 }
@@ -74,4 +74,13 @@ void lc_cpu_read(const lc_tensor *tensor, void *values) {
     for (int64_t row = 0; row < shape.rows; row++)
         lc_unpack_row(lc_type_find(shape.type), tensor->data, row, shape.cols,
                       (float *)values + row * shape.cols);
+}
+
+lc_status lc_cpu_restore(const lc_tensor *tensor, void *bytes) {
+    lc_shape shape = tensor->shape;
+    if (shape.packed)
+        return lc_restore_rows(lc_type_find(shape.type), tensor->data, shape.rows, shape.cols,
+                               bytes);
+    lc_cpu_read(tensor, bytes);
+    return LC_OK;
 }

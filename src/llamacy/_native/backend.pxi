@@ -15,10 +15,28 @@ def selected_isa():
 
 
 def packed_types():
+    """Each as its number, name, block length, block size and codebook size."""
+    cdef c.lc_type_info info
+    cdef const char *name
     types = []
-    while c.lc_packed_type(len(types)) >= 0:
-        types.append(c.lc_packed_type(len(types)))
-    return tuple(types)
+    while True:
+        name = c.lc_packed_type(len(types), &info)
+        if name == NULL:
+            return tuple(types)
+        types.append((info.id, name.decode().lower(), info.length, info.size, info.codebook_size))
+
+
+def set_codebook(int type, entries):
+    cdef Spans given = Spans([entries])
+    check(c.lc_set_codebook(type, given.spans[0]))
+
+
+def round_to_type(int type, values, out):
+    cdef Spans given = Spans([values]), target = Spans([out], True)
+    cdef c.lc_status status
+    with nogil:
+        status = c.lc_round_to_type(type, given.spans[0], target.spans[0])
+    check(status)
 
 
 cdef c.lc_shape to_shape(shape) except *:
@@ -128,3 +146,11 @@ cdef class Tensor(Handle):
         cdef Handle held = self.hold()
         with nogil:
             c.lc_tensor_read(<c.lc_tensor *>held.pointer, values)
+
+    def restore(self, out):
+        cdef Spans pinned = Spans([out], True)
+        cdef Handle held = self.hold()
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_tensor_restore(<c.lc_tensor *>held.pointer, pinned.spans[0])
+        check(status)

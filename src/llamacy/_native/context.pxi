@@ -30,9 +30,9 @@ cdef class Context(Handle):
     def wait(self):
         wait_for_other_threads(self.hold())
 
-    def decode(
-        self, Graph graph not None, tokens, seq_ids, positions, wanted, bint causal,
-        uint64_t origin, inputs, outputs, Call call not None,
+    def run(
+        self, bint encoding, Graph graph not None, tokens, seq_ids, positions, wanted,
+        bint causal, uint64_t origin, inputs, outputs, Call call not None,
     ):
         cdef Spans given = Spans(
             [b"" if ids is None else ids for ids in (tokens, seq_ids, positions, wanted)]
@@ -52,7 +52,7 @@ cdef class Context(Handle):
         cdef Handle held = self.hold(), held_graph = graph.hold()
         cdef c.lc_status status
         with nogil:
-            status = c.lc_context_decode(
+            status = (c.lc_context_encode if encoding else c.lc_context_decode)(
                 <c.lc_context *>held.pointer, <c.lc_graph *>held_graph.pointer, &batch,
                 &bindings, workers,
             )
@@ -64,19 +64,21 @@ cdef class Context(Handle):
         check(c.lc_context_retract(self.context(), <int32_t *>ids.data, ids.size // 4))
 
     def used(self):
-        """The tokens in use, and the bytes of their pages."""
-        cdef int64_t n_tokens
-        cdef size_t n_bytes
-        check(c.lc_memory_used(self.context(), &n_tokens, &n_bytes))
-        return n_tokens, n_bytes
+        cdef c.lc_usage usage
+        check(c.lc_memory_used(self.context(), &usage))
+        return usage
 
-    def sequence(self, int32_t seq_id):
+    def ids(self, out):
+        cdef Spans target = Spans([out], True)
+        check(c.lc_memory_ids(self.context(), target.spans[0]))
+
+    def sequence(self, int32_t seq_id, bint source=False):
         """The bytes of a sequence's token ids and then its positions; n_exact; and origin."""
         cdef c.lc_sequence_info info
         cdef bytearray both = bytearray()
         while True:
             check(c.lc_memory_sequence(
-                self.context(), seq_id, &info, c.lc_span(<char *>both, len(both))
+                self.context(), seq_id, source, &info, c.lc_span(<char *>both, len(both))
             ))
             if len(both) == 8 * info.length:
                 return both, info.n_exact, info.origin
@@ -84,6 +86,9 @@ cdef class Context(Handle):
 
     def remove(self, int32_t seq_id, int64_t start, int64_t stop):
         check(c.lc_memory_remove(self.context(), seq_id, start, stop))
+
+    def drop(self, int32_t seq_id):
+        check(c.lc_memory_drop(self.context(), seq_id))
 
     def copy(self, int32_t source, int32_t target):
         check(c.lc_memory_copy(self.context(), source, target))
@@ -99,8 +104,10 @@ cdef class Context(Handle):
         frequencies, bint interleaved,
     ):
         cdef Spans given = Spans([frequencies])
-        cdef c.lc_span span = given.spans[0]
-        cdef c.lc_rotation rotation = c.lc_rotation(<float *>span.data, span.size // 4, interleaved)
+        n_layers, n_pairs = frequencies.shape
+        cdef c.lc_rotation rotation = c.lc_rotation(
+            <float *>given.sized(0, 4 * n_layers * n_pairs), n_layers, n_pairs, interleaved
+        )
         cdef Handle held = self.hold()
         cdef c.lc_status status
         with nogil:

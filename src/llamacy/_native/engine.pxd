@@ -79,11 +79,18 @@ cdef extern from "llamacy.h" nogil:
         int64_t offset
         size_t size
 
-    int lc_packed_type(int index)
+    ctypedef struct lc_type_info:
+        int id, length, size
+        size_t codebook_size
+
+    const char *lc_packed_type(int index, lc_type_info *)
+    lc_status lc_set_codebook(int type, lc_span)
+    lc_status lc_round_to_type(int type, lc_span values, lc_span blocks)
     lc_status lc_tensor_size(lc_shape, size_t *)
     lc_status lc_tensor_new(lc_buffer *, size_t offset, lc_shape, lc_tensor **)
     lc_status lc_tensor_fill(lc_tensor *, const lc_source *, lc_pool *, int n_threads)
     void lc_tensor_read(const lc_tensor *, void *)
+    lc_status lc_tensor_restore(const lc_tensor *, lc_span)
     uint64_t lc_tensor_checksum(const lc_tensor *)
 
     ctypedef struct lc_call:
@@ -126,7 +133,8 @@ cdef extern from "llamacy.h" nogil:
     ctypedef struct lc_context_params:
         int n_vocab, n_layers, n_kv_heads, head_size, kv_type
         int64_t n_ctx
-        int n_ubatch
+        int n_ubatch, n_positions
+        flag has_sources
 
     ctypedef struct lc_batch:
         int64_t n_tokens
@@ -137,24 +145,33 @@ cdef extern from "llamacy.h" nogil:
         flag causal
         uint64_t origin
 
+    ctypedef struct lc_usage:
+        int64_t n_tokens, n_source_tokens, n_sequences
+        size_t cache_size, working_size
+
     ctypedef struct lc_sequence_info:
         int64_t length, n_exact
         uint64_t origin
 
     ctypedef struct lc_rotation:
         const float *frequencies
-        int n_pairs
+        int n_layers, n_pairs
         flag interleaved
 
     lc_status lc_context_new(lc_scheduler *, const lc_context_params *, lc_context **)
     lc_status lc_context_decode(
         lc_context *, lc_graph *, const lc_batch *, const lc_bindings *, const lc_workers *
     )
+    lc_status lc_context_encode(
+        lc_context *, lc_graph *, const lc_batch *, const lc_bindings *, const lc_workers *
+    )
     lc_status lc_context_retract(lc_context *, const int32_t *seq_ids, int64_t n_tokens)
     void lc_context_abort(lc_context *)
     flag lc_context_busy_elsewhere(const lc_context *)
-    lc_status lc_memory_used(lc_context *, int64_t *, size_t *)
-    lc_status lc_memory_sequence(lc_context *, int32_t, lc_sequence_info *, lc_span)
+    lc_status lc_memory_used(lc_context *, lc_usage *)
+    lc_status lc_memory_sequence(lc_context *, int32_t, flag source, lc_sequence_info *, lc_span)
+    lc_status lc_memory_ids(lc_context *, lc_span)
+    lc_status lc_memory_drop(lc_context *, int32_t)
     lc_status lc_memory_remove(lc_context *, int32_t, int64_t start, int64_t stop)
     lc_status lc_memory_copy(lc_context *, int32_t, int32_t)
     lc_status lc_memory_keep(lc_context *, int32_t)

@@ -7,9 +7,12 @@ from cpython.buffer cimport (
 )
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memcpy
+from llamacy_driver cimport LLAMACY_DRIVER_VERSION, llamacy_batch, llamacy_driver
 
 import sys
 import time
@@ -23,3 +26,4 @@ include "backend.pxi"
 include "graph.pxi"
 include "context.pxi"
 include "sampler.pxi"
+include "driver.pxi"

@@ -103,10 +103,10 @@ def _peft_lora(folder: Path, architecture: Architecture, head_size: int) -> dict
             raise UnsupportedError(f"the tensor {name} is not one of LoRA's A and B")
     factors = {}
     for module, halves in found.items():
-        name = architecture.gguf_name(f"{module}.weight")
+        name = architecture.conversion.gguf_name(f"{module}.weight")
         a, b = _halves(module, halves)
         b = b * np.float32(_peft_scale(config, module, b.shape[1]))
-        factors[name] = Factors(a, architecture.rearrange(name, b, head_size))
+        factors[name] = Factors(a, architecture.conversion.order_rows(name, b, head_size))
     return factors
 
 

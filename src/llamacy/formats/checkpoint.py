@@ -1,6 +1,7 @@
 """A Hugging Face model folder: JSON settings and safetensors weights."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,18 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
+
+
+def read_any_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ModelFileError(f"{path} is not valid JSON: {error}") from None
 
 
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
@@ -30,11 +42,7 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
         if required:
             raise ModelFileError(f"{path.parent} has no {path.name}")
         return {}
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ModelFileError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
+    if not isinstance(content := read_any_json(path), dict):
         raise ModelFileError(f"{path} must hold a JSON object")
     return content
 
@@ -95,11 +103,13 @@ class StoredTensor:
         return values
 
 
-def stored_tensors(paths: list[Path]) -> dict[str, StoredTensor]:
+def stored_tensors(paths: list[Path], ignored: str = "") -> dict[str, StoredTensor]:
     tensors = {}
     for path in paths:
         with _opened(path) as file:
             for name in file.keys():  # noqa: SIM118  (not a dict)
+                if re.fullmatch(ignored, name):
+                    continue
                 header = file.get_slice(name)
                 kind = header.get_dtype().lower()
                 if kind not in ("f32", "f16", "bf16"):

@@ -29,7 +29,7 @@ def _value_type(value: Any) -> Any:
     from gguf import GGUFValueType
 
     if isinstance(value, np.generic):
-        return GGUFValueType[value.dtype.name.upper()]
+        return GGUFValueType[value.dtype.name.upper().removesuffix("_")]
     if type(value) is int:
         # llama.cpp insists that its counts and ids are unsigned.
         fits = 0 <= value < 2**32
@@ -41,7 +41,8 @@ def _add_metadata(writer: Any, key: str, value: Any) -> None:
     from gguf import GGUFValueType
 
     if not isinstance(value, np.ndarray | tuple | list):
-        writer.add_key_value(key, value, _value_type(value))
+        plain = value.item() if isinstance(value, np.generic) else value
+        writer.add_key_value(key, plain, _value_type(value))
     elif len(value):
         items = value.tolist() if isinstance(value, np.ndarray) else list(value)
         writer.add_key_value(key, items, GGUFValueType.ARRAY, _value_type(value[0]))

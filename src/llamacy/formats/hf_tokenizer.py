@@ -11,9 +11,11 @@ from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats.checkpoint import read_json
 from llamacy.tokenizer import pipelines
-from llamacy.tokenizer.vocabulary import TokenType
+from llamacy.tokenizer.vocabulary import FAMILIES, SPACE, TokenType
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# Encoders begin and end a text with these.
+_ENCODER_ROLES = {"cls": "bos", "sep": "seperator"}
 
 
 def _normalised_description(path: Path) -> tuple[Any, dict[str, Any]]:
@@ -28,10 +30,47 @@ def _normalised_description(path: Path) -> tuple[Any, dict[str, Any]]:
     return tokenizer, json.loads(tokenizer.to_str())
 
 
-def _family(description: dict[str, Any]) -> dict[str, Any]:
+def _wordpiece(description: dict[str, Any]) -> dict[str, Any]:
+    model, normalizer = description["model"], description["normalizer"] or {}
+    found = (
+        description["pre_tokenizer"],
+        *(normalizer.get(key) for key in ("type", "clean_text", "handle_chinese_chars")),
+        *(model[key] for key in ("continuing_subword_prefix", "max_input_chars_per_word")),
+    )
+    if found != ({"type": "BertPreTokenizer"}, "BertNormalizer", True, True, "##", 100):
+        raise UnsupportedError(f"the WordPiece settings {found} are not BERT's")
+    lowercase, strip_accents = normalizer["lowercase"], normalizer["strip_accents"]
+    return {
+        "ggml.model": "bert",
+        "ggml.pre": "default",
+        "ggml.normalizer.lowercase": lowercase,
+        "ggml.normalizer.strip_accents": lowercase if strip_accents is None else strip_accents,
+    }
+
+
+def _unigram(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
+    charsmap, prefixed = pipelines.unigram_settings(description)
+    scores = [score for _, score in description["model"]["vocab"]]
+    return {
+        "ggml.model": "t5",
+        "ggml.pre": "default",
+        "ggml.scores": np.array(scores + [0] * (n_vocab - len(scores)), np.float32),
+        "ggml.precompiled_charsmap": np.frombuffer(charsmap, np.uint8),
+        "ggml.add_space_prefix": prefixed,
+        "ggml.remove_extra_whitespaces": True,
+    }
+
+
+def _family(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
     model = description["model"]
+    if model["type"] == "WordPiece":
+        return _wordpiece(description)
+    if model["type"] == "Unigram":
+        return _unigram(description, n_vocab)
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
-        raise UnsupportedError("llamacy converts byte-level and SentencePiece BPE tokenizers only")
+        raise UnsupportedError(
+            f"this {model['type']} tokenizer is none of {', '.join(FAMILIES.values())}"
+        )
     merges = [" ".join(pair) for pair in model["merges"]]
     if not model["byte_fallback"]:
         name = pipelines.byte_level_name(description)
@@ -46,27 +85,48 @@ def _family(description: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _tokens(description: dict[str, Any], n_vocab: int) -> tuple[list[str], list[int]]:
-    model = description["model"]
-    tokens, kinds = [f"[PAD{i}]" for i in range(n_vocab)], [int(TokenType.UNUSED)] * n_vocab
+def _tokens(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
+    model, added = description["model"], description["added_tokens"]
+    tokens, kinds = (
+        [f"[PAD{i}]" for i in range(n_vocab)],
+        np.full(n_vocab, TokenType.UNUSED, np.int32),
+    )
+    pieces, unknown = model["vocab"], model.get("unk_token")
+    if model["type"] == "Unigram":
+        unknown = None if model["unk_id"] is None else pieces[model["unk_id"]][0]
+    numbered = (
+        pieces.items() if isinstance(pieces, dict) else ((p, i) for i, (p, _) in enumerate(pieces))
+    )
 
     def put(index: int, token: str, kind: TokenType) -> None:
         if index >= n_vocab:
             raise ModelFileError(f"token {token!r} has id {index}, but vocab_size is {n_vocab}")
-        tokens[index], kinds[index] = (
-            token,
-            TokenType.UNKNOWN if token == model["unk_token"] else kind,
-        )
+        tokens[index], kinds[index] = token, TokenType.UNKNOWN if token == unknown else kind
 
-    for token, index in model["vocab"].items():
-        is_byte = model["byte_fallback"] and re.fullmatch("<0x[0-9A-F]{2}>", token)
+    for token, index in numbered:
+        if model["type"] == "WordPiece" and token != unknown:
+            token = token[2:] if token.startswith("##") else SPACE + token
+        is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token)
         put(index, token, TokenType.BYTE if is_byte else TokenType.NORMAL)
-    for added in description["added_tokens"]:
-        if added["lstrip"] or added["rstrip"] or added["single_word"]:
-            raise UnsupportedError(f"the token {added['content']!r} takes in the text around it")
-        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
-        put(added["id"], added["content"], kind)
-    return tokens, kinds
+    for each in added:
+        if each["single_word"] and not each["special"]:
+            raise UnsupportedError(
+                f"the added token {each['content']!r} counts only as a whole word"
+            )
+        # Gemma 3 lists an image token that its text models have no row for.
+        if each["id"] < n_vocab or each["content"] != "<image_soft_token>":
+            put(
+                each["id"],
+                each["content"],
+                TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED,
+            )
+    strips = {
+        f"llamacy.{side}_token_ids": np.array(
+            [each["id"] for each in added if each[side]], np.int32
+        )
+        for side in ("lstrip", "rstrip")
+    }
+    return {"ggml.tokens": tokens, "ggml.token_type": kinds, "llamacy.lists_strips": True, **strips}
 
 
 def _scores(description: dict[str, Any], n_vocab: int) -> Any:
@@ -81,8 +141,9 @@ def _scores(description: dict[str, Any], n_vocab: int) -> Any:
 def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: Settings) -> Any:
     named = {**read_json(folder / "special_tokens_map.json"), **options}
     found: dict[str, Any] = {}
-    for role, key in _ROLES.items():
-        token = named.get(f"{role}_token")
+    wordpiece = type(tokenizer.model).__name__ == "WordPiece"
+    for role, key in (_ROLES | _ENCODER_ROLES if wordpiece else _ROLES).items():
+        token = named.get(f"{role}_token", f"[{role.upper()}]" if wordpiece else None)
         token = token.get("content") if isinstance(token, dict) else token
         index = tokenizer.token_to_id(token) if isinstance(token, str) else None
         index = config.values.get(f"{role}_token_id") if index is None else index
@@ -95,7 +156,8 @@ def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: 
 
 def _added_ends(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
     bare, whole = (tokenizer.encode("a", add_special_tokens=flag).ids for flag in (False, True))
-    bos, eos = ids.get("ggml.bos_token_id"), ids.get("ggml.eos_token_id")
+    bos = ids.get("ggml.bos_token_id")
+    eos = ids.get("ggml.seperator_token_id", ids.get("ggml.eos_token_id"))
     for before in ([], [bos]):
         for after in ([], [eos]):
             if whole == before + bare + after:
@@ -122,9 +184,9 @@ def tokenizer_metadata(folder: Path, config: Settings) -> dict[str, Any]:
     tokenizer, description = _normalised_description(folder / "tokenizer.json")
     options = read_json(folder / "tokenizer_config.json")
     n_vocab = config.integer("vocab_size", most=1 << 23)
-    values = _family(description)
-    values["ggml.tokens"], kinds = _tokens(description, n_vocab)
-    values["ggml.token_type"] = np.array(kinds, np.int32)
+    values = _family(description, n_vocab) | _tokens(description, n_vocab)
+    if "type_vocab_size" in config:
+        values["ggml.token_type_count"] = config.integer("type_vocab_size", least=0)
     if values["ggml.model"] == "llama":
         values["ggml.scores"] = _scores(description, n_vocab)
     values |= _special_ids(folder, tokenizer, options, config)

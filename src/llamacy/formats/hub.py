@@ -1,7 +1,8 @@
 """Models on the Hugging Face hub."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,16 @@ from llamacy._progress import Progress, Report, reporting
 from llamacy.errors import UnsupportedError
 from llamacy.formats import checkpoint
 from llamacy.formats.files import cache_folder
+from llamacy.tensor.gguf_shards import SHARD_NAME, shard_names
 
 
 def _cached_folder(repo: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repo, checkpoint.CONFIG, revision=revision)
+    try:
+        config = try_to_load_from_cache(repo, checkpoint.CONFIG, revision=revision)
+    except ValueError:  # a malformed name, which the download will report
+        return None
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
@@ -32,10 +37,9 @@ def _complete(folder: Path) -> bool:
     has_template = (
         folder / "chat_template.jinja"
     ).exists() or "chat_template" in checkpoint.read_json(folder / "tokenizer_config.json")
-    has_rest = all(
-        (folder / name).exists() for name in ("tokenizer.json", "generation_config.json")
-    )
-    return (has_template and has_rest) or _marker(folder).exists()
+    last = "generation_config.json" if has_template else "1_Pooling/config.json"
+    has_rest = all((folder / name).exists() for name in ("tokenizer.json", last))
+    return has_rest or _marker(folder).exists()
 
 
 def _bar_class(report: Report) -> Any:
@@ -66,45 +70,96 @@ def _quiet_client() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _download(repo: str, revision: str | None, progress: Progress) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
+def _fetch(repo: str, name: str, revision: str | None, progress: Progress) -> Path:
+    from huggingface_hub import hf_hub_download
 
-    def fetch(name: str, progress: Progress) -> Path:
-        with reporting(progress, f"Downloading {name}", "B") as report:
-            return Path(
-                hf_hub_download(repo, name, revision=revision, tqdm_class=_bar_class(report))
-            )
+    with reporting(progress, f"Downloading {name}", "B") as report:
+        return Path(hf_hub_download(repo, name, revision=revision, tqdm_class=_bar_class(report)))
+
+
+def _download_folder(repo: str, revision: str | None, progress: Progress) -> Path:
+    from huggingface_hub import list_repo_files
 
     names = set(list_repo_files(repo, revision=revision))
     if checkpoint.CONFIG not in names or not names & {checkpoint.WEIGHTS, checkpoint.INDEX}:
-        raise UnsupportedError(
-            f"{repo} has no safetensors model; for a GGUF file, download it and give its path"
-        )
-    folder = fetch(checkpoint.CONFIG, False).parent
+        hint = f"; name one of its GGUF files, as in {repo}:Q4_K_M" if _models(names) else ""
+        raise UnsupportedError(f"{repo} has no safetensors model{hint}")
+    folder = _fetch(repo, checkpoint.CONFIG, revision, False).parent
     for name in sorted(names.intersection(checkpoint.SMALL_FILES)):
-        fetch(name, False)
+        _fetch(repo, name, revision, False)
     for path in checkpoint.weight_files(folder):
-        fetch(path.name, progress)
+        _fetch(repo, path.name, revision, progress)
     cache_folder().mkdir(parents=True, exist_ok=True)
     _marker(folder).touch()
     return folder
 
 
-def hub_folder(repo: str, revision: str | None, progress: Progress) -> Path:
-    """The repository's local folder. One that is already complete needs no network."""
-    folder = None
+def _models(names: Iterable[str]) -> list[str]:
+    """The GGUF files that are language models, each by its first shard."""
+    whole = (n for n in names if n.endswith(".gguf") and not re.search("mmproj|imatrix", n))
+    return sorted({SHARD_NAME.sub(r"\1-00001-of-\2.gguf", name) for name in whole})
+
+
+def _tagged(names: Iterable[str], tag: str) -> list[str]:
+    pattern = rf"(.*[-._/])?{re.escape(tag.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf"
+    return [name for name in _models(names) if re.fullmatch(pattern, name, re.IGNORECASE)]
+
+
+def _cached_gguf(repo: str, tag: str, revision: str | None) -> Path | None:
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+    reference = root / "refs" / (revision or "main")
+    folder = (
+        root
+        / "snapshots"
+        / (reference.read_text().strip() if reference.is_file() else reference.name)
+    )
+    found = _tagged((path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf")), tag)
+    whole = len(found) == 1 and all((folder / name).exists() for name in shard_names(found[0]))
+    return folder / found[0] if whole else None
+
+
+def _download_gguf(repo: str, tag: str, revision: str | None, progress: Progress) -> Path:
+    from huggingface_hub import list_repo_files
+
+    names = list_repo_files(repo, revision=revision)
+    found = _tagged(names, tag)
+    if not found:
+        raise FileNotFoundError(
+            f"{repo} has no {tag} file; it has {', '.join(_models(names)) or 'no GGUF file'}"
+        )
+    if len(found) > 1:
+        raise ValueError(f"{repo}:{tag} could be any of {', '.join(found)}; give more of the name")
+    first, *_ = [_fetch(repo, name, revision, progress) for name in shard_names(found[0])]
+    return first
+
+
+def _from_the_hub(repo: str, download: Callable[[], Path], fallback: Path | None = None) -> Path:
     try:
-        if (folder := _cached_folder(repo, revision)) and _complete(folder):
-            return folder
         with _quiet_client():
-            return _download(repo, revision, progress)
+            return download()
     except Exception as error:
         # The client's own errors and its HTTP library's have no common base.
         if not type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
             raise
-        if folder:
-            return folder
+        if fallback:
+            return fallback
         reason = " ".join(str(error).split())[:300]
         raise FileNotFoundError(
             f"{repo} is not a local path, and could not be fetched from huggingface.co: {reason}"
         ) from error
+
+
+def hub_folder(repo: str, revision: str | None, progress: Progress) -> Path:
+    """The repository's local folder. One that is already complete needs no network."""
+    if (folder := _cached_folder(repo, revision)) and _complete(folder):
+        return folder
+    return _from_the_hub(repo, lambda: _download_folder(repo, revision, progress), folder)
+
+
+def hub_gguf(repo: str, tag: str, revision: str | None, progress: Progress) -> Path:
+    """The file whose name ends in `tag`. One that is already downloaded needs no network."""
+    return _cached_gguf(repo, tag, revision) or _from_the_hub(
+        repo, lambda: _download_gguf(repo, tag, revision, progress)
+    )

@@ -5,24 +5,28 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from llamacy import _arguments
 from llamacy._arguments import PathLike
-from llamacy._progress import Progress, reporting
+from llamacy._progress import Progress
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats import checkpoint, convert
-from llamacy.formats.files import cached
-from llamacy.formats.hub import hub_folder
+from llamacy.formats import checkpoint
+from llamacy.formats.convert import convert
+from llamacy.formats.file_types import FILE_TYPES
+from llamacy.formats.files import cache_folder, cached
+from llamacy.formats.hub import hub_folder, hub_gguf
+from llamacy.tensor.gguf_shards import Shards
 
 # Raised whenever a conversion's result changes, so that older cached files are not used.
-_CONVERTER_VERSION = 1
+_CONVERTER_VERSION = 2
 _HUB_NAME = re.compile(
-    r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)(?<!\.safetensors)(:\w+)?", re.ASCII | re.I
+    r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)(?<!\.safetensors)(:[\w.-]+)?", re.ASCII | re.I
 )
 
 
-def _locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
+def locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
     path = _arguments.path(source)
     if path.exists():
         if revision is not None:
@@ -30,35 +34,34 @@ def _locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
         return path
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    if ":" in source:
-        raise UnsupportedError(f"{source}: download the GGUF file and give its path")
-    return hub_folder(source, revision, progress)
+    repo, _, tag = source.partition(":")
+    return hub_gguf(repo, tag, revision, progress) if tag else hub_folder(repo, revision, progress)
+
+
+def file_type(quantize: str | None) -> str | None:
+    if quantize is None:
+        return None
+    if not isinstance(quantize, str):
+        raise TypeError(f"quantize must be a name such as 'q8_0', not {quantize!r}")
+    if quantize.lower() not in FILE_TYPES:
+        raise UnsupportedError(f"llamacy converts to {', '.join(FILE_TYPES)}; not to {quantize}")
+    return quantize.lower()
 
 
 def resolve(
     source: PathLike, revision: str | None, quantize: str | None, progress: Progress
 ) -> Path:
-    if quantize is not None:
-        if not isinstance(quantize, str):
-            raise TypeError(f"quantize must be a name such as 'q8_0', not {quantize!r}")
-        quantize = quantize.lower()
-        if quantize not in convert.FILE_TYPES:
-            raise UnsupportedError(
-                f"llamacy converts to {', '.join(convert.FILE_TYPES)}; not to {quantize}"
-            )
-    path = _locate(source, revision, progress)
+    quantize = file_type(quantize)
+    path = locate(source, revision, progress)
     if not path.is_dir() and quantize is None:
         return path
-
-    def write(target: Path) -> None:
-        with reporting(progress, "Converting", "B") as report:
-            if quantize is None or path.is_dir():
-                convert.convert_folder(path, target, quantize, report)
-            else:
-                convert.convert_gguf(path, target, quantize, report)
-
-    files = checkpoint.source_files(path) if path.is_dir() else [path]
+    if path.is_dir():
+        files = checkpoint.source_files(path)
+    else:
+        with Shards(path) as shards:
+            files = [file.path for file in shards.files]
     label = f"{_arguments.path(source).resolve().name}-{quantize or 'exact'}"
+    write = partial(convert, path, wanted=quantize, progress=progress)
     return cached(label, f"{_CONVERTER_VERSION} {quantize}", files, write)
 
 
@@ -68,7 +71,7 @@ def discarding_if_bad(path: Path, source: PathLike) -> Iterator[None]:
     try:
         yield
     except ModelFileError as error:
-        if path != _arguments.path(source):
+        if path != _arguments.path(source) and path.parent == cache_folder():
             path.unlink(missing_ok=True)
             error.args = (f"the conversion of {source} is unusable, and was removed: {error}",)
         raise

@@ -2,155 +2,144 @@
 
 import math
 from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
 
 from llamacy import tensor as lt
-from llamacy._settings import Settings
-from llamacy.errors import ModelFileError
-from llamacy.models.dimensions import Dimensions
-from llamacy.models.rope import Rotation, rope_frequencies
-from llamacy.models.variant import Variant, control_input, patch_inputs, scale_input
-from llamacy.models.weights import Weights
+from llamacy.models.dimensions import MAX_LAYERS
+from llamacy.models.network import Network, Rope
+from llamacy.models.rope import rope_frequencies
 from llamacy.tensor import Tensor
 
+# From a layer's number and its input.
+Sublayer: TypeAlias = Callable[[int, Tensor], Tensor]
 
-class Network:
-    """A model being traced into a graph. Each layer checks the shapes of the weights it takes."""
+MAX_EXPERTS = 4096
 
-    def __init__(
-        self, weights: Weights, settings: Settings, size: Dimensions, variant: Variant
-    ) -> None:
-        self.settings = settings
-        self.size = size
-        self.unused = set(weights.entries)
-        self.activations: dict[str, Tensor] = {}
-        self.rotation: Rotation | None = None
-        self.graph = lt.Graph()
-        self._weights = weights
-        self._variant = variant
-        self._inputs: dict[str, Tensor] = {}
-        last = (f"layer.{size.n_layer - 1}.", "final_norm")
-        watches_the_end = any(name.startswith(last) for name in variant.capture + variant.patch)
-        self._keeps_all_rows = variant.pooled or watches_the_end
 
-    def decoder(self, forward: Callable[["Network"], Tensor]) -> lt.Graph:
-        # In the order of LC_INPUT_TOKENS and its fellows.
-        for name, rows in (
-            ("tokens", "tokens"),
-            ("positions", "tokens"),
-            ("wanted_rows", "wanted"),
-        ):
-            self._input(name, (rows,), "int32")
-        hidden = self.mark("final_norm", self.final_norm(forward(self)))
-        if self._variant.pooled:
-            self.graph.output("hidden", hidden)
-        if self._keeps_all_rows:
-            hidden = lt.take_rows(hidden, self._inputs["wanted_rows"])
-        if self._variant.embeddings:
-            self.graph.output("output_embeddings", hidden)
-        self.graph.output("logits", self.head(hidden))
-        for name in self._variant.capture:
-            self.graph.output(name, self.activations[name])
-        return self.graph
+def rope(net: Network, *, interleaved: bool = False, unscaled_base: float | None = None) -> Rope:
+    frequencies, magnitude = rope_frequencies(net.settings, net.size.head_size, unscaled_base)
+    name = "rope_freqs.weight" if net.has("rope_freqs.weight") else None
+    if net.has("rope_factors_long.weight") or net.settings.raw("rope.scaling.type") == "longrope":
+        names = ("rope_factors_short.weight", "rope_factors_long.weight")
+        name = names[net.long_rope]
+        net.weight(names[not net.long_rope], len(frequencies))
+        if not net.long_rope:
+            net.n_positions = net.settings.integer("rope.scaling.original_context_length")
+    divisors = net.weight(name, len(frequencies)) if name else None
+    operands = net.indices("positions"), net.graph.constant(frequencies), divisors
+    return Rope(
+        net.op("rope_table", *operands, params=(magnitude,)), interleaved, frequencies, name
+    )
 
-    def unembedding(self) -> lt.Graph:
-        hidden = self.graph.input("hidden", (None, self.size.n_embd))
-        self.graph.output("logits", self.head(self.final_norm(hidden)))
-        return self.graph
 
-    def _input(self, name: str, shape: tuple[int | str, ...], dtype: str = "float32") -> Tensor:
-        if name not in self._inputs:
-            self._inputs[name] = self.graph.input(name, shape, dtype)
-        return self._inputs[name]
+def windows(net: Network, *, period: int = 0, default: int = 0) -> list[int]:
+    """Each layer's, or 0. The last layer of each `period` has none."""
+    width = net.settings.integer("attention.sliding_window", default, least=0)
+    key, n_layer = "attention.sliding_window_pattern", net.size.n_layer
+    if isinstance(net.settings.raw(key), np.ndarray):
+        return [width if windowed else 0 for windowed in net.settings.numbers(key, n_layer)]
+    period = net.settings.integer(key, period, least=0) or MAX_LAYERS + 1
+    return [width if (layer + 1) % period else 0 for layer in range(n_layer)]
 
-    def mark(self, name: str, x: Tensor) -> Tensor:
-        """An activation that users can capture and patch."""
-        if name in self._variant.patch:
-            rows, flags = patch_inputs(name)
-            patch = (
-                self._input(rows, ("tokens", x.shape[1])),
-                self._input(flags, ("tokens",), "int32"),
-            )
-            x = self.graph._apply("replace_rows", (x, *patch))
-        self.activations[name] = x
-        return x
 
-    def layer_output(self, layer: int, x: Tensor) -> Tensor:
-        if layer in self._variant.steered_layers:
-            x = x + self._input(control_input(layer), (self.size.n_embd,))
-        return self.mark(f"layer.{layer}.out", x)
+def split(net: Network, x: Tensor, *widths: int) -> list[Tensor]:
+    return net.graph._apply_all("split", (x,), widths)
 
-    def _adapted(self, name: str, y: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
-        """`down` applies an adapter's A. Adapters stay beside the weights, at full precision."""
-        for index, lora in enumerate(self._variant.loras):
-            if pair := lora.pairs.get(name):
-                scale = self._input(scale_input(index, pair.rank), (pair.rank,))
-                y = y + lt.matmul(
-                    down(self.graph._adopt(pair.a)) * scale, self.graph._adopt(pair.b)
-                )
-        return y
 
-    def has(self, name: str) -> bool:
-        return name in self._weights.entries
+def attention(
+    net: Network,
+    layer: int,
+    x: Tensor,
+    rope: Rope | None = None,
+    *,
+    window: int = 0,
+    head_norms: bool = False,
+    scale: float | None = None,
+    cap: float = 0,
+    bias: Tensor | None = None,
+    stack: str = "",
+) -> Tensor:
+    """The heads' results, before the output projection."""
+    size, name = net.size, f"{stack}blk.{layer}.attn"
+    widths = [heads * size.head_size for heads in (size.n_head, size.n_kv_head, size.n_kv_head)]
+    if net.has(f"{name}_qkv.weight"):
+        q, k, v = split(net, net.linear(f"{name}_qkv", x, sum(widths)), *widths)
+    else:
+        q, k, v = (net.linear(f"{name}_{p}", x, n) for p, n in zip("qkv", widths, strict=True))
+    if head_norms:
+        q = net.norm(f"{name}_q_norm", q, size.head_size)
+        k = net.norm(f"{name}_k_norm", k, size.head_size)
+    heads = (size.head_size, bool(rope and rope.interleaved))
+    if rope:
+        net.ropes[layer] = rope
+        q, k = (net.op("rope", each, rope.table, params=heads) for each in (q, k))
+    scale = scale or 1 / math.sqrt(size.head_size)
+    params = (*heads, 0 if net.variant.encoding else layer, scale, window, cap)
+    return net.op("attention", q, k, v, *((None, bias) if bias else ()), params=params)
 
-    def weight(self, name: str, *shape: int) -> Tensor:
-        if not self.has(name):
-            raise ModelFileError(f"the tensor {name} is missing")
-        found = self._weights.entries[name].shape
-        if found != shape:
-            raise ModelFileError(f"{name} has shape {found}, but the settings imply {shape}")
-        self.unused.discard(name)
-        return self.graph._adopt(self._weights.tensors[name])
 
-    def wanted(self, x: Tensor) -> Tensor:
-        """For the last layer: only the rows that are still needed."""
-        return x if self._keeps_all_rows else lt.take_rows(x, self._inputs["wanted_rows"])
+def feed_forward(net: Network, block: str, x: Tensor, activation: str, *, gated: bool) -> Tensor:
+    n_ff = net.size.n_ff
+    hidden = net.op(activation, net.linear(f"{block}.ffn_{'gate' if gated else 'up'}", x, n_ff))
+    if gated:
+        hidden = hidden * net.linear(f"{block}.ffn_up", x, n_ff)
+    return net.linear(f"{block}.ffn_down", hidden, net.size.n_embd)
 
-    def embed(self) -> Tensor:
-        if self._variant.from_embeddings:
-            return self.mark("embed", self._input("embeddings", ("tokens", self.size.n_embd)))
-        name, tokens = "token_embd.weight", self._inputs["tokens"]
-        x = lt.take_rows(self.weight(name, self.size.n_vocab, self.size.n_embd), tokens)
-        return self.mark("embed", self._adapted(name, x, lambda a: lt.take_rows(a, tokens)))
 
-    def linear(self, name: str, x: Tensor, width: int, tied_to: str | None = None) -> Tensor:
-        y = lt.matmul(x, self.weight(f"{tied_to or name}.weight", width, x.shape[1]))
-        if self.has(f"{name}.bias"):
-            y = y + self.weight(f"{name}.bias", width)
-        return self._adapted(f"{name}.weight", y, lambda a: lt.matmul(x, a))
+def swiglu(net: Network) -> Sublayer:
+    return lambda layer, x: feed_forward(net, f"blk.{layer}", x, "silu", gated=True)
 
-    def rms_norm(self, name: str, x: Tensor) -> Tensor:
-        return lt.rms_norm(x, self.weight(f"{name}.weight", x.shape[1]), eps=self.size.eps)
 
-    def rope_table(self, *, interleaved: bool) -> Tensor:
-        frequencies, magnitude = rope_frequencies(self.settings, self.size.head_size)
-        self.rotation = Rotation(frequencies, interleaved)
-        divisors = None
-        if self.has("rope_freqs.weight"):
-            divisors = self.weight("rope_freqs.weight", len(frequencies))
-        operands = (self._inputs["positions"], self.graph.constant(frequencies), divisors)
-        return self.graph._apply("rope_table", operands, (magnitude,))
+def experts(net: Network, layer: int, x: Tensor) -> Tensor:
+    count = net.settings.integer("expert_count", most=MAX_EXPERTS)
+    n_used = net.settings.integer("expert_used_count", most=count)
+    n_ff, name = (
+        net.settings.integer("expert_feed_forward_length", net.size.n_ff),
+        f"blk.{layer}.ffn",
+    )
+    return net.op(
+        "experts",
+        x,
+        net.linear(f"{name}_gate_inp", x, count),
+        net.weight(f"{name}_gate_exps.weight", count, n_ff, net.size.n_embd),
+        net.weight(f"{name}_up_exps.weight", count, n_ff, net.size.n_embd),
+        net.weight(f"{name}_down_exps.weight", count, net.size.n_embd, n_ff),
+        params=(n_used, net.settings.flag("expert_weights_norm", True)),
+    )
 
-    def attention(self, layer: int, x: Tensor, rope_table: Tensor) -> Tensor:
-        """The heads' results, before the output projection."""
-        size = self.size
-        q, k, v = (
-            self.linear(f"blk.{layer}.attn_{part}", x, heads * size.head_size)
-            for part, heads in (("q", size.n_head), ("k", size.n_kv_head), ("v", size.n_kv_head))
-        )
-        heads = (size.head_size, bool(self.rotation and self.rotation.interleaved))
-        q, k = (self.graph._apply("rope", (each, rope_table), heads) for each in (q, k))
-        params = (*heads, layer, 1 / math.sqrt(size.head_size), size.window)
-        return self.graph._apply("attention", (q, k, v), params)
 
-    def gated_feed_forward(self, layer: int, x: Tensor) -> Tensor:
-        gate = self.linear(f"blk.{layer}.ffn_gate", x, self.size.n_ff)
-        up = self.linear(f"blk.{layer}.ffn_up", x, self.size.n_ff)
-        return self.linear(f"blk.{layer}.ffn_down", lt.silu(gate) * up, self.size.n_embd)
+def decoder_layers(
+    net: Network,
+    x: Tensor,
+    attend: Sublayer,
+    feed: Sublayer,
+    finish: Callable[[int, str, Tensor], Tensor] = lambda layer, part, x: x,
+) -> Tensor:
+    """With a norm before each part. `finish` changes what "attn" and "ffn" add to the residual."""
+    x = net.mark("embed", x)
+    for layer in range(net.size.n_layer):
+        heads = attend(layer, net.norm(f"blk.{layer}.attn_norm", x))
+        if layer == net.size.n_layer - 1:
+            x, heads = net.wanted(x), net.wanted(heads)
+        attended = net.linear(f"blk.{layer}.attn_output", heads, net.size.n_embd)
+        x = x + net.mark(f"layer.{layer}.attn", finish(layer, "attn", attended))
+        fed = finish(layer, "ffn", feed(layer, net.norm(f"blk.{layer}.ffn_norm", x)))
+        x = net.layer_output(layer, x + net.mark(f"layer.{layer}.ffn", fed))
+    return x
 
-    def final_norm(self, x: Tensor) -> Tensor:
-        return self.rms_norm("output_norm", x)
 
-    def head(self, x: Tensor) -> Tensor:
-        """Logits. Without a matrix of its own, the head is tied to the embeddings."""
-        tied_to = None if self.has("output.weight") else "token_embd"
-        return self.linear("output", x, self.size.n_vocab, tied_to)
+def encoder_layers(net: Network, x: Tensor, attend: Sublayer, feed: Sublayer) -> Tensor:
+    """With token types, and a norm after each part, as in BERT."""
+    if net.has("token_types.weight"):
+        net.n_token_types = net.rows_of("token_types.weight")
+        table = net.weight("token_types.weight", net.n_token_types, net.size.n_embd)
+        x = x + lt.take_rows(table, net.indices("token_types"))
+    x = net.mark("embed", net.norm("token_embd_norm", x))
+    for layer in range(net.size.n_layer):
+        attended = net.linear(f"blk.{layer}.attn_output", attend(layer, x), net.size.n_embd)
+        x = net.norm(f"blk.{layer}.attn_output_norm", x + net.mark(f"layer.{layer}.attn", attended))
+        x = x + net.mark(f"layer.{layer}.ffn", feed(layer, x))
+        x = net.layer_output(layer, net.norm(f"blk.{layer}.layer_output_norm", x))
+    return x

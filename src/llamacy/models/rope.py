@@ -11,11 +11,11 @@ from llamacy._exact import exp, log
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 
-_SCALINGS = "linear, llama3 and yarn"
+_SCALINGS = "linear, llama3, longrope and yarn"
 
 
 class Rotation(NamedTuple):
-    """How a model turns its keys. Pairs are neighbours if `interleaved`."""
+    """How a model turns its keys, a row for each layer. Pairs adjoin if `interleaved`."""
 
     frequencies: Floats
     interleaved: bool
@@ -50,21 +50,27 @@ def _yarn(settings: Settings, base: float, periods: Floats, factor: float) -> Fl
     return np.asarray(1 / (factor * periods) * (1 - kept) + 1 / periods * kept, np.float32)
 
 
-def rope_frequencies(settings: Settings, head_size: int) -> tuple[Floats, float]:
+def rope_frequencies(
+    settings: Settings, head_size: int, unscaled_base: float | None = None
+) -> tuple[Floats, float]:
     """Each pair's angle for one position, and the factor on cosines and sines."""
     width = settings.integer("rope.dimension_count", head_size, least=2, most=head_size)
-    base = settings.number("rope.freq_base", 10000)
+    base = unscaled_base or settings.number("rope.freq_base", 10000)
     if width % 2 or base <= 1:
         raise ModelFileError(f"RoPE cannot have {width} dimensions and a base of {base}")
+    if unscaled_base:
+        return np.asarray(1 / _periods(base, width), np.float32), 1
     scaling = settings.under("rope.scaling")
     kind = scaling.text("type", "linear")
     legacy_factor = settings.number("rope.scale_linear", 1, zero=True)
-    factor = 1 if kind == "none" else scaling.number("factor", legacy_factor, zero=True) or 1
+    factor = scaling.number("factor", legacy_factor, zero=True) or 1
     periods, magnitude = _periods(base, width), scaling.number("attn_factor", 1)
-    if kind in ("none", "linear"):
-        return np.asarray(1 / periods / factor, np.float32), magnitude
+    # LongRoPE's factors are tensors.
+    if kind in ("none", "linear", "longrope"):
+        return np.asarray(1 / periods / (factor if kind == "linear" else 1), np.float32), magnitude
     if kind != "yarn":
         raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; llamacy has {_SCALINGS}")
+    scaling.require("yarn_ext_factor", 1, -1)
     magnitude *= scaling.number("yarn_attn_factor", _yarn_magnitude(factor))
     return _yarn(settings, base, periods, factor), magnitude
 
@@ -94,23 +100,39 @@ def _convert_yarn(rope: Settings, trained: int) -> dict[str, Any]:
     }
 
 
-def convert_rope(config: Settings, head_size: int) -> tuple[dict[str, Any], dict[str, Floats]]:
-    """The metadata and tensors for config.json's settings, in their old or new form."""
+def _convert_longrope(rope: Settings, trained: int, longest: int, width: int) -> dict[str, Any]:
+    factor = rope.number("factor", longest / trained)
+    magnitude = math.sqrt(1 + log(factor) / log(max(trained, 2))) if factor > 1 else 1
+    return {
+        "rope.scaling.attn_factor": rope.number("attention_factor", magnitude),
+        "rope.scaling.original_context_length": trained,
+        "rope_factors_long.weight": rope.numbers("long_factor", width // 2),
+        "rope_factors_short.weight": rope.numbers("short_factor", width // 2),
+    }
+
+
+def convert_rope(config: Settings, head_size: int, *, partial: bool = False) -> dict[str, Any]:
+    """From config.json's settings, in their old or new form. Only some architectures apply a
+    `partial` rotation; transformers ignores it for the others."""
     rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
     base = rope.number("rope_theta", config.number("rope_theta", 10000))
     kind = rope.text("rope_type", rope.text("type", "default"))
-    trained = rope.integer(
-        "original_max_position_embeddings", config.integer("max_position_embeddings")
+    longest, original = (
+        config.integer("max_position_embeddings"),
+        "original_max_position_embeddings",
     )
-    scaling: dict[str, Any] = {}
-    tensors = {}
+    trained = config.integer(original, rope.integer(original, longest))
+    share = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
+    width = int(head_size * min(share, 1)) if partial else head_size
+    metadata: dict[str, Any] = {"rope.dimension_count": width, "rope.freq_base": base}
     if kind == "linear":
-        scaling = {"type": "linear", "factor": rope.number("factor")}
+        metadata |= {"rope.scaling.type": "linear", "rope.scaling.factor": rope.number("factor")}
+    elif kind in ("longrope", "su") or (kind == "yarn" and "long_factor" in rope):
+        metadata |= _convert_longrope(rope, trained, longest, width)
     elif kind == "yarn":
-        scaling = _convert_yarn(rope, trained)
+        metadata |= {f"rope.scaling.{k}": v for k, v in _convert_yarn(rope, trained).items()}
     elif kind == "llama3":
-        tensors["rope_freqs.weight"] = _llama3_divisors(rope, _periods(base, head_size), trained)
+        metadata["rope_freqs.weight"] = _llama3_divisors(rope, _periods(base, width), trained)
     elif kind != "default":
         raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; llamacy has {_SCALINGS}")
-    metadata = {f"rope.scaling.{key}": value for key, value in scaling.items()}
-    return {"rope.dimension_count": head_size, "rope.freq_base": base, **metadata}, tensors
+    return metadata

@@ -30,9 +30,11 @@ class LoRAWeights:
 class Variant(NamedTuple):
     """Scales, vectors and the like are inputs of the graph, so changing them needs no new one."""
 
+    encoding: bool = False  # with no cache and no logits
     from_embeddings: bool = False
     embeddings: bool = False
     pooled: bool = False
+    ranked: bool = False
     capture: tuple[str, ...] = ()
     patch: tuple[str, ...] = ()
     steered_layers: tuple[int, ...] = ()
@@ -48,9 +50,11 @@ class GraphCache:
     def get(self, variant: Variant, trace: Callable[[Variant], Graph]) -> Graph:
         graph = self._graphs.get(variant)
         if graph is None:
-            graph = trace(variant)
-            self._graphs = dict([*self._graphs.items(), (variant, graph)][-_MOST_GRAPHS:])
+            self.put(variant, graph := trace(variant))
         return graph
+
+    def put(self, variant: Variant, graph: Graph) -> None:
+        self._graphs = dict([*self._graphs.items(), (variant, graph)][-_MOST_GRAPHS:])
 
     def keep_only(self, loras: set[LoRAWeights]) -> None:
         """Let go of the graphs that use other adapters, and so of those adapters' memory."""

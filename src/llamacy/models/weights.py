@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,10 +11,18 @@ from llamacy._arguments import Floats
 from llamacy._cpu import default_threads, new_pool
 from llamacy._progress import Report
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.tensor import Backend, GGUFFile, dequantize, types
+from llamacy.tensor import Backend, QuantizedArray, dequantize, quantize, types
 from llamacy.tensor.gguf_header import TensorEntry
+from llamacy.tensor.gguf_shards import Shards
 from llamacy.tensor.program import Shape
 from llamacy.tensor.quantized import packed_shape
+
+# llama.cpp's tools store a matrix of one row as a vector.
+_MATRICES = ("token_types.weight", "cls.output.weight")
+_PARTS = (
+    *("attn_qkv", "attn_q", "attn_k", "attn_v", "attn_output", "attn_o"),
+    *("cross_attn_q", "cross_attn_o", "ffn_gate_inp", "ffn_gate", "ffn_up", "ffn_down"),
+)
 
 
 def _layout(entry: TensorEntry) -> Shape:
@@ -28,32 +37,34 @@ def _layout(entry: TensorEntry) -> Shape:
     return shape if len(entry.shape) > 1 else Shape(types.F32.id, False, 1, shape.cols)
 
 
-def _order_of_use(entry: TensorEntry) -> tuple[int, int]:
+def _order_of_use(entry: TensorEntry) -> tuple[str, int, int]:
     """A kernel prefetches past the end of its weight, so the next one to run should lie there."""
-    layer = re.match(r"blk\.(\d{1,9})\.(\w+)", entry.name)
+    layer = re.match(r"(.*)blk\.(\d{1,9})\.(\w+)", entry.name)
     if not layer:
-        return 2**31, 0
-    parts = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
-    return int(layer[1]), parts.index(layer[2]) if layer[2] in parts else -1
+        return "~", 0, 0
+    return layer[1], int(layer[2]), _PARTS.index(layer[3]) if layer[3] in _PARTS else -1
 
 
 class Weights:
     """Empty until `load`, so that their shapes can be checked first."""
 
-    def __init__(self, file: GGUFFile, backend: Backend) -> None:
-        self.entries = file.tensors
+    def __init__(self, shards: Shards, backend: Backend) -> None:
+        self.entries = dict(shards.tensors)
+        for name in _MATRICES:
+            if name in self.entries and len(shape := self.entries[name].shape) == 1:
+                self.entries[name] = replace(self.entries[name], shape=(1, *shape))
         ordered = sorted(self.entries.values(), key=_order_of_use)
         tensors, self.nbytes = backend._place(map(_layout, ordered))
         self.tensors = {entry.name: tensor for entry, tensor in zip(ordered, tensors, strict=True)}
 
-    def load(self, file: GGUFFile, report: Report) -> None:
+    def load(self, shards: Shards, report: Report) -> None:
         done, total = 0, sum(entry.nbytes for entry in self.entries.values())
         n_threads = default_threads()
         with closing(new_pool()) as pool:
-            for entry in sorted(self.entries.values(), key=lambda entry: entry.offset):
-                tensor = self.tensors[entry.name]
+            for name, entry in self.entries.items():
+                tensor, file = self.tensors[name], shards.holders[name]
                 if len(entry.shape) == 1 and entry.kind != types.F32:
-                    tensor.fill(dequantize(file.read(entry.name)), pool, 1)
+                    tensor.fill(dequantize(file.read(name)), pool, 1)
                 else:
                     tensor.load(file._handle, entry.offset, entry.nbytes, pool, n_threads)
                 done += entry.nbytes
@@ -63,6 +74,19 @@ class Weights:
         values = np.empty(self.entries[name].shape, np.float32)
         self.tensors[name].read(values)
         return values
+
+    def stored_type(self, name: str) -> str:
+        """The type that `restore` gives: the file's, but for a quantised vector."""
+        entry = self.entries[name]
+        return entry.kind.name if len(entry.shape) > 1 or entry.kind.block_length == 1 else "f32"
+
+    def restore(self, name: str) -> QuantizedArray:
+        entry = self.entries[name]
+        if len(entry.shape) == 1:
+            return quantize(self.read(name), self.stored_type(name))
+        data = np.empty(entry.nbytes, np.uint8)
+        self.tensors[name].restore(data)
+        return QuantizedArray(entry.kind.name, entry.shape, data)
 
     def close(self) -> None:
         for tensor in self.tensors.values():

@@ -1,23 +1,25 @@
-"""Generating a reply."""
+"""Generating replies."""
 
-import secrets
 import threading
-import warnings
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import numpy as np
 
 from llamacy import _arguments
-from llamacy._arguments import Floats, Ids, IdsLike
+from llamacy._arguments import Ids, IdsLike
 from llamacy._progress import Progress, reporting
 from llamacy.context import Context
 from llamacy.model import Model
-from llamacy.tasks.reply_text import ReplyText, stop_strings
-from llamacy.tasks.sampling import Sampling, log_sum_exp
+from llamacy.tasks import inputs
+from llamacy.tasks.batching import run_jobs
+from llamacy.tasks.constraint import Constraint
+from llamacy.tasks.reply import Reply, Request
+from llamacy.tasks.reply_text import stop_strings
+from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion, Stream
-from llamacy.tasks.workspace import check_fits, model_of, workspace
+from llamacy.tasks.workspace import check_fits, longest_sequence, model_of
 from llamacy.tokenizer.tokenizer import Messages
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ class _Options(TypedDict, total=False):
     sampling: Sampling
     stop: str | Iterable[str]
     logprobs: int | None
+    json_schema: Any
+    regex: str | None
     parse_special: bool
     progress: Progress
 
@@ -41,134 +45,112 @@ class _ChatOptions(_Options, total=False):
     template_args: Mapping[str, Any] | None
 
 
-class _LogProbabilities:
-    """Those of the model itself, before any sampler."""
-
-    def __init__(self, n_top: int) -> None:
-        self._n_top = n_top
-        self._chosen: list[float] = []
-        self._top_tokens: list[Any] = []
-        self._top: list[Any] = []
-
-    def add(self, logits: Floats, token: int) -> None:
-        total = log_sum_exp(logits[None])[0]
-        top = np.empty(0, np.intp)
-        if self._n_top:
-            top = np.flatnonzero(logits >= np.partition(logits, -self._n_top)[-self._n_top])
-            top = top[np.argsort(-logits[top], kind="stable")[: self._n_top]]
-        self._chosen.append(float(logits[token]) - total)
-        self._top_tokens.append(top)
-        self._top.append(logits[top].astype(np.float64) - total)
-
-    def fields(self) -> dict[str, Any]:
-        shape = (len(self._chosen), self._n_top)
-        return {
-            "logprobs": np.array(self._chosen, np.float32),
-            "top_tokens": np.array(self._top_tokens, np.int32).reshape(shape),
-            "top_logprobs": np.array(self._top, np.float32).reshape(shape),
-        }
-
-
-class _Job:
-    """One reply. Making the job checks everything, so that a stream fails before it starts."""
+class Generation:
+    """The replies of one call. Making it checks everything, so that nothing fails half way."""
 
     def __init__(
         self,
         owner: Model | Context,
-        prompt: Ids,
-        max_tokens: int,
-        sampling: Sampling,
-        stop: str | Iterable[str],
-        logprobs: int | None,
+        prompts: Any,
+        encode: Callable[[Any], Ids],
+        new_text: bool,
+        max_tokens: int = 256,
+        sampling: Sampling = _GREEDY,
+        stop: str | Iterable[str] = (),
+        logprobs: int | None = None,
+        json_schema: Any = None,
+        regex: str | None = None,
     ) -> None:
         model = model_of(owner)
-        if len(prompt) == 0:
-            raise ValueError("the prompt has no tokens")
+        model._check_decodes()
         if not isinstance(sampling, Sampling):
             raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
-        self.owner = owner
-        self.cancelled = threading.Event()
-        self.prompt = prompt
-        self.n_ctx = owner.n_ctx if isinstance(owner, Context) else model.n_ctx_train
-        check_fits("the prompt", len(prompt), self.n_ctx)
-        self.max_tokens = min(
-            _arguments.integer("max_tokens", max_tokens), self.n_ctx - len(prompt)
-        )
-        self.tokenizer = model.tokenizer
-        self.sampling = sampling
-        self.seed = secrets.randbits(32) if sampling.seed is None else int(sampling.seed)
-        self.text = ReplyText(stop_strings(stop))
-        self.scores = None
+        stop, constrained = stop_strings(stop), json_schema is not None or regex is not None
+        if constrained and stop:
+            raise ValueError("a stop string could cut a constrained reply short; leave stop out")
+        max_tokens = _arguments.integer("max_tokens", max_tokens)
         if logprobs is not None:
-            self.scores = _LogProbabilities(
-                _arguments.integer("logprobs", logprobs, 0, model.n_vocab)
-            )
-        self.sampler = sampling._sampler(model.n_vocab)
+            logprobs = _arguments.integer("logprobs", logprobs, 0, model.n_vocab)
 
-    def pieces(self, progress: Progress, new_text: bool) -> Generator[str, None, Completion]:
-        """A reply that is a `new_text` loses the space that SentencePiece puts before one."""
-        history, pieces, ended = self.prompt, [], False
+        def checked(prompt: Any) -> Ids:
+            check_fits("the prompt", len(ids := encode(prompt)), owner)
+            return ids
+
+        self._owner, self._single = owner, inputs.is_one(prompts)
+        encoded = inputs.each(prompts, checked, "prompt")
+        seeds = sampling._seeds(len(encoded))
+        constraint = Constraint.compile(model, json_schema, regex) if constrained else None
+        self._request = Request(
+            model.tokenizer,
+            model.decoder_start_id,
+            longest_sequence(owner),
+            max_tokens,
+            sampling,
+            sampling._sampler(model.n_vocab),
+            stop,
+            logprobs,
+            constraint,
+            new_text=(new_text or model.decoder_start_id is not None) and not constrained,
+        )
+        self._replies = [Reply(self._request, i, ids, seeds[i]) for i, ids in enumerate(encoded)]
+
+    def as_finished(self) -> Iterator[tuple[int, Completion]]:
+        """Each with its prompt's index."""
+        with closing(self._request.sampler), closing(run_jobs(self._owner, self._replies)) as steps:
+            for finished in steps:
+                yield from ((reply.index, reply.completion()) for reply in finished)
+
+    def _pieces(
+        self, progress: Progress, cancelled: Callable[[], bool]
+    ) -> Generator[str, None, Completion]:
+        (reply,), n_given, n_reported = self._replies, 0, 0
         with (
-            workspace(self.owner, self.n_ctx, self.cancelled.is_set) as work,
+            closing(self._request.sampler),
+            closing(run_jobs(self._owner, self._replies, cancelled)) as steps,
             reporting(progress, "Generating", "token") as report,
-            closing(self.sampler),
         ):
-            for step in range(self.max_tokens):
-                logits = work.last_logits(history)[0]
-                token = self.sampler.draw(logits, self.sampling._recent(history), self.seed, step)
-                if ended := token in self.tokenizer.eos_ids:
-                    break
-                history = np.frombuffer(history.tobytes() + token.to_bytes(4, "little"), np.int32)
-                if self.scores:
-                    self.scores.add(logits, token)
-                report(step + 1, self.max_tokens)
-                if piece := self.text.add(
-                    self.tokenizer._reply_bytes(token, new_text and not step)
-                ):
-                    pieces.append(piece)
-                    yield piece
-                if ended := self.text.stopped:
-                    break
-        if piece := self.text.finish():
-            pieces.append(piece)
-            yield piece
-        return Completion(
-            text="".join(pieces),
-            tokens=history[len(self.prompt) :].copy(),
-            n_prompt_tokens=len(self.prompt),
-            finish_reason="stop" if ended else "length",
-            seed=self.seed,
-            **(self.scores.fields() if self.scores else {}),
-        )
+            for _ in steps:
+                if len(reply.generated) > n_reported:
+                    report(n_reported := len(reply.generated), reply.max_tokens)
+                yield from reply.pieces[n_given:]
+                n_given = len(reply.pieces)
+        return reply.completion()
 
-    def run(self, stream: bool, progress: Progress, *, new_text: bool) -> Completion | Stream:
+    def run(self, stream: bool, progress: Progress) -> Completion | Stream | list[Completion]:
+        if self._single:
+            cancelled = threading.Event()
+            # A bar would be drawn over the pieces, so a stream has one only on request.
+            pieces = self._pieces(progress or False if stream else progress, cancelled.is_set)
+            reply = Stream(pieces, cancelled.set)
+            return reply if stream else reply._whole()
         if stream:
-            # A bar would be drawn over the pieces, so there is one only on request.
-            return Stream(self.pieces(progress or False, new_text), self.cancelled.set)
-        with Stream(self.pieces(progress, new_text), self.cancelled.set) as reply:
-            for _ in reply:
-                pass
-        assert reply.result is not None
-        return reply.result
+            self._request.sampler.close()
+            raise ValueError("a stream is of one reply; give one input, or leave stream out")
+        results = {}
+        with reporting(progress, "Generating", "prompt") as report:
+            for index, result in self.as_finished():
+                results[index] = result
+                report(len(results), len(self._replies))
+        return [results[index] for index in range(len(results))]
 
 
-def _prompt_ids(model: Model, prompt: str | IdsLike, parse_special: bool) -> Ids:
-    if not isinstance(prompt, str):
-        return _arguments.ids("the prompt's token ids", prompt, model.n_vocab - 1)
-    tokenizer = model.tokenizer
-    ids = tokenizer.encode(prompt, parse_special=parse_special)
-    if not parse_special and (spelled := tokenizer._any_special.search(prompt)):
-        warnings.warn(
-            f"the prompt spells the special token {spelled[0]}, which stays text; "
-            "pass parse_special=True if it is meant as the token",
-            stacklevel=3,
-        )
-    wrote_its_own_bos = tokenizer._vocabulary.add_bos and ids[1:2].tolist() == [tokenizer.bos_id]
-    return ids[1:] if wrote_its_own_bos else ids
+def text_encoder(m: Model | Context, parse_special: bool) -> Callable[[Any], Ids]:
+    return lambda prompt: inputs.token_ids(model_of(m), prompt, parse_special=parse_special)
+
+
+def chat_encoder(m: Model | Context, **options: Any) -> Callable[[Any], Ids]:
+    def encode(messages: Any) -> Ids:
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        # Arrow and Parquet give a list of messages as an array.
+        messages = messages.tolist() if isinstance(messages, np.ndarray) else messages
+        return inputs.token_ids(model_of(m), model_of(m).tokenizer.encode_chat(messages, **options))
+
+    return encode
 
 
 @overload
-def generate(
+def generate(  # type: ignore[overload-overlap]
     m: Model | Context,
     prompts: str | IdsLike,
     *,
@@ -183,25 +165,36 @@ def generate(
     stream: Literal[True],
     **options: "Unpack[_Options]",
 ) -> Stream: ...
+@overload
 def generate(
     m: Model | Context,
-    prompts: str | IdsLike,
+    prompts: Iterable[Any],
+    *,
+    stream: Literal[False] = False,
+    **options: "Unpack[_Options]",
+) -> list[Completion]: ...
+def generate(
+    m: Model | Context,
+    prompts: str | IdsLike | Iterable[Any],
     *,
     max_tokens: int = 256,
     sampling: Sampling = _GREEDY,
     stop: str | Iterable[str] = (),
     logprobs: int | None = None,
+    json_schema: Any = None,
+    regex: str | None = None,
     parse_special: bool = False,
     stream: bool = False,
     progress: Progress = None,
-) -> Completion | Stream:
-    """Continue a text, or a list of token ids.
+) -> Completion | Stream | list[Completion]:
+    """Continue a text or a list of token ids; or many, each with the result that it has alone.
 
     Given a context, it reuses what that has cached, and may overwrite any of its sequences.
     """
-    prompt = _prompt_ids(model_of(m), prompts, parse_special)
-    job = _Job(m, prompt, max_tokens, sampling, stop, logprobs)
-    return job.run(stream, progress, new_text=False)
+    options = max_tokens, sampling, stop, logprobs, json_schema, regex
+    return Generation(m, prompts, text_encoder(m, parse_special), False, *options).run(
+        stream, progress
+    )
 
 
 @overload
@@ -220,28 +213,38 @@ def chat(
     stream: Literal[True],
     **options: "Unpack[_ChatOptions]",
 ) -> Stream: ...
+@overload
 def chat(
     m: Model | Context,
-    messages: str | Messages,
+    messages: Iterable[Any],
+    *,
+    stream: Literal[False] = False,
+    **options: "Unpack[_ChatOptions]",
+) -> list[Completion]: ...
+def chat(
+    m: Model | Context,
+    messages: str | Messages | Iterable[Any],
     *,
     max_tokens: int = 256,
     sampling: Sampling = _GREEDY,
     stop: str | Iterable[str] = (),
     logprobs: int | None = None,
+    json_schema: Any = None,
+    regex: str | None = None,
     parse_special: bool = False,
     stream: bool = False,
     progress: Progress = None,
     add_generation_prompt: bool = True,
     chat_template: str | None = None,
     template_args: Mapping[str, Any] | None = None,
-) -> Completion | Stream:
-    """Reply to a user's text or to a list of messages, through the chat template."""
-    prompt = model_of(m).tokenizer.encode_chat(
-        [{"role": "user", "content": messages}] if isinstance(messages, str) else messages,
+) -> Completion | Stream | list[Completion]:
+    """Reply to a user's text or to a list of messages, or to many, through the chat template."""
+    encode = chat_encoder(
+        m,
         add_generation_prompt=add_generation_prompt,
         chat_template=chat_template,
         template_args=template_args,
         parse_special=parse_special,
     )
-    job = _Job(m, prompt, max_tokens, sampling, stop, logprobs)
-    return job.run(stream, progress, new_text=add_generation_prompt)
+    options = max_tokens, sampling, stop, logprobs, json_schema, regex
+    return Generation(m, messages, encode, add_generation_prompt, *options).run(stream, progress)

@@ -4,19 +4,17 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from llamacy import _arguments
-from llamacy._arguments import Ids, IdsLike
+from llamacy._arguments import IdsLike
 from llamacy._exact import exp
 from llamacy._progress import Progress, reporting
 from llamacy.context import Context
+from llamacy.errors import UnsupportedError
 from llamacy.model import Model
-from llamacy.tasks.sampling import log_sum_exp
-from llamacy.tasks.workspace import Workspace, check_fits, model_of, workspace
-
-# Logits are held for this many tokens at a time.
-_ROWS = 256
+from llamacy.tasks.batching import run_jobs
+from llamacy.tasks.scoring import Targets
+from llamacy.tasks.workspace import check_fits, model_of
 
 
 @dataclass(frozen=True)
@@ -28,24 +26,16 @@ class Perplexity:
     n_tokens: int
 
 
-def _surprisals(work: Workspace, window: Ids) -> NDArray[np.float64]:
-    """Of the tokens after the middle: the first half is only their context."""
-    parts = []
-    for first in range(len(window) // 2 + 1, len(window), _ROWS):
-        targets = window[first : first + _ROWS]
-        logits = work.last_logits(window[: first + len(targets) - 1], len(targets))
-        parts.append(log_sum_exp(logits) - logits[np.arange(len(targets)), targets])
-    return np.concatenate(parts)
-
-
 def perplexity(
     m: Model | Context, text: str | IdsLike, *, n_ctx: int = 512, progress: Progress = None
 ) -> Perplexity:
     """Score the second half of each whole window of `n_ctx` tokens."""
     model = model_of(m)
     n_ctx = _arguments.integer("n_ctx", n_ctx, 4)
-    if isinstance(m, Context):
-        check_fits("a window", n_ctx, m.n_ctx)
+    if model.decoder_start_id is not None:
+        raise UnsupportedError("perplexity needs a decoder-only model; score() takes this one")
+    if isinstance(m, Context) or model._definition.n_positions:
+        check_fits("a window", n_ctx, m)
     tokenizer = model.tokenizer
     given = tokenizer.encode(text) if isinstance(text, str) else text
     tokens = _arguments.ids("token ids", given, model.n_vocab - 1)
@@ -55,12 +45,13 @@ def perplexity(
     if tokenizer._vocabulary.add_bos and tokenizer.bos_id is not None:
         windows[:, 0] = tokenizer.bos_id
 
-    parts = []
-    with workspace(m, n_ctx) as work, reporting(progress, "Perplexity", "window") as report:
-        for window in windows:
-            parts.append(_surprisals(work, window))
-            report(len(parts), len(windows))
-    surprisals = np.concatenate(parts)
+    # The first half of a window is only the context of the second.
+    jobs = [Targets(window[: n_ctx // 2 + 1], window[n_ctx // 2 + 1 :]) for window in windows]
+    with reporting(progress, "Perplexity", "window") as report:
+        for done, job in enumerate(jobs, 1):
+            list(run_jobs(m, [job]))
+            report(done, len(jobs))
+    surprisals = -np.concatenate([job.logprobs for job in jobs])
     count = len(surprisals)
     mean = math.fsum(surprisals) / count
     variance = math.fsum((surprisals - mean) ** 2) / count

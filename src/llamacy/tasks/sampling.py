@@ -1,7 +1,7 @@
 """How the next token is chosen."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,13 +13,17 @@ from llamacy._arguments import Floats, Ids, IdsLike
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
+def _checked_seed(seed: int) -> int:
+    return _arguments.integer("seed", seed, 0, 2**64 - 1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Settings, applied in this order: bias, penalty, temperature, top-k, top-p, min-p.
 
     A temperature of 0 is greedy. The penalty falls on the last `repeat_last_n` tokens, those of the
-    prompt included; -1 means all. A bias of -inf rules a token out. Without a seed each call picks
-    its own, and reports it.
+    prompt included; -1 means all. A bias of -inf rules a token out. `seed` is one for every prompt
+    alike, or one for each. Without it each reply picks its own, and reports it.
     """
 
     temperature: float = 0.0
@@ -29,7 +33,7 @@ class Sampling:
     repeat_penalty: float = 1.0
     repeat_last_n: int = 64
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
-    seed: int | None = None
+    seed: int | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         _arguments.number("temperature", self.temperature, 0, 1e6)
@@ -38,8 +42,10 @@ class Sampling:
         _arguments.number("min_p", self.min_p, 0, 1)
         _arguments.number("repeat_penalty", self.repeat_penalty, 1e-6, 1e6)
         _arguments.integer("repeat_last_n", self.repeat_last_n, -1)
-        if self.seed is not None:
-            _arguments.integer("seed", self.seed, 0, 2**64 - 1)
+        if isinstance(self.seed, Iterable):
+            object.__setattr__(self, "seed", tuple(map(_checked_seed, self.seed)))
+        elif self.seed is not None:
+            object.__setattr__(self, "seed", _checked_seed(self.seed))
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", dict(self.logit_bias))
             for token, bias in self.logit_bias.items():
@@ -68,6 +74,13 @@ class Sampling:
             self.top_p,
             self.min_p,
         )
+
+    def _seeds(self, n_prompts: int) -> Sequence[int | None]:
+        if not isinstance(self.seed, Sequence):
+            return [self.seed] * n_prompts
+        if len(self.seed) != n_prompts:
+            raise ValueError(f"there are {len(self.seed)} seeds for {n_prompts} prompts")
+        return self.seed
 
     def _recent(self, history: Ids) -> Ids:
         count = len(history) if self.repeat_last_n < 0 else min(self.repeat_last_n, len(history))

@@ -56,6 +56,13 @@ class Stream:
                     return None
                 raise
 
+    def _whole(self) -> Completion:
+        with self:
+            for _ in self:
+                pass
+        assert self.result is not None
+        return self.result
+
     def close(self) -> None:
         """Stop generating. A piece that another thread is computing is aborted."""
         self._closed = True

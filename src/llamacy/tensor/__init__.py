@@ -3,7 +3,7 @@
 from llamacy.tensor.backend import Backend, Buffer, Event
 from llamacy.tensor.gguf_file import GGUFFile
 from llamacy.tensor.graph import Graph, Tensor
-from llamacy.tensor.ops import add, matmul, mul, rms_norm, silu, take_rows
+from llamacy.tensor.ops import add, gelu, layer_norm, matmul, mul, rms_norm, silu, take_rows
 from llamacy.tensor.quantized import QuantizedArray, dequantize, quantize
 from llamacy.tensor.scheduler import GraphAllocator, Scheduler
 
@@ -19,6 +19,8 @@ __all__ = [
     "Tensor",
     "add",
     "dequantize",
+    "gelu",
+    "layer_norm",
     "matmul",
     "mul",
     "quantize",

@@ -42,7 +42,7 @@ class GGUFFile(Resource):
         self._handle = _native.File(os.open(self.path, os.O_RDONLY))
         try:
             with naming(self.path):
-                metadata, entries = read_header(self._handle, status.st_size)
+                metadata, entries, self._number_types = read_header(self._handle, status.st_size)
         except BaseException:
             self.close()
             raise

@@ -3,7 +3,7 @@
 import math
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -152,16 +152,24 @@ def _check_extents(entries: list[TensorEntry], file_size: int) -> None:
         )
 
 
-def read_header(file: _native.File, size: int) -> tuple[dict[str, Any], dict[str, TensorEntry]]:
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    tensors: dict[str, TensorEntry]
+    number_types: dict[str, str]  # NumPy's code for each number among the metadata
+
+
+def read_header(file: _native.File, size: int) -> Header:
     reader = _Reader(file, size)
     reader.preamble()
     n_tensors = reader.count("Q", "tensors", MAX_TENSORS)
-    metadata = {}
+    metadata, number_types = {}, {}
     for _ in range(reader.count("Q", "metadata keys", MAX_KEYS)):
         key = reader.value(_STRING)
         if key in metadata:
             raise ModelFileError(f"the metadata key {key!r} appears twice")
-        metadata[key] = reader.value(reader.scalar("I"))
+        metadata[key] = reader.value(value_type := reader.scalar("I"))
+        if value_type in _SCALARS:
+            number_types[key] = _SCALARS[value_type]
     listed = [reader.tensor() for _ in range(n_tensors)]
 
     alignment = metadata.get("general.alignment", 32)
@@ -174,4 +182,4 @@ def read_header(file: _native.File, size: int) -> tuple[dict[str, Any], dict[str
             raise ModelFileError(f"the tensor {name} appears twice")
         entries[name] = TensorEntry(name, kind, shape, start + offset)
     _check_extents(list(entries.values()), size)
-    return metadata, entries
+    return Header(metadata, entries, number_types)

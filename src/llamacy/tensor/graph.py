@@ -154,13 +154,18 @@ class Graph(Resource):
             raise ValueError("the tensor belongs to another graph")
         return tensor.value
 
-    def _apply(
+    def _apply_all(
         self, op: str, operands: Sequence[Tensor | None], params: tuple[float, ...] = ()
-    ) -> Tensor:
+    ) -> list[Tensor]:
         values = tuple(None if tensor is None else self._value_of(tensor) for tensor in operands)
         results = self._handle.apply(op, values, params)
         self._program.nodes.append(Node(op, values, params, results))
-        return self._track(results[0])
+        return list(map(self._track, results))
+
+    def _apply(
+        self, op: str, operands: Sequence[Tensor | None], params: tuple[float, ...] = ()
+    ) -> Tensor:
+        return self._apply_all(op, operands, params)[0]
 
     def _optimised(self) -> Program:
         """With LLAMACY_FUSION=0, a test can show that fusion keeps bits."""

@@ -57,7 +57,7 @@ def _as_weight(w: Tensor) -> Tensor:
 def _matmul(x: Tensor, w: Tensor) -> Tensor:
     if x.shape[1] != w.shape[1]:
         raise ValueError(f"the rows of x {x.shape} and of w {w.shape} differ in length")
-    return x.graph._apply("matmul", (x, None, None, _as_weight(w)), (0, False))
+    return x.graph._apply("matmul", (x, None, None, _as_weight(w)))
 
 
 @overload
@@ -97,11 +97,32 @@ def silu(x: Operand) -> Any:
 
 
 @overload
+def gelu(x: Tensor, *, approximate: bool = ...) -> Tensor: ...
+@overload
+def gelu(x: ArrayLike, *, approximate: bool = ...) -> Floats: ...
+def gelu(x: Operand, *, approximate: bool = False) -> Any:
+    """`x` times the normal distribution function of `x`, or its approximation by tanh."""
+    return _call(_op("gelu_tanh" if approximate else "gelu"), _floats(x))
+
+
+@overload
+def layer_norm(x: Tensor, weight: Operand, bias: Operand, *, eps: float = ...) -> Tensor: ...
+@overload
+def layer_norm(x: ArrayLike, weight: ArrayLike, bias: ArrayLike, *, eps: float = ...) -> Floats: ...
+def layer_norm(x: Operand, weight: Operand, bias: Operand, *, eps: float = 1e-5) -> Any:
+    """`rms_norm` of each row less its mean, plus `bias`."""
+    return _call(_op("layer_norm", eps), _floats(x), _floats(weight), _floats(bias))
+
+
+@overload
 def rms_norm(x: Tensor, weight: Operand, *, eps: float = ...) -> Tensor: ...
 @overload
 def rms_norm(x: ArrayLike, weight: ArrayLike, *, eps: float = ...) -> Floats: ...
 def rms_norm(x: Operand, weight: Operand, *, eps: float = 1e-5) -> Any:
-    """Each row over the root of its mean square plus `eps`, times `weight`."""
+    """Each row over the root of its mean square plus `eps`, times `weight`.
+
+    A shorter `weight` cuts each row into parts of its length, such as heads.
+    """
     return _call(_op("rms_norm", eps), _floats(x), _floats(weight))
 
 

@@ -36,11 +36,11 @@ class Program:
     outputs: dict[str, int] = field(default_factory=dict)
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Program":
-        """The same program over other nodes, less those that no output needs."""
+        """The same program over other nodes, less those whose results no output needs."""
         needed: set[int | None] = set(self.outputs.values())
         kept = []
         for node in reversed(list(nodes)):
-            if needed.intersection(node.results):
+            if not node.results or needed.intersection(node.results):
                 needed.update(node.operands)
                 kept.append(node)
         return replace(self, nodes=kept[::-1])

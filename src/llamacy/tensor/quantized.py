@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from llamacy import _native
 from llamacy._arguments import Floats
-from llamacy._cpu import new_pool
+from llamacy._cpu import default_threads, new_pool
 from llamacy.errors import UnsupportedError
 from llamacy.tensor import types
 from llamacy.tensor.backend import Backend
@@ -20,7 +20,12 @@ _WRITABLE = {
     "f16": 65520,
     "bf16": math.inf,
     "q8_0": 65520 * 127,
+    "q6_k": 65520 * 128 * 16,
+    "q5_k": 65520 * 32,
+    "q5_1": 65520,
     "q5_0": 65520 * 16,
+    "q4_k": 65520 * 32,
+    "q4_1": 65520,
     "q4_0": 65520 * 8,
 }
 # Rows are quantised in pieces of about this many values, which keeps the temporaries small.
@@ -71,6 +76,8 @@ def upload(shape: tuple[int, bool, int, int], data: NDArray[Any]) -> _native.Ten
 
 def quantize(values: ArrayLike, type: str) -> QuantizedArray:
     """Round to a tensor type, as llama.cpp's tools do."""
+    from concurrent.futures import ThreadPoolExecutor
+
     import gguf
 
     kind = types.supported(type)
@@ -81,12 +88,23 @@ def quantize(values: ArrayLike, type: str) -> QuantizedArray:
     rows = array.reshape(-1, array.shape[-1])
     data = np.empty((len(rows), kind.row_bytes(rows.shape[1])), np.uint8)
     step = max(1, _PIECE // rows.shape[1])
-    for first in range(0, len(rows), step):
-        piece = np.ascontiguousarray(rows[first : first + step], np.float32)
+
+    def round_piece(first: int) -> None:
+        piece, out = (
+            np.ascontiguousarray(rows[first : first + step], "f4"),
+            data[first : first + step],
+        )
         if np.abs(piece).max() >= _WRITABLE[kind.name]:
             raise OverflowError(f"the value {np.abs(piece).max()} is too large for {kind.name}")
-        rounded = gguf.quantize(piece, gguf.GGMLQuantizationType(kind.id))
-        data[first : first + step] = rounded.view(np.uint8)
+        if kind.name.endswith("_k"):
+            if np.isnan(piece).any():
+                raise OverflowError(f"{kind.name} cannot hold NaN")
+            _native.round_to_type(kind.id, piece, out)
+        else:
+            out[:] = gguf.quantize(piece, gguf.GGMLQuantizationType(kind.id)).view(np.uint8)
+
+    with ThreadPoolExecutor(default_threads()) as threads:
+        list(threads.map(round_piece, range(0, len(rows), step)))
     return QuantizedArray(kind.name, array.shape, data)
 
 

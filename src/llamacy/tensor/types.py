@@ -21,21 +21,19 @@ F16 = TensorType(1, "f16", 1, 2)
 I32 = TensorType(26, "i32", 1, 4)
 BF16 = TensorType(30, "bf16", 1, 2)
 
-# Known here so that loading a model does not wait for the `gguf` package to import.
-_COMMON = (
-    F32,
-    F16,
-    BF16,
-    I32,
-    TensorType(2, "q4_0", 32, 18),
-    TensorType(6, "q5_0", 32, 22),
-    TensorType(8, "q8_0", 32, 34),
-    TensorType(12, "q4_k", 256, 144),
-    TensorType(13, "q5_k", 256, 176),
-    TensorType(14, "q6_k", 256, 210),
-)
-_BY_ID = {kind.id: kind for kind in _COMMON}
-SUPPORTED = {_BY_ID[number].name: _BY_ID[number] for number in _native.packed_types()}
+_ENGINE_TYPES = _native.packed_types()
+SUPPORTED = {row[1]: TensorType(*row[:4]) for row in _ENGINE_TYPES}
+_BY_ID = {kind.id: kind for kind in (*SUPPORTED.values(), I32)}
+_lacking_codebooks = {row[1] for row in _ENGINE_TYPES if row[4]}
+
+
+def _give_codebook(kind: TensorType) -> None:
+    import gguf.quants
+
+    quant = getattr(gguf.quants, kind.name.upper())
+    quant.init_grid()
+    _native.set_codebook(kind.id, (quant.grid + (quant.grid.min() < 0)).astype("u1"))
+    _lacking_codebooks.discard(kind.name)
 
 
 def _unsupported(what: str) -> UnsupportedError:
@@ -55,8 +53,12 @@ def by_id(number: int) -> TensorType:
 
 
 def supported(name: str) -> TensorType:
+    """A type by its name, ready for the engine to take tensors of it."""
     if not isinstance(name, str):
         raise TypeError(f"a tensor type is a name such as 'q8_0', not {type(name).__name__}")
     if name.lower() not in SUPPORTED:
         raise _unsupported(f"tensor type {name.upper()}")
-    return SUPPORTED[name.lower()]
+    kind = SUPPORTED[name.lower()]
+    if kind.name in _lacking_codebooks:
+        _give_codebook(kind)
+    return kind

@@ -1,5 +1,6 @@
 """The `tokenizers` pipeline that a vocabulary stands for. It never sees a special token."""
 
+import base64
 import itertools
 import json
 from collections.abc import Iterable, Iterator
@@ -48,12 +49,20 @@ _TEKKEN = (
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT_4O = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_CONTRACTION}|"
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_CONTRACTION}|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 # By `tokenizer.ggml.pre`.
 PRE_TOKENIZERS = {
     "gpt-2": _ByteLevel([_bytes(words=True)]),
     "smollm": _ByteLevel([_digits(singly=True), _bytes(words=True)]),
-    "starcoder": _ByteLevel([_digits(singly=True), _bytes(words=True)]),
     "llama-bpe": _ByteLevel([_words(r"\p{N}{1,3}"), _bytes(words=False)], whole_words=True),
+    "dbrx": _ByteLevel([_words(r"\p{N}{1,3}"), _bytes(words=False)]),
+    "gpt-4o": _ByteLevel([_split(_GPT_4O), _bytes(words=False)]),
     "tekken": _ByteLevel([_split(_TEKKEN), _bytes(words=False)], whole_words=True),
     "qwen2": _ByteLevel([_words(r"\p{N}"), _bytes(words=False)], normalizers=({"type": "NFC"},)),
     "falcon": _ByteLevel(
@@ -71,6 +80,17 @@ PRE_TOKENIZERS = {
             _bytes(words=False),
         ]
     ),
+}
+PRE_TOKENIZERS |= {
+    alias: PRE_TOKENIZERS[name]
+    for name, aliases in {
+        "gpt-2": ("phi-2", "roberta-bpe"),
+        "smollm": ("starcoder", "refact"),
+        "llama-bpe": ("llama3", "llama-v3", "smaug-bpe"),
+        "tekken": ("pixtral",),
+        "qwen2": ("deepseek-r1-qwen",),
+    }.items()
+    for alias in aliases
 }
 
 
@@ -91,6 +111,10 @@ def _steps(stage: _Step | None) -> list[_Step]:
     if stage["type"] == "Sequence":
         inner = stage.get("pretokenizers") or stage.get("normalizers") or []
         return [step for each in inner for step in _steps(each)]
+    # To keep only a pattern's matches is to isolate them, where it matches all of any text.
+    inverted = (stage.get("behavior"), stage.get("invert")) == ("Removed", True)
+    if inverted and stage["pattern"].get("Regex", "").endswith(r"|\s+"):
+        return [_split(stage["pattern"]["Regex"])]
     # Offsets do not affect ids.
     return [{**stage, "trim_offsets": True} if "trim_offsets" in stage else stage]
 
@@ -116,13 +140,40 @@ def space_prefix_scheme(description: dict[str, Any]) -> str:
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     if steps == [{"type": "Prepend", "prepend": SPACE}, replace]:
         return "sentencepiece"
-    if steps == [replace]:
+    # Gemma's goes on to split at spaces, of which none is left.
+    at_spaces = {
+        "type": "Split",
+        "pattern": {"String": " "},
+        "behavior": "MergedWithPrevious",
+        "invert": False,
+    }
+    if steps in ([replace], [replace, at_spaces]):
         return "never"
     for scheme in ("first", "always", "never"):
         metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme}
         if steps == [{**metaspace, "split": False}]:
             return scheme
     raise UnsupportedError(f"the SentencePiece pipeline {json.dumps(steps)} is not supported")
+
+
+def unigram_settings(description: dict[str, Any]) -> tuple[bytes, bool]:
+    """A tokenizer.json's map of characters, and whether it puts a space before each word."""
+    charsmap, prefixed = b"", None
+    for step in _steps(description["normalizer"]) + _steps(description["pre_tokenizer"]):
+        trims = step["type"] in ("Strip", "WhitespaceSplit") or step.get("pattern") == {
+            "Regex": " {2,}"
+        }
+        if step["type"] == "Precompiled":
+            charsmap = base64.b64decode(step["precompiled_charsmap"])
+        elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            prefixed = step["prepend_scheme"] != "never"
+        elif not trims:
+            raise UnsupportedError(
+                f"the step {json.dumps(step):.200} of a Unigram tokenizer is not supported"
+            )
+    if prefixed is None or description["model"].get("byte_fallback"):
+        raise UnsupportedError("this Unigram tokenizer is not of T5's or XLM-RoBERTa's kind")
+    return charsmap, prefixed
 
 
 def _merges(vocabulary: Vocabulary) -> list[str]:
@@ -208,9 +259,35 @@ def _wordpiece(vocabulary: Vocabulary) -> _Step:
     return _description([normalizer], [{"type": "BertPreTokenizer"}], model)
 
 
+def _unigram(vocabulary: Vocabulary) -> _Step:
+    settings, normalizers = vocabulary.settings, []
+    if "precompiled_charsmap" in settings:
+        charsmap = base64.b64encode(settings.numbers("precompiled_charsmap").tobytes()).decode()
+        normalizers.append({"type": "Precompiled", "precompiled_charsmap": charsmap})
+    scores = settings.numbers("scores", len(vocabulary.tokens)).tolist()
+    ordinary = (vocabulary.kinds == TokenType.NORMAL).tolist()
+    # No word holds a space, so the other tokens are never found.
+    pieces = [
+        (token, score) if usable else (f" {token}", 0.0)
+        for token, score, usable in zip(vocabulary.tokens, scores, ordinary, strict=True)
+    ]
+    unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN).values()), vocabulary.unknown)
+    if unknown is None:
+        raise ModelFileError("a Unigram vocabulary needs an unknown token")
+    scheme = "always" if settings.flag("add_space_prefix", True) else "never"
+    steps: list[_Step] = [
+        {"type": "WhitespaceSplit"},
+        {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True},
+    ]
+    return _description(normalizers, steps, {"type": "Unigram", "vocab": pieces, "unk_id": unknown})
+
+
+_DESCRIBERS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
+
+
 def build_pipeline(vocabulary: Vocabulary) -> Any:
     from tokenizers import Tokenizer
 
-    describe = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece}[vocabulary.family]
+    describe = _DESCRIBERS[vocabulary.family]
     with blaming_the_file("the vocabulary is inconsistent"):
         return Tokenizer.from_str(json.dumps(describe(vocabulary), ensure_ascii=False))

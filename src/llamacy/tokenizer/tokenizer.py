@@ -50,6 +50,7 @@ class Tokenizer:
         self._space_prefix = "never"
         if vocabulary.family == "llama" and vocabulary.settings.flag("add_space_prefix", True):
             self._space_prefix = vocabulary.own.text("space_prefix", "sentencepiece")
+        self._adds_space = self._space_prefix != "never" or vocabulary.family == "t5"
 
     @classmethod
     def from_gguf(cls, path: PathLike) -> "Tokenizer":
@@ -119,7 +120,7 @@ class Tokenizer:
         if vocabulary.family == "bert":
             return self._join_words(kept)
         text = b"".join(map(vocabulary.token_bytes, kept)).decode("utf-8", "replace")
-        return text if self._space_prefix == "never" else text.removeprefix(" ")
+        return text.removeprefix(" ") if self._adds_space else text
 
     def token_bytes(self, id: int) -> bytes:
         """What a token adds to a text. It may be only a part of a character."""
@@ -168,17 +169,27 @@ class Tokenizer:
         pipeline = self._pipeline
         ids = []
         added = self._any_added if parse_special else self._any_user_defined
-        for index, part in enumerate(added.split(text)):
+        parts = added.split(text)
+        for index in range(1, len(parts), 2):
+            if self._added[parts[index]] in self._vocabulary.strip_left:
+                parts[index - 1] = parts[index - 1].rstrip()
+            if self._added[parts[index]] in self._vocabulary.strip_right:
+                parts[index + 1] = parts[index + 1].lstrip()
+        for index, part in enumerate(parts):
             if index % 2:
                 ids.append(self._added[part])
             elif part:
                 ids += pipeline.encode(self._prefixed(restore(part), index == 0)).ids
         return ids
 
+    def _encode_continuation(self, text: str) -> list[int]:
+        """Text in the middle of a reply, which gets no space before it."""
+        return list(self._pipeline.encode(text).ids)
+
     def _reply_bytes(self, token: int, starts_text: bool) -> bytes:
         """A model's head may be padded past its vocabulary; those tokens add nothing."""
         data = self._vocabulary.token_bytes(token) if token < len(self._vocabulary.tokens) else b""
-        return data.removeprefix(b" ") if starts_text and self._space_prefix != "never" else data
+        return data.removeprefix(b" ") if starts_text and self._adds_space else data
 
     def _join_words(self, ids: list[int]) -> str:
         from tokenizers.decoders import WordPiece

@@ -10,7 +10,12 @@ from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 
 SPACE = "▁"
-FAMILIES = {"gpt2": "byte-level BPE", "llama": "SentencePiece", "bert": "WordPiece"}
+FAMILIES = {
+    "gpt2": "byte-level BPE",
+    "llama": "SentencePiece",
+    "bert": "WordPiece",
+    "t5": "Unigram",
+}
 
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Files often name only one of a model's ends of turn.
@@ -68,7 +73,7 @@ class Vocabulary:
         self.ends = self._ends()
         self.add_bos = self.bos is not None and settings.flag("add_bos_token", self._adds_bos())
         self.add_eos = self.eos is not None and (
-            self.family == "bert" or settings.flag("add_eos_token", False)
+            self.family == "bert" or settings.flag("add_eos_token", self.family == "t5")
         )
         # Some files leave an end of turn marked as text, which would let a message spell it.
         self.kinds[[end for end in self.ends if self.tokens[end].startswith("<")]] = (
@@ -76,6 +81,7 @@ class Vocabulary:
         )
         self.special = self.of_kind(TokenType.CONTROL, TokenType.UNKNOWN)
         self.user_defined = self.of_kind(TokenType.USER_DEFINED)
+        self.strip_left, self.strip_right = self._strips(metadata)
 
     def of_kind(self, *kinds: TokenType) -> dict[str, int]:
         return {self.tokens[i]: i for i in np.flatnonzero(np.isin(self.kinds, kinds)).tolist()}
@@ -91,7 +97,29 @@ class Vocabulary:
         return self.settings.integer(key, least=0, most=len(self.tokens) - 1)
 
     def _adds_bos(self) -> bool:
-        return self.family != "gpt2" or self.settings.text("pre", "") in ("llama-bpe", "tekken")
+        if self.family != "gpt2":
+            return self.family != "t5"
+        return self.settings.text("pre", "") in ("llama-bpe", "llama3", "llama-v3", "tekken")
+
+    def _strips(self, metadata: Settings) -> tuple[set[int], set[int]]:
+        """The added tokens that take in the spaces to their left, and to their right.
+
+        llama.cpp's files do not say, so for those the models that have any are known here.
+        """
+        if "lists_strips" in self.own:
+            left, right = (
+                set(self.own.numbers(key).tolist()) if key in self.own else set()
+                for key in ("lstrip_token_ids", "rstrip_token_ids")
+            )
+            return left, right
+        added, architecture = self.special | self.user_defined, metadata.raw("general.architecture")
+        if str(architecture) == "phi3" and self.family == "llama":
+            return set(), {
+                i for t, i in added.items() if t not in ("<unk>", "<s>", "<|endoftext|>")
+            }
+        return {added["<mask>"]} if "<mask>" in added and "bert" in str(
+            architecture
+        ) else set(), set()
 
     def _ends(self) -> frozenset[int]:
         ends = {self.eos, *map(self._role, _END_ROLES)}

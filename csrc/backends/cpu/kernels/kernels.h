@@ -2,6 +2,7 @@
 // the same bits. Kernels keep no state and know nothing of threads.
 #pragma once
 
+#include "base/numbers.h"
 #include "quant/types.h"
 
 // Sums over a row go to this many lanes in turn, which lc_fold_lanes then adds up.
@@ -65,7 +66,12 @@ typedef struct {
     bool accumulate;
 } lc_float_product;
 
-typedef enum { LC_COPY, LC_ADD, LC_MUL, LC_SILU, LC_SILU_MUL } lc_mapping;
+// combination(activation(a), b)
+typedef enum { LC_ALONE, LC_ADD, LC_MUL } lc_combination;
+typedef struct {
+    lc_activation activation;
+    lc_combination combination;
+} lc_mapping;
 
 // Rows that are `stride` floats apart. A stride of 0 repeats one row.
 typedef struct {
@@ -84,6 +90,8 @@ typedef struct {
     void (*map)(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, int64_t rows,
                 int64_t cols);
     void (*rms_norm)(const float *x, const float *weight, int64_t count, float epsilon, float *out);
+    // out = x - mean(x)
+    void (*center)(const float *x, int64_t count, float *out);
     // Passes over NaN.
     float (*maximum)(const float *x, int64_t count);
     // out = exp((x - shift) * scale). Returns their sum.

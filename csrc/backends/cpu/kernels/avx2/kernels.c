@@ -29,6 +29,8 @@ typedef __m256i vi;
 #define vi_add _mm256_add_epi32
 #define vi_and _mm256_and_si256
 #define vi_or _mm256_or_si256
+#define vi_xor _mm256_xor_si256
+#define vi_look_up _mm256_shuffle_epi8
 #define vi_shift_left _mm256_slli_epi32
 #define vi_shift_right _mm256_srli_epi32
 #define vi_shift_right_signed _mm256_srai_epi32
@@ -38,9 +40,10 @@ LC_INLINE vi vi_load(const void *at) { return _mm256_load_si256(at); }
 
 LC_INLINE vf vf_load_f16(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
 
-LC_INLINE vf vf_load_bf16(const void *at) {
-    return vf_from_bits(vi_shift_left(_mm256_cvtepu16_epi32(_mm_loadu_si128(at)), 16));
-}
+LC_INLINE vi vi_load_halves(const void *at) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
+
+// Sixteen bytes, for vi_look_up.
+LC_INLINE vi vi_table(const void *at) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(at)); }
 
 LC_INLINE vf vf_load_bytes(const void *at) {
     return vi_to_float(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at)));

@@ -35,6 +35,8 @@ typedef __m512i vi;
 #define vi_add _mm512_add_epi32
 #define vi_and _mm512_and_si512
 #define vi_or _mm512_or_si512
+#define vi_xor _mm512_xor_si512
+#define vi_look_up _mm512_shuffle_epi8
 #define vi_shift_left _mm512_slli_epi32
 #define vi_shift_right _mm512_srli_epi32
 #define vi_shift_right_signed _mm512_srai_epi32
@@ -42,9 +44,12 @@ typedef __m512i vi;
 
 LC_INLINE vf vf_load_f16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
 
-LC_INLINE vf vf_load_bf16(const void *at) {
-    return vf_from_bits(vi_shift_left(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at)), 16));
+LC_INLINE vi vi_load_halves(const void *at) {
+    return _mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
 }
+
+// Sixteen bytes, for vi_look_up.
+LC_INLINE vi vi_table(const void *at) { return _mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
 
 LC_INLINE vf vf_load_bytes(const void *at) {
     return vi_to_float(_mm512_cvtepi8_epi32(_mm_loadu_si128(at)));

@@ -46,7 +46,13 @@ LC_INLINE vf vf_load_f16(const void *at) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(at)));
 }
 
-LC_INLINE vf vf_load_bf16(const void *at) { return (vf)vshll_n_u16(vld1_u16(at), 16); }
+LC_INLINE vi vi_load_halves(const void *at) { return (vi)vmovl_u16(vld1_u16(at)); }
+
+LC_INLINE vi vi_table(const void *at) { return (vi)vld1q_u8(at); }
+
+LC_INLINE vi vi_look_up(vi table, vi indices) {
+    return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
 
 LC_INLINE vf vf_load_bytes(const void *at) {
     int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(word_at(at)));

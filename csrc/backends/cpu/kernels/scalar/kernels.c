@@ -13,18 +13,18 @@ static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
 
 static float add_unit(lc_format format, const lc_unit *w, const lc_activations *x, float sum) {
     int groups = lc_block_groups(format), length = LC_BLOCK / groups;
-    int widen = 1 << (8 - format.bits);
+    int widen = 1 << (8 - lc_code_bits(format));
     for (int g = 0; g < lc_unit_length(format) / length; g++) {
         const lc_activations *block = x + g / groups;
         int dot = 0;
         for (int i = 0; i < length; i++)
             dot += w->codes[g * length + i] * block->codes[g % groups * length + i];
         float wide_dot = dot * widen, scale = w->scales[g] / widen;
-        if (format.scaling == LC_SCALES_AND_MINS) {
+        float offset = groups == 1 ? block->offset : block->half_offsets[g % groups];
+        if (lc_has_mins(format)) {
             sum = fmaf(wide_dot * block->scale, scale, sum);
-            sum = fmaf(block->offset, w->mins[g] / 128, sum);
+            sum = fmaf(offset, w->mins[g] / 128, sum);
         } else {
-            float offset = groups == 1 ? block->offset : block->half_offsets[g % groups];
             sum = fmaf(fmaf(wide_dot, block->scale, offset), scale, sum);
         }
     }
@@ -32,7 +32,7 @@ static float add_unit(lc_format format, const lc_unit *w, const lc_activations *
 }
 
 static void multiply_codes(const lc_code_product *p) {
-    lc_format format = lc_type_find(p->type)->format;
+    lc_format format = p->type == LC_TYPE_WIDE ? LC_WIDE : lc_type_find(p->type)->format;
     memset(p->sums, 0, p->n_tokens * LC_PANEL * sizeof(float));
     for (int64_t b = 0; b < p->n_blocks; b += lc_unit_length(format) / LC_BLOCK)
         for (int row = 0; row < LC_PANEL; row++) {
@@ -65,16 +65,26 @@ static void multiply_floats(const lc_float_product *p) {
         }
 }
 
-static float silu(float x) { return x / (1 + lc_exp(-x)); }
+static float gelu(float x, const float *polynomial, int n_terms) {
+    float square = x * x < LC_GELU_LIMIT ? x * x : LC_GELU_LIMIT, sum = polynomial[0];
+    for (int i = 1; i < n_terms; i++) sum = fmaf(sum, square, polynomial[i]);
+    return x / (1 + lc_exp(-(x * sum)));
+}
+
+static float activate(lc_activation f, float x) {
+    switch (f) {
+    case LC_SILU: return x / (1 + lc_exp(-x));
+    case LC_GELU: return gelu(x, LC_GELU_POLYNOMIAL, LC_GELU_TERMS);
+    case LC_GELU_TANH: return gelu(x, LC_GELU_TANH_POLYNOMIAL, 2);
+    case LC_RELU: return x < 0 ? 0 : x;
+    case LC_TANH: return 1 - 2 / (1 + lc_exp(x + x));
+    default: return x;
+    }
+}
 
 static float apply(lc_mapping f, float a, float b) {
-    switch (f) {
-    case LC_ADD: return a + b;
-    case LC_MUL: return a * b;
-    case LC_SILU: return silu(a);
-    case LC_SILU_MUL: return silu(a) * b;
-    default: return a;
-    }
+    a = activate(f.activation, a);
+    return f.combination == LC_ADD ? a + b : f.combination == LC_MUL ? a * b : a;
 }
 
 static void map(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, int64_t rows,
@@ -92,6 +102,13 @@ static void rms_norm(const float *x, const float *weight, int64_t count, float e
         lanes[i % LC_SUM_LANES] = fmaf(x[i], x[i], lanes[i % LC_SUM_LANES]);
     float scale = 1 / sqrtf(lc_fold_lanes(lanes, LC_SUM_LANES) / count + epsilon);
     for (int64_t i = 0; i < count; i++) out[i] = x[i] * scale * weight[i];
+}
+
+static void center(const float *x, int64_t count, float *out) {
+    float lanes[LC_SUM_LANES] = {0};
+    for (int64_t i = 0; i < count; i++) lanes[i % LC_SUM_LANES] += x[i];
+    float mean = lc_fold_lanes(lanes, LC_SUM_LANES) / count;
+    for (int64_t i = 0; i < count; i++) out[i] = x[i] - mean;
 }
 
 static float maximum(const float *x, int64_t count) {
@@ -117,6 +134,6 @@ static void to_f16(const float *x, int64_t count, uint16_t *out) {
 }
 
 const lc_kernels lc_scalar_kernels = {
-    "scalar", 1,       quantize,     multiply_codes,  multiply_floats, map,
-    rms_norm, maximum, exponentials, lc_exp_function, blend,           to_f16,
+    "scalar", 1,       quantize,     multiply_codes,  multiply_floats, map,    rms_norm,
+    center,   maximum, exponentials, lc_exp_function, blend,           to_f16,
 };

@@ -14,7 +14,7 @@ enum { WIDE_SUMS = DOT_STYLE != DOT_16_BITS };
 enum { CHUNK = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL, PREFETCH_DISTANCE = 4096 };
 
 typedef struct {
-    vf scales[2][PANEL_VECTORS]; // by group; or the scales, then the mins
+    vf scales[2][PANEL_VECTORS], mins[2][PANEL_VECTORS]; // by group
 } block_factors;
 
 typedef struct {
@@ -23,11 +23,12 @@ typedef struct {
 } unpacked_chunk;
 _Static_assert(sizeof(unpacked_chunk) <= LC_UNPACK_SCRATCH, "the scratch must hold a chunk");
 
-LC_INLINE int digits_of(lc_format f) { return !WIDE_SUMS && f.bits == 8 ? 2 : 1; }
+LC_INLINE int digits_of(lc_format f) { return !WIDE_SUMS && lc_code_bits(f) == 8 ? 2 : 1; }
 
 LC_INLINE int chain_length(lc_format f) {
     int quads = LC_QUADS / lc_block_groups(f);
-    return WIDE_SUMS || f.bits == 8 ? quads : lc_min(quads, LC_QUADS >> (f.bits - 4));
+    return WIDE_SUMS || f.bits == 8 || f.bits <= 4 ? quads
+                                                   : lc_min(quads, LC_QUADS >> (f.bits - 4));
 }
 
 // Moves `count` bits of each byte from bit `from` to bit `to`, and clears the others.
@@ -41,20 +42,23 @@ LC_INLINE vi load_plane(const uint8_t *planes, int plane, int vector) {
     return vi_load(planes + plane * PLANE + vector * sizeof(vi));
 }
 
+LC_INLINE vi from_bytes(vi bytes, int digit) {
+#if DOT_STYLE == DOT_SIGNED
+    bytes = vi_xor(bytes, vi_set(0x80808080));
+#endif
+    return WIDE_SUMS ? bytes : move_bits(bytes, 4 * digit, 4, 0);
+}
+
 // DOT_UNSIGNED takes codes at the top of their bytes. The others scale their sums afterwards.
 LC_INLINE vi packed_codes(lc_format f, const uint8_t *planes, int digit, int quad, int vector) {
-    if (f.bits == 8) {
-        vi bytes = load_plane(planes, quad, vector);
-#if DOT_STYLE == DOT_SIGNED
-        bytes = vi_xor(bytes, vi_set(0x80808080));
-#endif
-        return WIDE_SUMS ? bytes : move_bits(bytes, 4 * digit, 4, 0);
-    }
-    int lowest = DOT_STYLE == DOT_UNSIGNED ? 8 - f.bits : 0, extra = f.bits - 4;
-    vi codes = move_bits(load_plane(planes, quad % 4, vector), quad / 4 * 4, 4, lowest);
+    if (f.bits == 8) return from_bytes(load_plane(planes, quad, vector), digit);
+    const int low = lc_low_bits(f.bits), extra = f.bits - low;
+    const int lowest = DOT_STYLE == DOT_UNSIGNED ? 8 - lc_code_bits(f) : 0;
+    vi codes = move_bits(load_plane(planes, quad % low, vector), quad / low * low, low, lowest);
+    if (f.nonlinear) return vi_look_up(from_bytes(vi_table(LC_NONLINEAR_CODES), digit), codes);
     if (extra == 0) return codes;
-    vi high = load_plane(planes, 4 + quad * extra / 8, vector);
-    return vi_or(codes, move_bits(high, quad * extra % 8, extra, lowest + 4));
+    vi high = load_plane(planes, low + quad * extra / 8, vector);
+    return vi_or(codes, move_bits(high, quad * extra % 8, extra, lowest + low));
 }
 
 LC_INLINE int unpacked_index(int digit, int quad, int vector) {
@@ -66,29 +70,62 @@ LC_INLINE vf byte_of(vi word, int byte) {
     return vi_to_float(vi_shift_right_signed(vi_shift_left(word, 24 - 8 * byte), 24));
 }
 
-// Reads a unit's header into the factors of its blocks, scaled for 8-bit codes.
-LC_INLINE void read_factors(lc_format f, const uint8_t *unit, block_factors *out) {
-    const uint16_t *halves = (const uint16_t *)unit;
+LC_INLINE vi field_of(vi word, int first, int count) {
+    return vi_and(vi_shift_right(word, first), vi_set((1 << count) - 1));
+}
+
+// The small integer that a unit's factor multiplies, for the scale or the min of group g.
+LC_INLINE vf multiple(lc_format f, const uint8_t *unit, bool min, int g, int v) {
     const uint8_t *words = unit + 2 * lc_unit_halves(f) * LC_PANEL;
+    vi bits;
+    switch (f.scaling) {
+    case LC_SHORT_SCALES:
+        bits = field_of(vi_load_halves((const uint16_t *)unit + LC_PANEL + v * LANES), 2 * g, 2);
+        bits = vi_or(vi_shift_left(bits, 4), field_of(load_plane(words, 0, v), 4 * g, 4));
+        return vi_to_float(vi_add(bits, vi_set(-32)));
+    case LC_SCALES_AND_MINS:
+        bits = load_plane(words, min, v);
+        if (g < 4) return vi_to_float(field_of(bits, 8 * g, 6));
+        return byte_of(
+            vi_or(move_bits(load_plane(words, 2, v), 4 * min, 4, 0), move_bits(bits, 6, 2, 4)),
+            g - 4);
+    case LC_SHORT_HALF_SCALES:
+        bits = vi_or(move_bits(load_plane(words, g / 4 % 2, v), g / 8 * 4, 4, 0),
+                     move_bits(load_plane(words, 2, v), g / 4 * 2, 2, 4));
+        // Takes 32 from each byte, with no borrow from the next.
+        return byte_of(vi_xor(vi_add(bits, vi_set(0x60606060)), vi_set(0x80808080)), g % 4);
+    case LC_HALF_SCALES_AND_MINS:
+        return vi_to_float(field_of(load_plane(words, g / 4, v), g % 4 * 8 + 4 * min, 4));
+    default: return byte_of(load_plane(words, g / 4, v), g % 4);
+    }
+}
+
+// Reads a unit's header into the factors of its blocks, scaled for 8-bit codes.
+LC_INLINE void read_factors(lc_format f, const uint8_t *restrict unit,
+                            block_factors *restrict out) {
+    const uint16_t *halves = (const uint16_t *)unit;
+    const int groups = lc_block_groups(f);
     for (int v = 0; v < PANEL_VECTORS; v++) {
-        vf factor = vf_load_f16(halves + v * LANES);
-        if (f.bits < 8) factor = vf_mul(factor, vf_set(1.f / (1 << (8 - f.bits))));
-        if (f.scaling == LC_BLOCK_SCALES) {
+        if (f.scaling == LC_FLOAT_HALF_SCALES) {
+            for_unrolled (int g = 0; g < groups; g++)
+                out->scales[g][v] = vf_from_bits(load_plane(unit, g, v));
+            continue;
+        }
+        vf factor = vf_load_f16(halves + v * LANES), min_factor = factor;
+        if (lc_code_bits(f) < 8) factor = vf_mul(factor, vf_set(1.f / (1 << (8 - f.bits))));
+        if (lc_has_mins(f))
+            min_factor = vf_mul(vf_load_f16(halves + LC_PANEL + v * LANES),
+                                vf_set(f.scaling == LC_BLOCK_OFFSETS ? -1.f / 128 : 1.f / 128));
+        if (lc_unit_length(f) == LC_BLOCK) {
             out->scales[0][v] = factor;
-        } else if (f.scaling == LC_HALF_SCALES) {
-            for_unrolled (int g = 0; g < 2 * CHUNK; g++)
-                out[g / 2].scales[g % 2][v] =
-                    vf_mul(factor, byte_of(load_plane(words, g / 4, v), g % 4));
-        } else {
-            vf min_factor = vf_mul(vf_load_f16(halves + LC_PANEL + v * LANES), vf_set(1.f / 128));
-            for_unrolled (int mins = 0; mins < 2; mins++) {
-                vi own = load_plane(words, mins, v), shared = load_plane(words, 2, v);
-                vi fours[2] = {move_bits(own, 0, 6, 0),
-                               vi_or(move_bits(shared, 4 * mins, 4, 0), move_bits(own, 6, 2, 4))};
-                for_unrolled (int b = 0; b < CHUNK; b++)
-                    out[b].scales[mins][v] =
-                        vf_mul(mins ? min_factor : factor, byte_of(fours[b / 4], b % 4));
-            }
+            if (lc_has_mins(f)) out->mins[0][v] = min_factor;
+            continue;
+        }
+        for_unrolled (int g = 0; g < groups * CHUNK; g++) {
+            block_factors *block = out + g / groups;
+            block->scales[g % groups][v] = vf_mul(factor, multiple(f, unit, false, g, v));
+            if (lc_has_mins(f))
+                block->mins[g % groups][v] = vf_mul(min_factor, multiple(f, unit, true, g, v));
         }
     }
 }
@@ -124,12 +161,11 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
         }
         for_unrolled (int t = 0; t < tokens; t++)
             for_unrolled (int v = 0; v < TILE_VECTORS; v++) {
-                vi sum = dot_finish(dots[t][v], 8 - f.bits + 4 * digit);
+                vi sum = dot_finish(dots[t][v], 8 - lc_code_bits(f) + 4 * digit);
 #if DOT_STYLE == DOT_SIGNED
                 // Puts back the 128 that was taken from each code to make it signed.
-                if (f.bits == 8)
-                    sum = vi_add(
-                        sum, vi_set(128 * (sum_of_16(x[t].codes) + sum_of_16(x[t].codes + 16))));
+                for_unrolled (int q = first; lc_code_bits(f) == 8 && q < first + length; q += 4)
+                    sum = vi_add(sum, vi_set(128 * sum_of_16(x[t].codes + 4 * q)));
 #endif
                 totals[t][v] = chain ? vi_add(totals[t][v], sum) : sum;
             }
@@ -150,9 +186,9 @@ LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void 
                 for_unrolled (int v = vector; v < vector + TILE_VECTORS; v++) {
                     float *at = sums + t * LC_PANEL + v * LANES;
                     vf dot = vi_to_float(dots[t][v - vector]), sum = vf_load(at);
-                    if (f.scaling == LC_SCALES_AND_MINS) {
-                        sum = vf_fma(vf_mul(dot, scale), factors->scales[0][v], sum);
-                        sum = vf_fma(offset, factors->scales[1][v], sum);
+                    if (lc_has_mins(f)) {
+                        sum = vf_fma(vf_mul(dot, scale), factors->scales[g][v], sum);
+                        sum = vf_fma(offset, factors->mins[g][v], sum);
                     } else {
                         sum = vf_fma(vf_fma(dot, scale, offset), factors->scales[g][v], sum);
                     }
@@ -242,14 +278,18 @@ LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
 }
 _Static_assert(TOKEN_TILE <= 6 && LC_TOKEN_PANEL % TOKEN_TILE == 0, "every remainder needs a case");
 
-#define INSTANCE(name, bits, scaling)                                                              \
+#define INSTANCE(name, number, bits, scaling, nonlinear)                                           \
     __attribute__((noinline)) static void multiply_##name(const lc_code_product *p) {              \
-        multiply_codes_of((lc_format){bits, scaling}, p);                                          \
+        multiply_codes_of(LC_FORMAT(bits, scaling, nonlinear), p);                                 \
     }
-LC_QUANTIZED_TYPES(INSTANCE)
+LC_TUNED_TYPES(INSTANCE)
+INSTANCE(WIDE, LC_TYPE_WIDE, 8, LC_FLOAT_HALF_SCALES, false)
 
 static void multiply_codes(const lc_code_product *p) {
-#define DISPATCH(name, bits, scaling)                                                              \
-    case LC_##name: multiply_##name(p); break;
-    switch (p->type) { LC_QUANTIZED_TYPES(DISPATCH) }
+#define DISPATCH(name, ...)                                                                        \
+    case LC_TYPE_##name: multiply_##name(p); break;
+    switch (p->type) {
+        LC_TUNED_TYPES(DISPATCH)
+        DISPATCH(WIDE, )
+    }
 }

@@ -14,7 +14,8 @@ LC_INLINE vf load_weights(int type, const char *at, const float *scales, int64_t
                       vf_load(scales + (k & -LC_BLOCK) + vector * LANES));
     if (type == LC_F32) return vf_load((const float *)at + vector * LANES);
     const uint16_t *halves = (const uint16_t *)at + vector * LANES;
-    return type == LC_F16 ? vf_load_f16(halves) : vf_load_bf16(halves);
+    return type == LC_F16 ? vf_load_f16(halves)
+                          : vf_from_bits(vi_shift_left(vi_load_halves(halves), 16));
 }
 
 // `rows` rows from `first_row`, against `vectors` vectors of the panel from `first_vector`.

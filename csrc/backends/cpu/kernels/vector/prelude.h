@@ -28,5 +28,5 @@ LC_INLINE void prefetch(const void *base, intptr_t distance) {
 }
 
 #define VECTOR_KERNELS(name)                                                                       \
-    {name,     TOKEN_TILE, quantize,     multiply_codes,  multiply_floats, map,                    \
-     rms_norm, maximum,    exponentials, lc_exp_function, blend,           to_f16}
+    {name,   TOKEN_TILE, quantize,     multiply_codes,  multiply_floats, map,   rms_norm,          \
+     center, maximum,    exponentials, lc_exp_function, blend,           to_f16}

@@ -38,16 +38,32 @@ LC_INLINE vf vf_exp(vf x) {
     return vf_zero_if_less(vf_mul(sum, power), x, vf_set(LC_EXP_MIN));
 }
 
-LC_INLINE vf vf_silu(vf x) { return vf_div(x, vf_add(vf_set(1), vf_exp(vf_sub(vf_set(0), x)))); }
+// x * sigmoid(z)
+LC_INLINE vf vf_gate(vf x, vf z) {
+    return vf_div(x, vf_add(vf_set(1), vf_exp(vf_sub(vf_set(0), z))));
+}
+
+LC_INLINE vf vf_gelu(vf x, const float *polynomial, int n_terms) {
+    vf square = vf_min(vf_mul(x, x), vf_set(LC_GELU_LIMIT)), sum = vf_set(polynomial[0]);
+    for_unrolled (int i = 1; i < n_terms; i++) sum = vf_fma(sum, square, vf_set(polynomial[i]));
+    return vf_gate(x, vf_mul(x, sum));
+}
+
+LC_INLINE vf activate(lc_activation f, vf x) {
+    switch (f) {
+    case LC_SILU: return vf_gate(x, x);
+    case LC_GELU: return vf_gelu(x, LC_GELU_POLYNOMIAL, LC_GELU_TERMS);
+    case LC_GELU_TANH: return vf_gelu(x, LC_GELU_TANH_POLYNOMIAL, 2);
+    case LC_RELU: return vf_zero_if_less(x, x, vf_set(0));
+    case LC_TANH:
+        return vf_sub(vf_set(1), vf_div(vf_set(2), vf_add(vf_set(1), vf_exp(vf_add(x, x)))));
+    default: return x;
+    }
+}
 
 LC_INLINE vf apply(lc_mapping f, vf a, vf b) {
-    switch (f) {
-    case LC_ADD: return vf_add(a, b);
-    case LC_MUL: return vf_mul(a, b);
-    case LC_SILU: return vf_silu(a);
-    case LC_SILU_MUL: return vf_mul(vf_silu(a), b);
-    default: return a;
-    }
+    a = activate(f.activation, a);
+    return f.combination == LC_ADD ? vf_add(a, b) : f.combination == LC_MUL ? vf_mul(a, b) : a;
 }
 
 LC_INLINE void map_with(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b,
@@ -67,12 +83,17 @@ LC_INLINE void map_with(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_
 
 static void map(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, int64_t rows,
                 int64_t cols) {
-    switch (f) {
-    case LC_COPY: map_with(LC_COPY, out, a, b, rows, cols); break;
-    case LC_ADD: map_with(LC_ADD, out, a, b, rows, cols); break;
-    case LC_MUL: map_with(LC_MUL, out, a, b, rows, cols); break;
-    case LC_SILU: map_with(LC_SILU, out, a, b, rows, cols); break;
-    case LC_SILU_MUL: map_with(LC_SILU_MUL, out, a, b, rows, cols); break;
+#define MAP_WITH(activation)                                                                       \
+    case activation:                                                                               \
+        map_with((lc_mapping){activation, f.combination}, out, a, b, rows, cols);                  \
+        break;
+    switch (f.activation) {
+        MAP_WITH(LC_IDENTITY)
+        MAP_WITH(LC_SILU)
+        MAP_WITH(LC_GELU)
+        MAP_WITH(LC_GELU_TANH)
+        MAP_WITH(LC_RELU)
+        MAP_WITH(LC_TANH)
     }
 }
 
@@ -90,6 +111,17 @@ static void rms_norm(const float *x, const float *weight, int64_t count, float e
         store_some(out + i, count - i,
                    vf_mul(vf_mul(load_some(x + i, count - i, 0), scale),
                           load_some(weight + i, count - i, 0)));
+}
+
+static void center(const float *x, int64_t count, float *out) {
+    vf sums[SUM_VECTORS];
+    for_unrolled (int v = 0; v < SUM_VECTORS; v++) sums[v] = vf_set(0);
+    for (int64_t i = 0; i < count; i += LC_SUM_LANES)
+        for_unrolled (int v = 0; v < SUM_VECTORS; v++)
+            sums[v] = vf_add(sums[v], load_some(x + i + v * LANES, count - i - v * LANES, 0));
+    vf mean = vf_set(fold(sums) / count);
+    for (int64_t i = 0; i < count; i += LANES)
+        store_some(out + i, count - i, vf_sub(load_some(x + i, count - i, 0), mean));
 }
 
 static float maximum(const float *x, int64_t count) {

@@ -1,0 +1,59 @@
+// Drives a llamacy.Context from C or Cython, without the GIL. There is nothing to link against.
+#ifndef LLAMACY_DRIVER_H
+#define LLAMACY_DRIVER_H
+
+#include <Python.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define LLAMACY_DRIVER_NAME "llamacy.driver"
+
+// A later llamacy may add members at the end of llamacy_driver, and changes nothing else.
+enum { LLAMACY_DRIVER_VERSION = 1 };
+
+// Tokens are appended to their sequences. Each array has `n_tokens` elements.
+typedef struct {
+    int64_t n_tokens;
+    const int32_t *tokens;
+    const int32_t *seq_ids;
+    const bool *wanted; // which tokens get a row of logits
+} llamacy_batch;
+
+// The functions need no GIL. Each returns 0, or fails having changed nothing; `error` then has the
+// calling thread's message.
+typedef struct llamacy_driver llamacy_driver;
+struct llamacy_driver {
+    int version;
+    int n_vocab;
+    PyObject *owner;
+    // `logits` has room for `n_rows` rows of n_vocab, which must be the number of wanted tokens.
+    int (*decode)(llamacy_driver *self, const llamacy_batch *batch, float *logits, int64_t n_rows);
+    // Drops the tokens at positions from `start` up to `stop`.
+    int (*remove)(llamacy_driver *self, int32_t seq_id, int64_t start, int64_t stop);
+    // Replaces `to` with `from`.
+    int (*copy)(llamacy_driver *self, int32_t from, int32_t to);
+    const char *(*error)(void);
+    // With the GIL: sets the exception that Python's own call would have raised, and returns -1.
+    int (*set_exception)(int status);
+};
+
+// With the GIL. The driver keeps the context's adapters and threads as they are now, and keeps its
+// memory alive until it is closed. NULL comes with a Python exception.
+static inline llamacy_driver *llamacy_open(PyObject *context) {
+    PyObject *module = PyImport_ImportModule(LLAMACY_DRIVER_NAME);
+    if (!module) return NULL;
+    PyObject *capsule = PyObject_CallMethod(module, "_open", "Oi", context, LLAMACY_DRIVER_VERSION);
+    Py_DECREF(module);
+    if (!capsule) return NULL;
+    llamacy_driver *driver = (llamacy_driver *)PyCapsule_GetPointer(capsule, LLAMACY_DRIVER_NAME);
+    if (driver) driver->owner = capsule;
+    else Py_DECREF(capsule);
+    return driver;
+}
+
+// With the GIL.
+static inline void llamacy_close(llamacy_driver *driver) {
+    if (driver) Py_DECREF(driver->owner);
+}
+
+#endif
