@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 import llamacy
 
 from reference import tiny
-from support import ISAS, SMOL
+from support import ISAS, MINILM, SMOL, hub_folder
 
 settings.register_profile(
     "seeded",
@@ -52,12 +52,12 @@ def model(tiny_path):
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    from huggingface_hub import snapshot_download
+    return hub_folder(SMOL)
 
-    try:
-        return snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{SMOL} cannot be downloaded: {error}")
+
+@pytest.fixture(scope="session")
+def minilm_folder():
+    return hub_folder(MINILM)
 
 
 @pytest.fixture(scope="module")

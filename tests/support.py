@@ -13,6 +13,7 @@ import llamacy
 
 TESTS = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ISAS = llamacy.cpu_info().available
 
 
@@ -21,6 +22,29 @@ def shared(name):
     path = TESTS.parent.parent / "shared" / "data" / name
     if not path.exists():
         pytest.skip(f"{name} is not beside the checkout")
+    return path
+
+
+def hub_folder(name):
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["onnx/*"]
+            )
+        )
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+
+
+def llama_cpp_convert(folder, path):
+    """With the convert_hf_to_gguf.py that LLAMACY_TEST_CONVERTER names."""
+    if not os.environ.get("LLAMACY_TEST_CONVERTER"):
+        pytest.skip("LLAMACY_TEST_CONVERTER is not set")
+    command = [sys.executable, os.environ["LLAMACY_TEST_CONVERTER"], folder, "--outfile", path]
+    done = subprocess.run([*command, "--outtype", "f32"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
     return path
 
 

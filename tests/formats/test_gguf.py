@@ -102,9 +102,17 @@ def test_a_file_cut_during_loading_raises_and_one_cut_after_is_not_missed(tiny_p
     ("change", "error", "message"),
     [
         ({"metadata": {"general.architecture": "mamba"}}, UnsupportedError, "mamba.*llama"),
-        ({"metadata": {"llama.expert_count": 8}}, UnsupportedError, "experts"),
-        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, UnsupportedError, "longrope.*yarn"),
-        ({"metadata": {"split.count": 3}}, UnsupportedError, "shard"),
+        ({"metadata": {"llama.expert_count": 8}}, ModelFileError, "expert_used_count"),
+        (
+            {"metadata": {"llama.attention.clamp_kqv": 8.0}},
+            UnsupportedError,
+            "not apply.*clamp_kqv",
+        ),
+        ({"metadata": {"llama.attention.max_alibi_bias": 8.0}}, UnsupportedError, "alibi"),
+        ({"metadata": {"llama.final_logit_softcapping": 30.0}}, UnsupportedError, "softcapping"),
+        ({"metadata": {"llama.rope.dimension_sections": [2, 4]}}, UnsupportedError, "sections"),
+        ({"metadata": {"llama.rope.scaling.type": "dynamic"}}, UnsupportedError, "dynamic.*yarn"),
+        ({"metadata": {"split.count": 3}}, ModelFileError, "shard"),
         ({"metadata": {"llama.block_count": None}}, ModelFileError, "block_count is missing"),
         ({"metadata": {"llama.block_count": "2"}}, ModelFileError, "block_count must be"),
         ({"metadata": {"llama.block_count": 3}}, ModelFileError, r"blk\.2\..* is missing"),
@@ -117,9 +125,9 @@ def test_a_file_cut_during_loading_raises_and_one_cut_after_is_not_missed(tiny_p
         ({"tensors": {"token_embd.weight": None}}, ModelFileError, "token_embd"),
         ({"tensors": {"rope_freqs.weight": np.ones(9, "f4")}}, ModelFileError, "rope_freqs.*shape"),
         (
-            {"tensors": {"x": (np.zeros((1, 66), "u1"), "IQ2_XXS")}},
+            {"tensors": {"x": (np.zeros((1, 292), "u1"), "Q8_K")}},
             UnsupportedError,
-            "IQ2_XXS.*Q4_K",
+            "Q8_K.*Q4_K",
         ),
     ],
 )

@@ -55,9 +55,12 @@ static void fill_unit(const lc_type *type, uint8_t *unit) {
     uint16_t half = type->id == LC_BF16 ? lc_bits(value) >> 16 : lc_to_f16(value);
     if (format.scaling == LC_FLOATS)
         memcpy(unit, format.bits == 32 ? (void *)&value : (void *)&half, format.bits / 8);
-    uint8_t *factors = format.scaling == LC_HALF_SCALES ? unit + lc_unit_bytes(format) - 2 : unit;
-    float divisor = (1 << format.bits % 32) * (format.scaling == LC_BLOCK_SCALES ? 0.5f : 16);
-    for (int i = 0; i < lc_unit_halves(format); i++)
+    int n_factors = format.scaling == LC_FLOATS ? 0 : 1 + lc_has_mins(format);
+    uint8_t *factors =
+        lc_block_groups(format) == 2 ? unit + lc_unit_bytes(format) - 2 * n_factors : unit;
+    float divisor =
+        (1 << lc_code_bits(format) % 32) * (lc_unit_length(format) == LC_MAX_UNIT ? 16 : 0.5f);
+    for (int i = 0; i < n_factors; i++)
         memcpy(factors + 2 * i, &(uint16_t){lc_to_f16(small_float() / divisor)}, 2);
 }
 
@@ -87,11 +90,13 @@ static int layer(int x, int table, int index, int type) {
     int up = weight(type, WIDTH, WIDTH);
     lc_call qkv = OP("matmul", 6, {x, norm, LC_ABSENT, wq, wk, wv}, {1e-5});
     int heads = OP("attention", 4, {qkv.results[0], qkv.results[1], qkv.results[2], table},
-                   {HEAD, index % 2, index, 1, index % 3 * 70})
+                   {HEAD, index % 2, index, 1, index % 3 * 70, index % 4 ? 0 : 5})
                     .results[0];
     x = OP("matmul", 4, {heads, LC_ABSENT, x, wo}, {0}).results[0];
-    int gated = OP("matmul", 5, {x, norm, LC_ABSENT, gate, up}, {1e-5, true}).results[0];
-    return OP("add", 2, {x, gated}, {0}).results[0];
+    int gated = OP("matmul", 5, {x, norm, LC_ABSENT, gate, up}, {1e-5, true, 1 + index % LC_TANH})
+                    .results[0];
+    return OP("layer_norm", 3, {OP("add", 2, {x, gated}, {0}).results[0], norm, norm}, {1e-5})
+        .results[0];
 }
 
 // A layer of each tensor type. Returns how many.
@@ -101,11 +106,14 @@ static int build_model(void) {
     for (int i = 0; i < LC_MODEL_INPUTS; i++)
         must(lc_graph_input(
             graph, (lc_shape){LC_I32, false, i == LC_INPUT_WANTED_ROWS ? -2 : -1, 1}, &inputs[i]));
-    int embeddings = weight(LC_Q6_K, VOCABULARY, WIDTH), frequencies = vector(HEAD / 2, 0.2f);
+    int embeddings = weight(LC_TYPE_Q6_K, VOCABULARY, WIDTH), frequencies = vector(HEAD / 2, 0.2f);
     int x = OP("take_rows", 2, {embeddings, inputs[LC_INPUT_TOKENS]}, {0}).results[0];
     int table = OP("rope_table", 2, {inputs[LC_INPUT_POSITIONS], frequencies}, {1}).results[0];
-    for (; lc_packed_type(n_layers) >= 0; n_layers++)
-        x = layer(x, table, n_layers, lc_packed_type(n_layers));
+    // The opaque types share one kernel, so one of them stands for all.
+    lc_type_info type;
+    for (int i = 0; lc_packed_type(i, &type); i++)
+        if (lc_type_find(type.id)->format.scaling != LC_OPAQUE || type.id == LC_TYPE_Q2_0)
+            x = layer(x, table, n_layers++, type.id);
     x = OP("matmul", 4, {x, LC_ABSENT, LC_ABSENT, embeddings}, {0}).results[0];
     must(lc_graph_output(graph, OP("silu", 1, {x}, {0}).results[0]));
     return n_layers;
@@ -131,6 +139,8 @@ static void report(int kv_type, int n_layers, int n_ubatch, int n_threads) {
     must(lc_sampler_new(&(lc_sampling){.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9},
                         VOCABULARY, &sampler));
     must(lc_sampler_draw(sampler, &(lc_choice){.logits = logits[TOKENS - 1]}, 1, 0, &drawn));
+    for (int i = 0; i < VOCABULARY; i++)
+        must(isfinite(logits[TOKENS - 1][i]) ? LC_OK : LC_BAD_STATE);
     printf("%016" PRIx64 " %d\n", lc_checksum(logits, sizeof logits, 0), drawn);
     lc_release(sampler);
     lc_release(context);

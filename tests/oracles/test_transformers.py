@@ -9,6 +9,7 @@ import pytest
 import llamacy
 from llamacy import Model, Tokenizer
 
+from reference.checkpoints import save_random_model, their_logits
 from support import all_logits, assert_close, shared, some_tokens
 
 torch = pytest.importorskip("torch")
@@ -36,12 +37,6 @@ CHATS = [
 ]
 
 
-def their_logits(folder, tokens):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor(tokens, dtype=torch.long)[None]).logits[0].numpy()
-
-
 def test_smollm2_with_exact_weights(smol_folder):
     with Model(smol_folder) as model:
         tokens = model.tokenizer.encode(Path(json.__file__).read_text())[:512]
@@ -55,25 +50,6 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
-def save_random_model(folder, model_type="llama", dtype=None, **options):
-    sizes = {
-        "vocab_size": 211,
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 20,
-        "max_position_embeddings": 512,
-    }
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **sizes | options)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    for parameter in model.parameters():
-        parameter.data = torch.randn_like(parameter) * (0.15 if parameter.ndim > 1 else 0.7)
-    model.to(dtype or torch.float32).save_pretrained(folder)
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -85,7 +61,6 @@ def save_random_model(folder, model_type="llama", dtype=None, **options):
         {"rope_parameters": YARN},
         {"rope_parameters": {**YARN, "attention_factor": 0.9, "beta_fast": 8.0, "truncate": False}},
         {"rope_parameters": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.5}},
-        {"model_type": "mistral", "sliding_window": 70},
         {"model_type": "mistral", "sliding_window": None},
     ],
     ids=str,

@@ -7,8 +7,19 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
-MIXED = {"types": TYPES, "n_embd": 256, "n_ff": 256, "n_head": 4, "n_kv_head": 2, "head_size": 64}
+TYPES = (
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "Q2_K"),
+    *("Q3_K", "IQ4_NL", "IQ4_XS", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"),
+    *("IQ1_M", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4"),
+)
+MIXED = {
+    "types": TYPES[:9],
+    "n_embd": 256,
+    "n_ff": 256,
+    "n_head": 4,
+    "n_kv_head": 2,
+    "head_size": 64,
+}
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -25,6 +36,19 @@ _FACTORS = {
     "Q4_K": ([0, 2], [1 / 200, 1 / 28]),
     "Q5_K": ([0, 2], [1 / 400, 1 / 28]),
     "Q6_K": ([208], 1 / 1200),
+    "Q4_1": ([0, 2], [1 / 4, -2]),
+    "Q5_1": ([0, 2], [1 / 8, -2]),
+    "Q2_K": ([80, 82], [1 / 8, 1 / 6]),
+    "Q3_K": ([108], 1 / 40),
+    "IQ4_NL": ([0], 1 / 64),
+    "IQ4_XS": ([0], 1 / 1200),
+    **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S"), ([0], 1 / 50)),
+    **dict.fromkeys(("IQ3_XXS", "IQ3_S"), ([0], 1 / 120)),
+    "IQ1_S": ([0], 1 / 8),
+    "TQ1_0": ([52], 1),
+    "TQ2_0": ([64], 1),
+    # Their scales are not float16 at one place, and are set in weight_bytes.
+    **dict.fromkeys(("IQ1_M", "MXFP4", "NVFP4"), ([], [])),
 }
 
 
@@ -49,6 +73,10 @@ def weight_bytes(label, kind, rows, cols, size=1.0):
     for offset, factor in zip(offsets, np.atleast_1d(factors), strict=True):
         values = (1 + floats(f"{label} {offset}", rows, cols // length, 1) / 8).astype(float)
         blocks[..., offset : offset + 2] = (values * factor * size).astype("<f2").view("u1")
+    if kind == "IQ1_M":
+        blocks[..., 55] = blocks[..., 55] & 0x8F | 0x20
+    if kind == "MXFP4":
+        blocks[..., 0] = 122 + blocks[..., 0] % 6
     return blocks.reshape(rows, -1)
 
 

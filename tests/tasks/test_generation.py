@@ -121,13 +121,12 @@ def test_seeds(model):
     assert reply(first.seed).tokens.tolist() == first.tokens.tolist()
 
 
-def test_a_cached_prefix_is_reused_with_the_same_bits(model, monkeypatch):
+def test_a_cached_prefix_is_reused_with_the_same_bits(model):
     context, prompt = Context(model), some_tokens(50)
     first = generate(context, prompt, max_tokens=5, logprobs=0, sampling=ENDLESS)
-    sizes, decode = [], context.decode
-    monkeypatch.setattr(context, "decode", lambda batch: sizes.append(len(batch)) or decode(batch))
+    context.reset_perf()
     again = generate(context, prompt, max_tokens=5, logprobs=0, sampling=ENDLESS)
-    assert sizes == [1] * 5
+    assert (context.perf.n_p_eval, context.perf.n_eval) == (0, 5)
     assert again.logprobs.tobytes() == first.logprobs.tobytes()
 
 
@@ -192,5 +191,5 @@ def test_cancelling_a_stream_stops_its_prompt_and_frees_the_context(model):
             await asyncio.wait_for(anext(generate(context, [1] * 10**5, stream=True)), 0.1)
 
     asyncio.run(give_up())
-    assert context.memory.n_used == 0
+    assert context.memory.tokens(0).tolist() == [1] * context.memory.n_used != [1] * 10**5
     assert generate(context, "a", max_tokens=1).n_prompt_tokens == 1

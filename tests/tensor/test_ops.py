@@ -1,9 +1,12 @@
 """Each op against NumPy, and each kernel set against the scalar one."""
 
+import math
+
 import numpy as np
 import pytest
 
 from llamacy import tensor as lt
+from llamacy.tensor import types
 
 from reference import llama, tiny
 from support import assert_close, assert_same_bits
@@ -37,7 +40,7 @@ def expected_product(x, data, kind):
 
 @pytest.mark.parametrize("kind", tiny.TYPES)
 def test_matmul_of_every_tile_shape(checked, kind):
-    rows, cols = 45, 768 if kind.endswith("K") else 352 if kind.startswith("Q") else 301
+    rows, cols = 45, {1: 301, 32: 352}.get(types.supported(kind).block_length, 768)
     data = tiny.weight_bytes("w", kind, rows, cols)
     w, x = lt.QuantizedArray(kind, (rows, cols), data), activations(271, cols)
     whole = checked(lt.matmul, x, w)
@@ -46,13 +49,23 @@ def test_matmul_of_every_tile_shape(checked, kind):
         assert_same_bits(lt.matmul(x[-n_tokens:], w), whole[-n_tokens:])
 
 
-@pytest.mark.parametrize("kind", [kind for kind in tiny.TYPES if kind.startswith("Q")])
+# Where the codes of each tuned type lie in its block.
+CODES = {
+    **dict.fromkeys(("Q4_0", "Q5_0", "Q8_0", "IQ4_NL"), slice(2, None)),
+    **dict.fromkeys(("Q4_1", "Q5_1"), slice(4, None)),
+    **dict.fromkeys(("Q4_K", "Q5_K"), slice(16, None)),
+    "Q2_K": slice(16, 80),
+    "Q3_K": slice(0, 96),
+    "Q6_K": slice(0, 192),
+    "IQ4_XS": slice(8, None),
+}
+
+
+@pytest.mark.parametrize("kind", CODES)
 @pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_matmul_does_not_overflow_at_the_extremes(checked, kind, byte):
-    data = tiny.weight_bytes("w", kind, 32, 256).reshape(32, 1 if kind.endswith("K") else 8, -1)
-    data[..., slice(0, 192) if kind == "Q6_K" else slice(16 if kind.endswith("K") else 2, None)] = (
-        byte
-    )
+    data = tiny.weight_bytes("w", kind, 32, 256).reshape(32, -1, types.supported(kind).block_bytes)
+    data[..., CODES[kind]] = byte
     data = data.reshape(32, -1)
     x = np.repeat([[1.0], [-1.0]] * 7, 256, axis=1).astype(np.float32)
     w = lt.QuantizedArray(kind, (32, 256), data)
@@ -117,3 +130,27 @@ def test_bad_operands_are_refused():
         lt.take_rows(x, [0, 2])
     with pytest.raises(TypeError, match="numbers"):
         lt.silu(["a"])
+
+
+def test_layer_norm(checked):
+    x, weight, bias = activations(5, 301) + 9, tiny.floats("w", 301), tiny.floats("b", 301)
+    centered = x.astype(float) - x.mean(1, float, keepdims=True)
+    expected = centered / np.sqrt(centered.var(1, keepdims=True) + 1e-3) * weight + bias
+    assert_close(checked(lt.layer_norm, x, weight, bias, eps=1e-3), expected, 1e-6)
+
+
+def test_rms_norm_of_heads(checked):
+    x, weight = activations(5, 60), tiny.floats("w", 20)
+    assert_same_bits(
+        checked(lt.rms_norm, x, weight), lt.rms_norm(x.reshape(-1, 20), weight).reshape(5, 60)
+    )
+
+
+def test_gelu(checked):
+    x = np.float32([*np.linspace(-12, 12, 9999), -1e30, 1e30, -1e4, 1e4]).astype(float)
+    exact = x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+    np.testing.assert_allclose(checked(lt.gelu, x), exact, rtol=3e-7, atol=2e-7)
+    approximate = x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+    np.testing.assert_allclose(
+        checked(lt.gelu, x, approximate=True), approximate, rtol=3e-7, atol=2e-7
+    )

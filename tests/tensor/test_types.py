@@ -11,7 +11,8 @@ from support import assert_same_bits
 
 
 def test_the_tests_cover_every_type_of_the_engine():
-    assert {name.upper() for name in types.SUPPORTED} == set(tiny.TYPES)
+    assert {name.upper() for name in types.SUPPORTED} == {*tiny.TYPES, "Q1_0", "Q2_0"}
+    assert {kind.name for kind in gguf.quants._type_traits} <= set(tiny.TYPES)
 
 
 @pytest.mark.parametrize("kind", gguf.GGMLQuantizationType, ids=lambda kind: kind.name)
@@ -28,6 +29,30 @@ def test_dequantises_as_gguf_does(kind, rows):
     assert_same_bits(lt.dequantize(array), tiny.dequantize(data, kind))
     picked = [rows - 1, 0, rows // 2]
     assert_same_bits(lt.take_rows(array, picked), tiny.dequantize(data, kind)[picked])
+
+
+@pytest.mark.parametrize(
+    ("kind", "length", "values"), [("q1_0", 128, [-1, 1]), ("q2_0", 64, [-1, 0, 1, 2])]
+)
+def test_the_types_that_the_gguf_package_lacks(kind, length, values):
+    """A float16 scale, then indices into `values`, from the lowest bits of each byte up."""
+    scales, codes = tiny.floats("d", 40, 3, 1).astype("<f2"), tiny.noise("codes", 40, 3, 16)
+    bits = np.unpackbits(codes, -1, bitorder="little").reshape(40, 3, length, -1)
+    expected = (scales * np.float32(values)[bits @ 2 ** np.arange(bits.shape[-1])]).reshape(40, -1)
+    array = lt.QuantizedArray(kind, expected.shape, np.concatenate([scales.view("u1"), codes], -1))
+    assert_same_bits(lt.dequantize(array), expected)
+
+
+@pytest.mark.parametrize(("kind", "error"), [("q4_k", 0.075), ("q5_k", 0.038), ("q6_k", 0.019)])
+def test_k_types_round_closer_than_even_steps(kind, error):
+    """Even steps over each block's range miss normal values by 0.078, 0.038 and 0.019 or more."""
+    values = np.random.RandomState(0).randn(50, 1024).astype("f4")
+    values[0], values[1], values[2, :32], values[3] = 0, 1e-30, 0.5, np.abs(values[3])
+    rounded = tiny.dequantize(lt.quantize(values, kind).data, kind.upper())
+    assert np.sqrt(np.mean((rounded - values) ** 2)) < error
+    assert not rounded[:2].any()
+    with pytest.raises(OverflowError, match="NaN"):
+        lt.quantize(np.full((1, 256), np.nan), kind)
 
 
 def test_every_float16_reads_exactly():

@@ -7,7 +7,18 @@ from llamacy import Tokenizer
 from reference import tiny
 from support import shared
 
-VOCABULARIES = ("bert-bge", "deepseek-coder", "falcon", "gpt-2", "llama-spm", "phi-3", "starcoder")
+VOCABULARIES = (
+    "bert-bge",
+    "deepseek-coder",
+    "falcon",
+    "gpt-2",
+    "llama-spm",
+    "phi-3",
+    "starcoder",
+    "llama-bpe",
+    "qwen2",
+    "refact",
+)
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)

@@ -8,9 +8,16 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import llamacy
-from llamacy.cli import bench, inspect, perplexity, run
+from llamacy.cli import bench, convert, embed, inspect, perplexity, run
 
-_COMMANDS = {"run": run, "bench": bench, "perplexity": perplexity, "inspect": inspect}
+_COMMANDS = {
+    "run": run,
+    "embed": embed,
+    "convert": convert,
+    "bench": bench,
+    "perplexity": perplexity,
+    "inspect": inspect,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (llamacy.LlamacyError, OSError, ValueError, MemoryError) as error:
+    except (llamacy.LlamacyError, OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
         print(f"llamacy: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
         return 1
     return 0

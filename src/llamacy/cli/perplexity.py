@@ -3,7 +3,8 @@
 import argparse
 
 from llamacy import _arguments
-from llamacy.cli.options import add_model_options, add_thread_option, open_model, read_text
+from llamacy.cli.options import add_model_options, add_thread_option, open_model
+from llamacy.cli.tables import read_text
 from llamacy.context import Context
 from llamacy.tasks.perplexity import perplexity
 

@@ -1,14 +1,17 @@
-"""Stream a reply to a prompt or, with none, hold a chat."""
+"""Stream a reply to a prompt, hold a chat, or reply to each row of a file."""
 
 import argparse
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from llamacy.cli.options import add_model_options, add_thread_option, open_model
+from llamacy.cli.table_job import TableJob, add_table_options
+from llamacy.cli.tables import Row, read_text
 from llamacy.context import Context
-from llamacy.tasks.generation import chat, generate
+from llamacy.tasks.generation import Generation, chat, chat_encoder, generate, text_encoder
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Stream
 
@@ -33,6 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-p", type=float, default=0.0)
     parser.add_argument("--repeat-penalty", type=float, default=1.0)
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--json-schema", metavar="FILE", help="hold each reply to this schema")
+    parser.add_argument("--regex", help="hold each reply to this regular expression")
+    add_table_options(parser, "a JSONL file")
 
 
 def _show(stream: Stream) -> str:
@@ -82,8 +88,58 @@ def _converse(context: Context, messages: list[dict[str, str]], options: dict[st
             print("(that turn is forgotten)", file=sys.stderr)
 
 
-def execute(arguments: argparse.Namespace) -> None:
-    if arguments.raw and (arguments.prompt is None or arguments.system is not None):
+def _reply_to_rows(
+    context: Context, job: TableJob, messages: list[dict[str, str]] | None, options: dict[str, Any]
+) -> None:
+    """`messages` come before each row's text; with None there is no chat template."""
+    parse_special, template = (
+        options.pop("parse_special"),
+        context.model.metadata.get("tokenizer.chat_template"),
+    )
+
+    def encode(value: Any) -> Any:
+        if messages is None:
+            return text_encoder(context, parse_special)(value)
+        if not isinstance(value, str | list):
+            raise TypeError(f"expected a text or a list of messages, not {value!r:.40}")
+        turns = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        return chat_encoder(context, parse_special=parse_special)(messages + turns)
+
+    def work(rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+        values = iter([row.value for row in rows])
+        for index, reply in Generation(
+            context, values, encode, messages is not None, **options
+        ).as_finished():
+            fields = {
+                name: getattr(reply, name) for name in ("text", "finish_reason", "n_prompt_tokens")
+            }
+            fields["n_tokens"] = len(reply.tokens)
+            yield index, fields | ({"seed": reply.seed} if options["sampling"].temperature else {})
+
+    settings = [
+        "run",
+        context.model.fingerprint,
+        context.n_ctx,
+        str(template),
+        messages,
+        parse_special,
+        repr(options),
+    ]
+    with job.finished(settings, work) as journal:
+        job.write_jsonl(journal[index] for index in range(len(job.rows)))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if arguments.input is None and (arguments.output or arguments.column or arguments.format):
+        raise ValueError("--output, --column and --format go with --input")
+    if arguments.input is not None and arguments.prompt is not None:
+        raise ValueError(
+            "give a prompt or --input, not both; --system adds an instruction to each row"
+        )
+    if (arguments.output or "").lower().endswith((".npy", ".csv", ".tsv", ".xlsx")):
+        raise ValueError("replies are written as JSONL; name the output so")
+    no_text = arguments.prompt is None and arguments.input is None
+    if arguments.raw and (no_text or arguments.system is not None):
         raise ValueError("--raw needs a prompt, and takes no --system")
     if (
         arguments.model is None
@@ -91,19 +147,30 @@ def execute(arguments: argparse.Namespace) -> None:
         and os.path.isfile(arguments.prompt)
     ):
         raise ValueError(f"to use {arguments.prompt} as the model, put -m before it")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    job = None if arguments.input is None else TableJob(arguments)
     names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
     options: dict[str, Any] = {
         "sampling": Sampling(**{name: getattr(arguments, name) for name in names}),
         "max_tokens": arguments.max_tokens,
         "stop": arguments.stop,
         "parse_special": arguments.parse_special,
+        "json_schema": arguments.json_schema and read_text(arguments.json_schema),
+        "regex": arguments.regex,
     }
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with open_model(arguments) as model:
         context = Context(model, n_ctx=arguments.n_ctx, n_threads=arguments.threads)
-        if arguments.prompt is None:
+        # A base model or a T5 has no template, and is given the text as it is.
+        raw = arguments.raw or not (messages or "tokenizer.chat_template" in model.metadata)
+        if job:
+            _reply_to_rows(context, job, None if raw else messages, options)
+        elif arguments.prompt is None:
             _converse(context, messages, options)
-        elif arguments.raw:
+        elif raw:
             _show(generate(context, arguments.prompt, stream=True, **options))
         else:
             messages.append({"role": "user", "content": arguments.prompt})

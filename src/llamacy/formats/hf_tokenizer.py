@@ -15,7 +15,7 @@ from llamacy.tokenizer.vocabulary import FAMILIES, SPACE, TokenType
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # Encoders begin and end a text with these.
-_ENCODER_ROLES = {"cls": "bos", "sep": "seperator"}
+_ENCODER_ROLES = {"cls": "bos", "sep": "eos"}
 
 
 def _normalised_description(path: Path) -> tuple[Any, dict[str, Any]]:
@@ -149,6 +149,8 @@ def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: 
         index = config.values.get(f"{role}_token_id") if index is None else index
         if type(index) is int and index >= 0:
             found[f"ggml.{key}_token_id"] = index
+    if wordpiece and "ggml.eos_token_id" in found:
+        found["ggml.seperator_token_id"] = found["ggml.eos_token_id"]
     ends = {**config.values, **read_json(folder / "generation_config.json")}.get("eos_token_id")
     ends = [end for end in (ends if isinstance(ends, list) else [ends]) if type(end) is int]
     return {**found, "llamacy.eos_token_ids": np.array(ends, np.int32)}
@@ -157,7 +159,7 @@ def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: 
 def _added_ends(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
     bare, whole = (tokenizer.encode("a", add_special_tokens=flag).ids for flag in (False, True))
     bos = ids.get("ggml.bos_token_id")
-    eos = ids.get("ggml.seperator_token_id", ids.get("ggml.eos_token_id"))
+    eos = ids.get("ggml.eos_token_id")
     for before in ([], [bos]):
         for after in ([], [eos]):
             if whole == before + bare + after:

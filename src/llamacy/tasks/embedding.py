@@ -95,7 +95,7 @@ def embeddings_in_batches(
     if pooling == "rank":
         raise UnsupportedError(
             "this model is a classifier, for rerank(); "
-"to embed with it, give a Context with another pooling"
+            "to embed with it, give a Context with another pooling"
         )
 
     def encode(text: Any) -> Ids:

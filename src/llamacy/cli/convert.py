@@ -1,0 +1,25 @@
+"""Write a model as one GGUF file, quantised or exact."""
+
+import argparse
+
+from llamacy import _arguments
+from llamacy.formats.convert import convert
+from llamacy.formats.file_types import FILE_TYPES
+from llamacy.formats.sources import file_type, locate
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", help="a GGUF file, a Hugging Face folder or owner/repo")
+    parser.add_argument("output", help="the GGUF file to write")
+    parser.add_argument("-q", "--quantize", help=f"{', '.join(FILE_TYPES)} (default: exact)")
+    parser.add_argument("--revision", help="a branch or commit of a hub model")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    wanted, output = file_type(arguments.quantize), _arguments.path(arguments.output)
+    if output.is_dir():
+        raise ValueError(f"the output {output} is a folder")
+    source = locate(arguments.source, arguments.revision, None)
+    if source.resolve() == output.resolve():
+        raise ValueError("the output would replace the source")
+    convert(source, output, wanted, None)

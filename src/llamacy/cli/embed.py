@@ -1,0 +1,62 @@
+"""Embed texts, or each row of a file."""
+
+import argparse
+import base64
+from collections.abc import Iterator
+
+import numpy as np
+
+from llamacy.cli.options import add_model_options, add_thread_option
+from llamacy.cli.table_job import TableJob, add_table_options
+from llamacy.cli.tables import Row
+from llamacy.context import Context
+from llamacy.formats.files import replacing
+from llamacy.model import Model
+from llamacy.tasks.embedding import embeddings_in_batches
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("texts", nargs="*", metavar="TEXT")
+    add_model_options(parser, DEFAULT_MODEL)
+    add_thread_option(parser)
+    add_table_options(parser, "a .npy or JSONL file")
+    parser.add_argument("--pooling", choices=("mean", "cls", "last"), help="default: the model's")
+    parser.add_argument("--no-normalize", action="store_true", help="leave the lengths as they are")
+    parser.add_argument("--truncate", action="store_true", help="cut texts that are too long")
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    if bool(arguments.texts) == (arguments.input is not None):
+        raise ValueError("give either texts or a file of them with --input")
+    job, options = (
+        TableJob(arguments, arguments.texts),
+        (not arguments.no_normalize, arguments.truncate),
+    )
+    with Model(arguments.model or DEFAULT_MODEL, quantize=arguments.quantize) as model:
+        context = Context(model, n_threads=arguments.threads, pooling=arguments.pooling)
+
+        def work(rows: list[Row]) -> Iterator[tuple[int, str]]:
+            for first, vectors in embeddings_in_batches(
+                context, (row.value for row in rows), *options
+            )[1]:
+                yield from enumerate(
+                    (base64.b64encode(each.tobytes()).decode() for each in vectors), first
+                )
+
+        with job.finished(["embed", model.fingerprint, context.pooling, options], work) as journal:
+            vectors = (base64.b64decode(journal[index]) for index in range(len(job.rows)))
+            if job.output is None or job.output.suffix.lower() != ".npy":
+                job.write_jsonl(
+                    {"embedding": np.frombuffer(each, np.float32).tolist()} for each in vectors
+                )
+                return
+            header = {
+                "descr": "<f4",
+                "fortran_order": False,
+                "shape": (len(job.rows), model.n_embd),
+            }
+            with replacing(job.output) as partial, partial.open("wb") as file:
+                np.lib.format.write_array_header_1_0(file, header)
+                file.writelines(vectors)

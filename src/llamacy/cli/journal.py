@@ -1,0 +1,77 @@
+"""The finished rows of a job, kept beside its output until all are done.
+
+Each line is a row's index, its CRC-32, and its result as JSON. The file's name holds a hash of all
+that the results depend on, this format's version included, so no other job ever reads it.
+"""
+
+import errno
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+_VERSION = 1
+
+
+class Journal:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._offsets: dict[int, int] = {}
+        file.seek(end := 0)
+        for line in file:
+            index, _, rest = line.partition(b" ")
+            checksum, _, result = rest.partition(b" ")
+            # A kill or a full disk may have cut the last line short.
+            if checksum != b"%d" % zlib.crc32(index + result):
+                break
+            self._offsets[int(index)] = end + len(line) - len(result)
+            end += len(line)
+        file.truncate(end)
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._offsets
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def add(self, index: int, result: Any) -> None:
+        data = json.dumps(result).encode() + b"\n"
+        self._file.seek(0, 2)
+        self._file.write(b"%d %d " % (index, zlib.crc32(b"%d" % index + data)) + data)
+        self._file.flush()
+        self._offsets[index] = self._file.tell() - len(data)
+
+    def __getitem__(self, index: int) -> Any:
+        self._file.seek(self._offsets[index])
+        return json.loads(self._file.readline())
+
+
+@contextmanager
+def journal_for(output: Path | None, job: Any) -> Iterator[Journal]:
+    """It is removed when the block succeeds. With no output file it is only temporary."""
+    import fcntl
+    import tempfile
+
+    if output is None:
+        with tempfile.TemporaryFile() as file:
+            yield Journal(file)
+        return
+    key = hashlib.sha256(json.dumps([_VERSION, job]).encode()).hexdigest()[:12]
+    path = output.with_name(f"{output.name[:100]}.{key}.resume")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
+    with path.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another process is doing this very job for {output}") from None
+        journal, finished = Journal(file), False
+        try:
+            yield journal
+            finished = True
+        finally:
+            if finished or not len(journal):
+                path.unlink()

@@ -1,0 +1,131 @@
+"""Files of inputs: lines of text, JSONL, or a column of a CSV file."""
+
+import codecs
+import csv
+import io
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MAX_CELL_CHARACTERS = 1 << 26
+FORMATS = ("text", "jsonl", "csv")
+
+_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_USUAL_NAMES = ("text", "prompt", "messages")
+_SEPARATORS = ",;\t|"
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+class Row(NamedTuple):
+    """`number` is the line, or the row as a spreadsheet shows it."""
+
+    number: int
+    value: Any
+
+
+def read_text(path: str) -> str:
+    """UTF-8, or whatever a byte order mark says, with Unix line ends. "-" is standard input."""
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
+        raise ValueError(f"{path} is a workbook or another binary file; save it as CSV (UTF-8)")
+    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise ValueError(f"{path} is not UTF-8 text (line {line}); save it as UTF-8") from None
+    if text[:4096].count("\0") > len(text[:4096]) // 4:
+        raise ValueError(f"{path} looks like UTF-16 with no byte order mark; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _lines(text: str) -> Iterator[Row]:
+    return (Row(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _chosen(names: list[str], column: str | None) -> str:
+    if column is None and len(names) == 1:
+        return names[0]
+    for wanted in _USUAL_NAMES if column is None else (column,):
+        exact = [name for name in names if name == wanted]
+        found = exact or [name for name in names if name.strip().lower() == wanted.strip().lower()]
+        if len(found) > 1:
+            raise ValueError(f"more than one column is named {wanted!r}")
+        if found:
+            return found[0]
+    problem = "choose one with --column" if column is None else f"none is {column!r}"
+    raise ValueError(f"the columns are {', '.join(map(repr, names)):.400}; {problem}")
+
+
+def _records(text: str, column: str | None) -> Iterator[Row]:
+    for number, line in _lines(text):
+        try:
+            record = json.loads(line)
+            if isinstance(record, dict):
+                record = record[column := _chosen(list(record), column)]
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {number} is not one whole JSON value: {error.msg}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"line {number}: {error}") from None
+        yield Row(number, record)
+
+
+def _separated(text: str) -> tuple[str, str | None]:
+    """The table, and its separator: the one that Excel's first line names, or the header's
+    commonest. With one column there is none."""
+    first, _, rest = text.partition("\n")
+    if first.lower().startswith("sep=") and len(first) == 5:
+        return rest, first[4]
+    header = "".join(text.lstrip("\n")[: 1 << 20].split('"')[::2]).partition("\n")[0]
+    separator = max(_SEPARATORS, key=header.count)
+    return text, separator if separator in header else None
+
+
+def _cells(text: str, column: str | None) -> Iterator[Row]:
+    text, separator = _separated(text)
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    reader = csv.reader(io.StringIO(text), delimiter=separator or "\x1f", strict=True)
+    header: list[str] = []
+    number = at = 0
+    try:
+        for number, cells in enumerate(reader, 1):
+            if not "".join(cells).strip():
+                continue
+            if not header:
+                header = cells
+                at = header.index(_chosen([name for name in cells if name.strip()], column))
+            elif "".join(cells[len(header) :]).strip():
+                raise ValueError(
+                    f"row {number} has {len(cells)} cells, and the header {len(header)}; "
+                    f"a text with {separator!r} in it needs quotes"
+                )
+            elif at >= len(cells) or not cells[at].strip():
+                raise ValueError(f"row {number} has nothing in the column {header[at]!r}")
+            else:
+                yield Row(number, cells[at])
+    except csv.Error as error:
+        raise ValueError(f"row {number + 1} is malformed, perhaps in its quotes: {error}") from None
+
+
+def read_rows(path: str, kind: str | None, column: str | None) -> tuple[list[Row], str]:
+    """All but the blank ones, and what a row is called in this kind of file."""
+    kind = kind or _BY_SUFFIX.get(Path(path).suffix.lower(), "text")
+    if kind == "text" and column is not None:
+        raise ValueError("--column is for CSV and JSONL; if this is one of those, give --format")
+    text = read_text(path)
+    try:
+        rows = list(
+            _lines(text)
+            if kind == "text"
+            else (_cells if kind == "csv" else _records)(text, column)
+        )
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    if not rows:
+        raise ValueError(f"{path} has no inputs")
+    return rows, "row" if kind == "csv" else "line"

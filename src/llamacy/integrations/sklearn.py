@@ -1,0 +1,72 @@
+"""Embeddings as a step of a scikit-learn pipeline."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamacy._arguments import Floats, PathLike
+from llamacy._extras import optional_module
+from llamacy.context import Context
+from llamacy.model import Model
+from llamacy.tasks.embedding import embed
+
+_base = optional_module("sklearn.base", "sklearn")
+
+
+class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[misc,name-defined]
+    """Turns a column of texts into `[n, n_embd]`. `model` is a Model, or what `Model` takes.
+
+    Fitting learns nothing. It pickles without the weights, which are loaded again on first use.
+    """
+
+    def __init__(
+        self,
+        model: Model | PathLike = "sentence-transformers/all-MiniLM-L6-v2",
+        *,
+        quantize: str | None = None,
+        normalize: bool = True,
+        truncate: bool = False,
+        n_threads: int | None = None,
+    ) -> None:
+        self.model = model
+        self.quantize = quantize
+        self.normalize = normalize
+        self.truncate = truncate
+        self.n_threads = n_threads
+
+    def _opened(self) -> Model:
+        if isinstance(self.model, Model):
+            return self.model
+        source = self.model, self.quantize
+        loaded: tuple[Any, Model] | None = vars(self).get("_loaded")
+        if loaded is None or loaded[0] != source:
+            loaded = self._loaded = source, Model(self.model, quantize=self.quantize)
+        return loaded[1]
+
+    def fit(self, X: Any, y: Any = None) -> "Embedder":
+        self.n_features_out_ = self._opened().n_embd
+        return self
+
+    def transform(self, X: Any) -> Floats:
+        if isinstance(X, str):
+            raise ValueError("expected a column of texts, not one text")
+        if getattr(X, "ndim", 1) == 2:
+            if X.shape[1] != 1:
+                raise ValueError(f"expected one column of texts, not {X.shape[1]}")
+            X = np.asarray(X)[:, 0]
+        with Context(self._opened(), n_threads=self.n_threads) as context:
+            # An iterator is never taken for the token ids of one text.
+            texts = iter(X.to_pylist() if hasattr(X, "to_pylist") else X)
+            return embed(context, texts, normalize=self.normalize, truncate=self.truncate)
+
+    def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
+        return np.array([f"embedding{i}" for i in range(self._opened().n_embd)], object)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_loaded"}
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit, tags.input_tags.string, tags.input_tags.two_d_array = False, True, False
+        return tags
