@@ -118,8 +118,8 @@ void lc_barrier(lc_worker *worker) {
 bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
     for (; worker->exhausted < worker->count; worker->exhausted++) {
         int owner = (worker->index + worker->exhausted) % worker->count;
-        int64_t first = n_items * owner / worker->count;
-        int64_t end = n_items * (owner + 1) / worker->count;
+        int64_t first = lc_share_start(worker, owner, n_items);
+        int64_t end = lc_share_start(worker, owner + 1, n_items);
         atomic_llong *taken = &worker->crew->members[owner].taken[worker->phase & 1];
         if (first + atomic_load_explicit(taken, memory_order_relaxed) >= end) continue;
         *item = first + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);

@@ -20,6 +20,11 @@ lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*give_up)
 // Ends a phase: waits for every worker, whose writes are then visible.
 void lc_barrier(lc_worker *worker);
 
+// Where the share of worker `index` begins, among a phase's items.
+static inline int64_t lc_share_start(const lc_worker *worker, int index, int64_t n_items) {
+    return n_items * index / worker->count;
+}
+
 // Claims one of a phase's `n_items` items; false once none is left. A worker goes through its own
 // contiguous share in order, so that memory streams forward, and then helps with the others'.
 bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item);

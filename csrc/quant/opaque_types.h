@@ -136,6 +136,14 @@ DECODER(IQ1_M) {
     }
 }
 
+// Codes from 0 to 3 that stand for -1 to 2. They are spread over the byte, as products take every
+// type's codes to be: bunched around 128, their sums would lose digits to the offset.
+enum { TERNARY_STEP = 32 };
+
+LC_INLINE uint64_t ternary(uint64_t codes) {
+    return codes * TERNARY_STEP + EACH_OF_EIGHT(128 - TERNARY_STEP);
+}
+
 // A byte is a fraction whose digits in base 3 are weights: 5 in each of 32 bytes, then of 16, and
 // then 4 in each of 4.
 DECODER(TQ1_0) {
@@ -145,19 +153,19 @@ DECODER(TQ1_0) {
     for_each (run, 3) {
         for (int digit = 0; digit < RUNS[run][1]; digit++)
             for (int i = 0; i < RUNS[run][0]; i++)
-                *next++ = 127 + ((uint8_t)(block[i] * POWERS[digit]) * 3 >> 8);
+                *next++ = (uint8_t)(block[i] * POWERS[digit]) * 3 >> 8;
         block += RUNS[run][0];
     }
-    for_each (g, 16) put_scale(wide, g, factor);
-    for_each (i, 32) put_eight(wide, i, eight_at(codes, i));
+    for_each (g, 16) put_scale(wide, g, factor / TERNARY_STEP);
+    for_each (i, 32) put_eight(wide, i, ternary(eight_at(codes, i)));
 }
 
 DECODER(TQ2_0) {
     float factor = factor_of(block + 64);
-    for_each (g, 16) put_scale(wide, g, factor);
+    for_each (g, 16) put_scale(wide, g, factor / TERNARY_STEP);
     for_each (i, 32) {
         uint64_t pairs = eight_at(block, i / 16 * 4 + i % 4) >> i / 4 % 4 * 2;
-        put_eight(wide, i, (pairs & EACH_OF_EIGHT(3)) + EACH_OF_EIGHT(127));
+        put_eight(wide, i, ternary(pairs & EACH_OF_EIGHT(3)));
     }
 }
 
@@ -188,16 +196,16 @@ DECODER(NVFP4) {
 
 DECODER(Q1_0) {
     float factor = factor_of(block);
-    for_each (g, 8) put_scale(wide, g, factor);
-    for_each (i, 16) put_eight(wide, i, spread_bits(block[2 + i]) * 2 + EACH_OF_EIGHT(127));
+    for_each (g, 8) put_scale(wide, g, factor / TERNARY_STEP);
+    for_each (i, 16) put_eight(wide, i, ternary(spread_bits(block[2 + i]) * 2));
 }
 
 DECODER(Q2_0) {
     float factor = factor_of(block);
-    for_each (g, 4) put_scale(wide, g, factor);
+    for_each (g, 4) put_scale(wide, g, factor / TERNARY_STEP);
     for_each (i, 8) {
-        uint64_t pairs = half_at(block + 2, i), codes = EACH_OF_EIGHT(127);
+        uint64_t pairs = half_at(block + 2, i), codes = 0;
         for_each (j, 8) codes += (pairs >> 2 * j & 3) << 8 * j;
-        put_eight(wide, i, codes);
+        put_eight(wide, i, ternary(codes));
     }
 }

@@ -9,7 +9,7 @@
 
 enum {
     SEGMENT = 128,
-    QUERY_TILE = 6,
+    QUERY_TILE = 12,
     // With at most this many tokens, workers share each sequence's segments among them.
     FEW_TOKENS = 8,
 };
@@ -172,13 +172,15 @@ static void score_page(const attention *a, const query_block *block, const char 
                        int first_row, int n_rows, float *scores) {
     const float *scales = (const float *)(head + lc_key_scales_start(a->layout));
     for (int d = 0; d < a->head_size; d += LC_FLOAT_DEPTH) {
-        const char *keys = head + d * LC_PAGE * lc_element_size(a->layout);
+        int64_t token_bytes = LC_PAGE * lc_element_size(a->layout),
+                depth = lc_min(LC_FLOAT_DEPTH, a->head_size - d);
+        const char *keys = head + d * token_bytes;
         a->task->kernels->multiply_floats(&(lc_float_product){
             .type = a->layout->type == LC_Q8_0 ? LC_BYTE_KEYS : a->layout->type,
             .panel = keys,
             .scales = scales + d,
-            .upcoming = keys + lc_values_start(a->layout),
-            .depth = lc_min(LC_FLOAT_DEPTH, a->head_size - d),
+            .upcoming = {keys + lc_values_start(a->layout), depth * token_bytes / LC_STREAMS},
+            .depth = depth,
             .x = a->queries + d * block->n_rows + first_row * LC_FLOAT_DEPTH,
             .n_rows = n_rows,
             .sums = scores,
@@ -202,7 +204,7 @@ static void add_values(const attention *a, const query_block *block, const float
                 .type = a->layout->type == LC_Q8_0 ? LC_BYTE_VALUES : a->layout->type,
                 .panel = values + (d + slot) * token_bytes,
                 .scales = a->layout->type == LC_Q8_0 ? scales + d + slot : NULL,
-                .upcoming = next_keys + d * token_bytes,
+                .upcoming = {next_keys + d * token_bytes, count * token_bytes / LC_STREAMS},
                 .depth = count,
                 .x = weights + (first - base),
                 .n_rows = n_rows,

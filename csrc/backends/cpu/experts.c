@@ -116,18 +116,37 @@ static void prepare(const mixture *m, bool down) {
 }
 
 // An expert's rows need not start or end where a panel does.
+static int64_t panels_of_expert(lc_matrix out) {
+    return lc_ceil_div(out.cols, LC_PANEL) + (out.cols % LC_PANEL != 0);
+}
+
+static int64_t panel_of_item(const mixture *m, lc_matrix out, int64_t item) {
+    int64_t count = panels_of_expert(out), last = (m->n_experts * out.cols - 1) / LC_PANEL;
+    int expert = m->groups[lc_min(item / count, *m->n_groups - 1)].expert;
+    return lc_min(expert * out.cols / LC_PANEL + item % count, last + 1);
+}
+
+static lc_panel panel_at(const mixture *m, int weight, int64_t index) {
+    return lc_panel_of(m->types[weight], m->weights[weight], index);
+}
+
 static void multiply(const mixture *m, bool down) {
     lc_matrix out = down ? m->outputs : m->hidden;
-    int64_t n_panels = lc_ceil_div(out.cols, LC_PANEL) + (out.cols % LC_PANEL != 0);
-    for (int64_t item; lc_task_claim(m->task, *m->n_groups * n_panels, &item);) {
-        group g = m->groups[item / n_panels];
-        int64_t start = g.expert * out.cols, panel = start / LC_PANEL + item % n_panels;
+    for (int64_t item; lc_task_claim(m->task, *m->n_groups * panels_of_expert(out), &item);) {
+        group g = m->groups[item / panels_of_expert(out)];
+        int64_t start = g.expert * out.cols, panel = panel_of_item(m, out, item);
         int64_t first = lc_max(start, panel * LC_PANEL);
         int64_t width = lc_min(start + out.cols, (panel + 1) * LC_PANEL) - first;
         if (width <= 0) continue;
-        for (int i = down ? DOWN : GATE; i <= (down ? DOWN : UP); i++)
-            lc_multiply_panel(down ? &m->hiddens : &m->inputs, m->types[i], m->weights[i].data,
-                              panel, g.slots, m->sums[i == UP]);
+        lc_panel own = panel_at(m, down ? DOWN : GATE, panel);
+        const void *next = panel_at(m, down ? DOWN : GATE, panel_of_item(m, out, item + 1)).data;
+        if (down) {
+            lc_multiply_panel(&m->hiddens, own, next, g.slots, m->sums[0]);
+        } else {
+            lc_panel up = panel_at(m, UP, panel);
+            lc_multiply_panel(&m->inputs, own, up.data, g.slots, m->sums[0]);
+            lc_multiply_panel(&m->inputs, up, next, g.slots, m->sums[1]);
+        }
         m->task->kernels->map(
             down ? (lc_mapping){LC_IDENTITY, LC_ALONE} : (lc_mapping){LC_SILU, LC_MUL},
             (lc_rows_view){lc_row(out, g.slots.first) + (first - start), out.cols},

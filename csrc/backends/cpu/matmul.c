@@ -11,12 +11,14 @@ typedef struct {
     lc_activation activation;
     // So few tokens that each worker prepares its own copy, which saves a barrier.
     bool private_input;
+    // An item of work is a range of tokens and a panel. Panels count through the results in turn.
+    int64_t range_length, panels[LC_MAX_RESULTS], n_panels, n_items;
     // Scratch
     lc_multiplier multiplier;
     float *row, *sums[2];
 } product;
 
-static size_t set_up(product *p, const lc_task *task) {
+static void describe(product *p, const lc_task *task) {
     const double *params = task->node->call.params;
     *p = (product){
         .task = task,
@@ -35,7 +37,14 @@ static size_t set_up(product *p, const lc_task *task) {
         p->types[i] = lc_type_find(p->weights[i].type);
         lc_multiplier_accept(&p->multiplier, p->types[i]);
     }
+    for (int i = 0; i < task->node->call.n_results; i++)
+        p->n_panels += p->panels[i] = lc_ceil_div(p->weights[i].rows, LC_PANEL);
+    p->range_length = lc_range_length(task->kernels, p->x.rows);
+    p->n_items = lc_ceil_div(p->x.rows, p->range_length) * p->n_panels;
+}
 
+static size_t set_up(product *p, const lc_task *task) {
+    describe(p, task);
     lc_carver carver = {task->run->scratch, 0};
     lc_multiplier_carve(&p->multiplier, &carver, task->worker, p->private_input);
     p->row = lc_carve_own(&carver, task->worker, p->x.cols * sizeof(float));
@@ -69,31 +78,66 @@ static void prepare_input(const product *p) {
     lc_barrier(p->task->worker);
 }
 
-static lc_rows_view multiply(const product *p, int weight, int64_t panel, lc_row_range rows,
+typedef struct {
+    int result;
+    int64_t panel;
+} place;
+
+static place place_of(const product *p, int64_t item) {
+    place at = {0, item < p->n_panels ? item : item % p->n_panels};
+    while (at.panel >= p->panels[at.result]) at.panel -= p->panels[at.result++];
+    return at;
+}
+
+static lc_panel panel_at(const product *p, place at) {
+    return lc_panel_of(p->types[at.result], p->weights[at.result], at.panel);
+}
+
+// Where this worker will start in the graph's next product; NULL if there is none.
+static const void *next_products_panel(const product *p) {
+    lc_task task = *p->task;
+    const lc_graph *graph = task.run->graph;
+    for (task.node++; task.node < graph->nodes + graph->n_nodes; task.node++) {
+        if (task.node->op != LC_OP_MATMUL || lc_task_result(&task, 0).rows == 0) continue;
+        product next;
+        describe(&next, &task);
+        return panel_at(&next, place_of(&next, lc_share_start(task.worker, task.worker->index,
+                                                              next.n_items)))
+            .data;
+    }
+    return NULL;
+}
+
+static lc_rows_view multiply(const product *p, place at, const void *next, lc_row_range rows,
                              int width, float *into) {
     lc_rows_view sums = {into, LC_PANEL};
-    lc_multiply_panel(&p->multiplier, p->types[weight], p->weights[weight].data, panel, rows, into);
-    if (p->biases[weight])
+    lc_panel panel = panel_at(p, at);
+    lc_multiply_panel(&p->multiplier, panel, next ? next : panel.data, rows, into);
+    if (p->biases[at.result])
         p->task->kernels->map((lc_mapping){LC_IDENTITY, LC_ADD}, sums, sums,
-                              (lc_rows_view){p->biases[weight] + panel * LC_PANEL, 0}, rows.count,
-                              width);
+                              (lc_rows_view){p->biases[at.result] + at.panel * LC_PANEL, 0},
+                              rows.count, width);
     return sums;
 }
 
-static void compute_item(const product *p, int result, int64_t panel, lc_row_range rows) {
-    lc_matrix out = p->outs[result];
-    int64_t column = panel * LC_PANEL;
+static void compute_item(const product *p, int64_t item, const void *next) {
+    place at = place_of(p, item), up = {1, at.panel};
+    int64_t first = item / p->n_panels * p->range_length, column = at.panel * LC_PANEL;
+    lc_row_range rows = {first, lc_min(p->range_length, p->x.rows - first)};
+    lc_matrix out = p->outs[at.result];
     int width = lc_min(LC_PANEL, out.cols - column);
-    lc_rows_view sums = multiply(p, result, panel, rows, width, p->sums[0]), second = sums;
+    lc_rows_view sums =
+        multiply(p, at, p->gated ? panel_at(p, up).data : next, rows, width, p->sums[0]);
+    lc_rows_view second = sums;
     lc_mapping finish = {p->activation, LC_ALONE};
     if (p->gated) {
         finish.combination = LC_MUL;
-        second = multiply(p, 1, panel, rows, width, p->sums[1]);
+        second = multiply(p, up, next, rows, width, p->sums[1]);
     } else if (p->residual.data) {
         finish.combination = LC_ADD;
-        second = (lc_rows_view){lc_row(p->residual, rows.first) + column, out.cols};
+        second = (lc_rows_view){lc_row(p->residual, first) + column, out.cols};
     }
-    p->task->kernels->map(finish, (lc_rows_view){lc_row(out, rows.first) + column, out.cols}, sums,
+    p->task->kernels->map(finish, (lc_rows_view){lc_row(out, first) + column, out.cols}, sums,
                           second, rows.count, width);
 }
 
@@ -101,15 +145,11 @@ void lc_cpu_matmul(const lc_task *task) {
     product p;
     set_up(&p, task);
     prepare_input(&p);
-
-    int64_t panels[LC_MAX_RESULTS], n_panels = 0;
-    for (int i = 0; i < task->node->call.n_results; i++)
-        n_panels += panels[i] = lc_ceil_div(p.weights[i].rows, LC_PANEL);
-    int64_t n_tokens = p.x.rows, length = lc_range_length(task->kernels, n_tokens);
-    for (int64_t item; lc_task_claim(task, lc_ceil_div(n_tokens, length) * n_panels, &item);) {
-        int64_t first = item / n_panels * length, panel = item % n_panels;
-        int result = 0;
-        while (panel >= panels[result]) panel -= panels[result++];
-        compute_item(&p, result, panel, (lc_row_range){first, lc_min(length, n_tokens - first)});
+    const void *afterwards = next_products_panel(&p);
+    int64_t start = lc_share_start(task->worker, task->worker->index, p.n_items);
+    int64_t end = lc_share_start(task->worker, task->worker->index + 1, p.n_items);
+    for (int64_t item; lc_task_claim(task, p.n_items, &item);) {
+        bool goes_on = item >= start && item + 1 < end;
+        compute_item(&p, item, goes_on ? panel_at(&p, place_of(&p, item + 1)).data : afterwards);
     }
 }

@@ -2,7 +2,7 @@
 
 // Float weights are taken this many columns at a time, which stay in the L1 cache as the tokens
 // pass. The tokens are laid out to match, as [chunk][token][column], and so are read in order.
-enum { FLOAT_CHUNK = LC_FLOAT_DEPTH, FLOAT_PREFETCH_DISTANCE = 4096 };
+enum { FLOAT_CHUNK = LC_FLOAT_DEPTH };
 
 void lc_multiplier_accept(lc_multiplier *m, const lc_type *type) {
     m->any_floats |= type->format.scaling == LC_FLOATS;
@@ -39,15 +39,15 @@ int lc_range_length(const lc_kernels *kernels, int64_t n_rows) {
                        kernels->token_tile);
 }
 
-static void multiply_floats(const lc_multiplier *m, const lc_type *type, const uint8_t *panel,
+static void multiply_floats(const lc_multiplier *m, lc_panel panel, lc_upcoming upcoming,
                             lc_row_range rows, float *sums) {
-    int64_t column_bytes = LC_PANEL * type->format.bits / 8;
-    for (int64_t k = 0; k < m->depth; k += FLOAT_CHUNK) {
-        const uint8_t *at = panel + k * column_bytes;
+    int64_t column_bytes = LC_PANEL * panel.type->format.bits / 8;
+    for (int64_t k = 0; k < m->depth; k += FLOAT_CHUNK)
         m->kernels->multiply_floats(&(lc_float_product){
-            .type = type->id,
-            .panel = at,
-            .upcoming = (const void *)((uintptr_t)at + FLOAT_PREFETCH_DISTANCE),
+            .type = panel.type->id,
+            .panel = panel.data + k * column_bytes,
+            .upcoming = {(const void *)((uintptr_t)upcoming.start + k * column_bytes / LC_STREAMS),
+                         upcoming.part_size},
             .depth = lc_min(FLOAT_CHUNK, m->depth - k),
             .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
             .n_rows = rows.count,
@@ -55,23 +55,23 @@ static void multiply_floats(const lc_multiplier *m, const lc_type *type, const u
             .sums_stride = LC_PANEL,
             .accumulate = k > 0,
         });
-    }
 }
 
-void lc_multiply_panel(const lc_multiplier *m, const lc_type *type, const void *weight,
-                       int64_t index, lc_row_range rows, float *sums) {
-    const uint8_t *panel =
-        (const uint8_t *)weight + index * LC_PANEL * lc_row_bytes(type->format, m->depth);
-    if (type->format.scaling == LC_FLOATS) {
-        multiply_floats(m, type, panel, rows, sums);
+void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next, lc_row_range rows,
+                       float *sums) {
+    lc_format format = panel.type->format;
+    lc_upcoming upcoming = {next, lc_row_bytes(format, m->depth) * LC_PANEL / LC_STREAMS};
+    if (format.scaling == LC_FLOATS) {
+        multiply_floats(m, panel, upcoming, rows, sums);
         return;
     }
-    bool opaque = type->format.scaling == LC_OPAQUE;
-    if (opaque) lc_widen_panel(type, panel, m->depth, m->wide);
+    bool opaque = format.scaling == LC_OPAQUE;
+    if (opaque) lc_widen_panel(panel.type, panel.data, m->depth, m->wide);
     int64_t n_blocks = m->depth / LC_BLOCK;
     m->kernels->multiply_codes(&(lc_code_product){
-        .type = opaque ? LC_TYPE_WIDE : type->id,
-        .panel = opaque ? m->wide : panel,
+        .type = opaque ? LC_TYPE_WIDE : panel.type->id,
+        .panel = opaque ? m->wide : panel.data,
+        .upcoming = upcoming,
         .n_blocks = n_blocks,
         .x = m->codes + rows.first * n_blocks,
         .n_tokens = rows.count,

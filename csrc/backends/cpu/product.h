@@ -33,6 +33,18 @@ int lc_range_length(const lc_kernels *kernels, int64_t n_rows);
 
 enum { LC_SUMS_SIZE = LC_TOKEN_PANEL * LC_PANEL * sizeof(float) };
 
-// sums[t][r] = row r of the weight's panel times the range's row t, with sums[] LC_PANEL wide.
-void lc_multiply_panel(const lc_multiplier *m, const lc_type *type, const void *weight,
-                       int64_t panel, lc_row_range rows, float *sums);
+// One panel of a packed weight.
+typedef struct {
+    const lc_type *type;
+    const uint8_t *data;
+} lc_panel;
+
+static inline lc_panel lc_panel_of(const lc_type *type, lc_matrix weight, int64_t index) {
+    return (lc_panel){type, (const uint8_t *)weight.data +
+                                index * LC_PANEL * lc_row_bytes(type->format, weight.cols)};
+}
+
+// sums[t][r] = row r of the panel times the range's row t, with sums[] LC_PANEL wide. Meanwhile
+// it fetches the panel at `next`, which this worker is likely to multiply next.
+void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next, lc_row_range rows,
+                       float *sums);

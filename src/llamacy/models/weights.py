@@ -1,6 +1,5 @@
 """A model's tensors, in one buffer."""
 
-import re
 from contextlib import closing
 from dataclasses import replace
 
@@ -19,10 +18,6 @@ from llamacy.tensor.quantized import packed_shape
 
 # llama.cpp's tools store a matrix of one row as a vector.
 _MATRICES = ("token_types.weight", "cls.output.weight")
-_PARTS = (
-    *("attn_qkv", "attn_q", "attn_k", "attn_v", "attn_output", "attn_o"),
-    *("cross_attn_q", "cross_attn_o", "ffn_gate_inp", "ffn_gate", "ffn_up", "ffn_down"),
-)
 
 
 def _layout(entry: TensorEntry) -> Shape:
@@ -37,14 +32,6 @@ def _layout(entry: TensorEntry) -> Shape:
     return shape if len(entry.shape) > 1 else Shape(types.F32.id, False, 1, shape.cols)
 
 
-def _order_of_use(entry: TensorEntry) -> tuple[str, int, int]:
-    """A kernel prefetches past the end of its weight, so the next one to run should lie there."""
-    layer = re.match(r"(.*)blk\.(\d{1,9})\.(\w+)", entry.name)
-    if not layer:
-        return "~", 0, 0
-    return layer[1], int(layer[2]), _PARTS.index(layer[3]) if layer[3] in _PARTS else -1
-
-
 class Weights:
     """Empty until `load`, so that their shapes can be checked first."""
 
@@ -53,9 +40,8 @@ class Weights:
         for name in _MATRICES:
             if name in self.entries and len(shape := self.entries[name].shape) == 1:
                 self.entries[name] = replace(self.entries[name], shape=(1, *shape))
-        ordered = sorted(self.entries.values(), key=_order_of_use)
-        tensors, self.nbytes = backend._place(map(_layout, ordered))
-        self.tensors = {entry.name: tensor for entry, tensor in zip(ordered, tensors, strict=True)}
+        tensors, self.nbytes = backend._place(map(_layout, self.entries.values()))
+        self.tensors = dict(zip(self.entries, tensors, strict=True))
 
     def load(self, shards: Shards, report: Report) -> None:
         done, total = 0, sum(entry.nbytes for entry in self.entries.values())

@@ -31,12 +31,22 @@ LC_INLINE void lc_set_offsets(lc_activations *block, float scale, int first, int
 }
 
 // The most tokens in one call of multiply_codes, and the working memory that it may use.
-enum { LC_TOKEN_PANEL = 132, LC_UNPACK_SCRATCH = 24 << 10 };
+enum { LC_TOKEN_PANEL = 132, LC_UNPACK_SCRATCH = 28 << 10 };
+
+// The memory that a later product will read, which this one fetches as it works: as many bytes as
+// it reads itself, from LC_STREAMS parts at once. A core reads a third faster so than in one
+// stream.
+enum { LC_STREAMS = 8 };
+typedef struct {
+    const void *start;
+    intptr_t part_size;
+} lc_upcoming;
 
 // sums[t][r] = row r of `panel` times token t, with sums[] LC_PANEL wide.
 typedef struct {
     int type;
     const uint8_t *panel;
+    lc_upcoming upcoming;
     int64_t n_blocks;
     const lc_activations *x; // [token / token_tile][block][token % token_tile]
     int n_tokens;
@@ -57,7 +67,7 @@ typedef struct {
     int type;
     const void *panel;
     const float *scales;
-    const void *upcoming; // as many bytes as the panel has are prefetched from here
+    lc_upcoming upcoming;
     int64_t depth;
     const float *x; // [n_rows][LC_FLOAT_DEPTH]
     int n_rows;

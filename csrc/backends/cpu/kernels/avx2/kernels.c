@@ -7,6 +7,7 @@
 #define TILE_VECTORS 2
 #define TOKEN_TILE 4
 #define FLOAT_TILE 6
+#define SUMS_IN_REGISTERS false
 #define DOT_STYLE DOT_16_BITS
 
 typedef __m256 vf;

@@ -10,7 +10,8 @@
 #define LANES 16
 #define TILE_VECTORS 2
 #define TOKEN_TILE 6
-#define FLOAT_TILE 6
+#define FLOAT_TILE 12
+#define SUMS_IN_REGISTERS true
 #define DOT_STYLE DOT_UNSIGNED
 
 typedef __m512 vf;

@@ -11,7 +11,9 @@
 #include "backends/cpu/kernels/vector/float_product.h"
 
 enum { WIDE_SUMS = DOT_STYLE != DOT_16_BITS };
-enum { CHUNK = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL, PREFETCH_DISTANCE = 4096 };
+enum { UNIT_BLOCKS = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL };
+// In blocks, and tokens.
+enum { CHUNK = SUMS_IN_REGISTERS ? 2 * UNIT_BLOCKS : UNIT_BLOCKS, FEW_TOKENS = 4 };
 
 typedef struct {
     vf scales[2][PANEL_VECTORS], mins[2][PANEL_VECTORS]; // by group
@@ -121,7 +123,7 @@ LC_INLINE void read_factors(lc_format f, const uint8_t *restrict unit,
             if (lc_has_mins(f)) out->mins[0][v] = min_factor;
             continue;
         }
-        for_unrolled (int g = 0; g < groups * CHUNK; g++) {
+        for_unrolled (int g = 0; g < groups * UNIT_BLOCKS; g++) {
             block_factors *block = out + g / groups;
             block->scales[g % groups][v] = vf_mul(factor, multiple(f, unit, false, g, v));
             if (lc_has_mins(f))
@@ -130,13 +132,17 @@ LC_INLINE void read_factors(lc_format f, const uint8_t *restrict unit,
     }
 }
 
-LC_INLINE void prefetch_range(const uint8_t *from, int size) {
-    for_unrolled (int line = 0; line < size; line += 64) prefetch(from, PREFETCH_DISTANCE + line);
+// What a block's share of each stream of upcoming weights is, in bytes.
+LC_INLINE int stream_bytes(lc_format f) {
+    return lc_row_bytes(f, LC_MAX_UNIT) * LC_PANEL / UNIT_BLOCKS / LC_STREAMS;
 }
+
+enum { SPACING = PANEL_VECTORS / TILE_VECTORS };
 
 // The integer sums of one group of a block, for TILE_VECTORS of rows and `tokens` tokens.
 LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *codes, int group,
-                          int vector, const lc_activations *x, vi totals[][TILE_VECTORS]) {
+                          int vector, const lc_activations *x, lc_upcoming *upcoming,
+                          vi totals[][TILE_VECTORS]) {
     const int quads = LC_QUADS / lc_block_groups(f), length = chain_length(f);
     for_unrolled (int chain = 0; chain < digits_of(f) * quads / length; chain++) {
         const int digit = chain % digits_of(f),
@@ -144,10 +150,10 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
         vi dots[TOKEN_TILE][TILE_VECTORS];
         for_unrolled (int q = first; q < first + length; q++) {
             // A line at a time among the arithmetic: a burst of prefetches would stall it.
-            if (!unpacked && digit == 0 && q < f.bits)
-                prefetch_range((const uint8_t *)codes +
-                                   (vector * f.bits + q * TILE_VECTORS) * sizeof(vi),
-                               TILE_VECTORS * sizeof(vi));
+            const int turn = vector / TILE_VECTORS * LC_QUADS + q,
+                      left = stream_bytes(f) - 64 * (turn / SPACING);
+            if (!unpacked && digit == 0 && turn % SPACING == 0 && left > 0)
+                fetch(upcoming, lc_min(left, 64));
             vi weights[TILE_VECTORS];
             for_unrolled (int v = 0; v < TILE_VECTORS; v++)
                 weights[v] = unpacked ? ((const vi *)codes)[unpacked_index(digit, q, vector + v)]
@@ -174,54 +180,93 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
     }
 }
 
+// A tile's sums: in registers where there are enough of them, and else where the caller has them.
+typedef struct {
+    float *memory;
+    vf held[SUMS_IN_REGISTERS ? TOKEN_TILE : 1][PANEL_VECTORS];
+} tile_sums;
+
+LC_INLINE vf get_sum(const tile_sums *s, int t, int v) {
+    return SUMS_IN_REGISTERS ? s->held[t][v] : vf_load(s->memory + t * LC_PANEL + v * LANES);
+}
+
+LC_INLINE void set_sum(tile_sums *s, int t, int v, vf sum) {
+    if (SUMS_IN_REGISTERS) s->held[t][v] = sum;
+    else vf_store(s->memory + t * LC_PANEL + v * LANES, sum);
+}
+
+LC_INLINE void open_sums(tile_sums *s, int tokens, float *memory, bool fresh) {
+    s->memory = memory;
+    for_unrolled (int i = 0; i < tokens * PANEL_VECTORS; i++)
+        if (fresh || SUMS_IN_REGISTERS)
+            set_sum(s, i / PANEL_VECTORS, i % PANEL_VECTORS,
+                    fresh ? vf_set(0) : vf_load(memory + i * LANES));
+}
+
+LC_INLINE void close_sums(const tile_sums *s, int tokens) {
+    for_unrolled (int i = 0; SUMS_IN_REGISTERS && i < tokens * PANEL_VECTORS; i++)
+        vf_store(s->memory + i * LANES, get_sum(s, i / PANEL_VECTORS, i % PANEL_VECTORS));
+}
+
 LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void *codes,
-                             const block_factors *factors, const lc_activations *x, float *sums) {
+                             const block_factors *factors, const lc_activations *x,
+                             lc_upcoming *upcoming, tile_sums *sums) {
     for_unrolled (int vector = 0; vector < PANEL_VECTORS; vector += TILE_VECTORS)
         for_unrolled (int g = 0; g < lc_block_groups(f); g++) {
             vi dots[TOKEN_TILE][TILE_VECTORS];
-            group_dots(f, unpacked, tokens, codes, g, vector, x, dots);
+            group_dots(f, unpacked, tokens, codes, g, vector, x, upcoming, dots);
             for_unrolled (int t = 0; t < tokens; t++) {
                 vf scale = vf_set(x[t].scale);
                 vf offset = vf_set(lc_block_groups(f) == 1 ? x[t].offset : x[t].half_offsets[g]);
                 for_unrolled (int v = vector; v < vector + TILE_VECTORS; v++) {
-                    float *at = sums + t * LC_PANEL + v * LANES;
-                    vf dot = vi_to_float(dots[t][v - vector]), sum = vf_load(at);
+                    vf dot = vi_to_float(dots[t][v - vector]), sum = get_sum(sums, t, v);
                     if (lc_has_mins(f)) {
                         sum = vf_fma(vf_mul(dot, scale), factors->scales[g][v], sum);
                         sum = vf_fma(offset, factors->mins[g][v], sum);
                     } else {
                         sum = vf_fma(vf_fma(dot, scale, offset), factors->scales[g][v], sum);
                     }
-                    vf_store(at, sum);
+                    set_sum(sums, t, v, vf_in_order(sum));
                 }
             }
         }
 }
 
-LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p, int first_token) {
+LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p) {
     const int unit_blocks = lc_unit_length(f) / LC_BLOCK;
-    const lc_activations *x = p->x + first_token * p->n_blocks;
-    float *sums = p->sums + first_token * LC_PANEL;
+    const lc_activations *x = p->x;
     const uint8_t *at = p->panel;
+    lc_upcoming upcoming = p->upcoming;
+    tile_sums sums;
+    open_sums(&sums, tokens, p->sums, true);
     for (int64_t left = p->n_blocks; left > 0; left -= unit_blocks) {
-        block_factors factors[CHUNK];
-        prefetch_range(at, lc_header_bytes(f) * LC_PANEL);
+        block_factors factors[UNIT_BLOCKS];
         read_factors(f, at, factors);
         at += lc_header_bytes(f) * LC_PANEL;
         for_rolled (int b = 0; b < unit_blocks; b++) {
-            block_product(f, false, tokens, at, &factors[b], x, sums);
+            block_product(f, false, tokens, at, &factors[b], x, &upcoming, &sums);
             at += f.bits * PLANE;
             x += TOKEN_TILE;
         }
     }
+    close_sums(&sums, tokens);
 }
 
 LC_INLINE int unpacked_vectors(lc_format f) { return digits_of(f) * LC_QUADS * PANEL_VECTORS; }
 
+// What the passes over one chunk share: its unpacking, and then each tile.
+typedef struct {
+    unpacked_chunk *chunk;
+    pacer pacer;
+    int n_blocks;
+    bool first;
+} chunk_pass;
+
 // Returns the end of what it read.
-LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, int n_blocks,
-                                unpacked_chunk *chunk) {
-    for_rolled (int b = 0; b < n_blocks; b++, at += f.bits * PLANE) {
+LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, chunk_pass *pass) {
+    unpacked_chunk *chunk = pass->chunk;
+    for_rolled (int b = 0; b < pass->n_blocks; b++, at += f.bits * PLANE) {
+        fetch_share(&pass->pacer);
         if (b % (lc_unit_length(f) / LC_BLOCK) == 0) {
             read_factors(f, at, &chunk->factors[b]);
             at += lc_header_bytes(f) * LC_PANEL;
@@ -235,48 +280,47 @@ LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, int n_blocks,
     return at;
 }
 
-LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
-    unpacked_chunk *chunk = p->scratch;
+LC_INLINE void unpacked_tile(lc_format f, int tokens, chunk_pass *pass, const lc_activations *x,
+                             float *memory, intptr_t next_x) {
+    const vi *codes = pass->chunk->codes;
+    const block_factors *factors = pass->chunk->factors, *end = factors + pass->n_blocks;
+    tile_sums sums;
+    if (pass->first) open_sums(&sums, tokens, memory, true);
+    else open_sums(&sums, tokens, memory, false);
+    for_rolled (; factors < end; factors++, codes += unpacked_vectors(f), x += TOKEN_TILE) {
+        fetch_share(&pass->pacer);
+        for_unrolled (size_t line = 0; line < TOKEN_TILE * sizeof *x; line += 64)
+            prefetch(x, next_x + line);
+        block_product(f, true, tokens, codes, factors, x, NULL, &sums);
+    }
+    close_sums(&sums, tokens);
+}
+
+LC_INLINE void many_tiles(lc_format f, const lc_code_product *p) {
     const int64_t depth = p->n_blocks;
-    // The next chunk's weights are fetched a few lines with each block, spread over this chunk.
-    const int lines = lc_ceil_div(lc_row_bytes(f, LC_MAX_UNIT) * LC_PANEL / 64, CHUNK * n_tiles);
+    const int share = lc_ceil_div(stream_bytes(f), 1 + lc_ceil_div(p->n_tokens, TOKEN_TILE));
+    chunk_pass pass = {p->scratch, .pacer = {p->upcoming, share, 0}};
     const uint8_t *at = p->panel;
     for (int64_t first = 0; first < depth; first += CHUNK) {
-        int n_blocks = lc_min(CHUNK, depth - first);
-        at = unpack(f, at, n_blocks, chunk);
-        intptr_t fetched = 0;
-        for (int tile = 0; tile < n_tiles; tile++) {
-            const lc_activations *x = p->x + (tile * depth + first) * TOKEN_TILE;
-            float *sums = p->sums + tile * TOKEN_TILE * LC_PANEL;
-            for_rolled (int b = 0; b < n_blocks; b++, x += TOKEN_TILE) {
-                for_rolled (int i = 0; i < lines; i++, fetched += 64) prefetch(at, fetched);
-                for_unrolled (size_t line = 0; line < TOKEN_TILE * sizeof *x; line += 64)
-                    prefetch(x, depth * TOKEN_TILE * sizeof *x + line);
-                block_product(f, true, TOKEN_TILE, chunk->codes + b * unpacked_vectors(f),
-                              &chunk->factors[b], x, sums);
-            }
+        pass.n_blocks = lc_min(CHUNK, depth - first);
+        pass.first = first == 0;
+        at = unpack(f, at, &pass);
+        for (int t = 0; t < p->n_tokens; t += TOKEN_TILE) {
+            const lc_activations *x = p->x + t * depth + first * TOKEN_TILE;
+            const int tokens = lc_min(TOKEN_TILE, p->n_tokens - t);
+            const intptr_t next_x = depth * TOKEN_TILE * sizeof *x;
+            for_unrolled (int n = TOKEN_TILE; n > 0; n--)
+                if (tokens == n) unpacked_tile(f, n, &pass, x, p->sums + t * LC_PANEL, next_x);
         }
     }
 }
 
 LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
-    memset(p->sums, 0, p->n_tokens * LC_PANEL * sizeof(float));
-    int n_tiles = p->n_tokens > TOKEN_TILE ? p->n_tokens / TOKEN_TILE : 0;
-    if (n_tiles) many_tiles(f, p, n_tiles);
-#define TILE_OF(tokens)                                                                            \
-    case tokens: one_tile(f, lc_min(tokens, TOKEN_TILE), p, n_tiles *TOKEN_TILE); break;
-    switch (p->n_tokens - n_tiles * TOKEN_TILE) {
-        TILE_OF(1)
-        TILE_OF(2)
-        TILE_OF(3)
-        TILE_OF(4)
-#if TOKEN_TILE > 4
-        TILE_OF(5)
-        TILE_OF(6)
-#endif
-    }
+    if (p->n_tokens > FEW_TOKENS) many_tiles(f, p);
+    for_unrolled (int n = 1; n <= FEW_TOKENS; n++)
+        if (p->n_tokens == n) one_tile(f, n, p);
 }
-_Static_assert(TOKEN_TILE <= 6 && LC_TOKEN_PANEL % TOKEN_TILE == 0, "every remainder needs a case");
+_Static_assert(LC_TOKEN_PANEL % TOKEN_TILE == 0 && FEW_TOKENS <= TOKEN_TILE, "tiles must fit");
 
 #define INSTANCE(name, number, bits, scaling, nonlinear)                                           \
     __attribute__((noinline)) static void multiply_##name(const lc_code_product *p) {              \

@@ -18,10 +18,11 @@ LC_INLINE vf load_weights(int type, const char *at, const float *scales, int64_t
                           : vf_from_bits(vi_shift_left(vi_load_halves(halves), 16));
 }
 
+LC_INLINE int column_bytes(int type) { return LC_PANEL * (type == LC_F32 ? 4 : type < 0 ? 1 : 2); }
+
 // `rows` rows from `first_row`, against `vectors` vectors of the panel from `first_vector`.
-LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_product *p, int first_row,
-                          int first_vector) {
-    const int step = LC_PANEL * (type == LC_F32 ? 4 : type < 0 ? 1 : 2);
+LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_product *p, pacer *f,
+                          int first_row, int first_vector) {
     const int64_t sums_stride = p->sums_stride;
     const float *x = p->x + first_row * LC_FLOAT_DEPTH;
     float *out = p->sums + first_row * sums_stride + first_vector * LANES;
@@ -30,20 +31,26 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
         for_unrolled (int v = 0; v < vectors; v++)
             sums[r][v] = p->accumulate ? vf_load(out + r * sums_stride + v * LANES) : vf_set(0);
 
-    const char *panel = p->panel;
+    const char *panel = p->panel, *next_x = (const char *)(x + rows * LC_FLOAT_DEPTH);
     const float *scales = p->scales;
-    const intptr_t ahead = (intptr_t)p->upcoming - (intptr_t)panel;
-    for_in_pairs (int64_t k = 0, depth = p->depth; k < depth; k++, panel += step, x++) {
-        if (first_vector == 0)
-            for_unrolled (int line = 0; line < step; line += 64) prefetch(panel, ahead + line);
-        // The shorter side of the tile stays in registers, and the longer one passes by it.
-        const bool by_row = rows >= vectors;
-        vf weights[PANEL_VECTORS], values[FLOAT_TILE];
-        for_unrolled (int i = 0; i < rows * vectors; i++) {
-            const int r = by_row ? i / vectors : i % rows, v = by_row ? i % vectors : i / rows;
-            if (r == 0) weights[v] = load_weights(type, panel, scales, k, first_vector + v);
-            if (v == 0) values[r] = vf_set(x[r * LC_FLOAT_DEPTH]);
-            sums[r][v] = vf_in_order(vf_fma(values[r], weights[v], sums[r][v]));
+    for (int64_t k = 0, depth = p->depth; k < depth;) {
+        if (first_vector == 0) fetch_share(f);
+        if (rows == FLOAT_TILE && first_vector == 0) {
+            for_unrolled (size_t line = 0; line < rows * LC_STREAMS * sizeof *x; line += 64)
+                prefetch(next_x, line);
+            next_x += rows * LC_STREAMS * sizeof *x;
+        }
+        for_rolled (int64_t end = lc_min(k + LC_STREAMS, depth); k < end; k++, x++) {
+            // The shorter side of the tile stays in registers, and the longer one passes by it.
+            const bool by_row = rows >= vectors;
+            vf weights[PANEL_VECTORS], values[FLOAT_TILE];
+            for_unrolled (int i = 0; i < rows * vectors; i++) {
+                const int r = by_row ? i / vectors : i % rows, v = by_row ? i % vectors : i / rows;
+                if (r == 0) weights[v] = load_weights(type, panel, scales, k, first_vector + v);
+                if (v == 0) values[r] = vf_set(x[r * LC_FLOAT_DEPTH]);
+                sums[r][v] = vf_in_order(vf_fma(values[r], weights[v], sums[r][v]));
+            }
+            panel += column_bytes(type);
         }
     }
     for_unrolled (int r = 0; r < rows; r++)
@@ -51,25 +58,26 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
             vf_store(out + r * sums_stride + v * LANES, sums[r][v]);
 }
 
-LC_INLINE void float_rows(int type, int rows, const lc_float_product *p, int first_row) {
+LC_INLINE void float_rows(int type, int rows, const lc_float_product *p, pacer *f, int first_row) {
     // Few rows take the panel's whole width, to have enough independent sums.
     const int vectors = rows <= 3 ? PANEL_VECTORS : TILE_VECTORS;
     for_unrolled (int v = 0; v < PANEL_VECTORS; v += vectors)
-        float_tile(type, rows, vectors, p, first_row, v);
+        float_tile(type, rows, vectors, p, f, first_row, v);
 }
 
 LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
-    int row = 0;
-    for (; row + FLOAT_TILE <= p->n_rows; row += FLOAT_TILE) float_rows(type, FLOAT_TILE, p, row);
-    switch (p->n_rows - row) {
-    case 1: float_rows(type, 1, p, row); break;
-    case 2: float_rows(type, 2, p, row); break;
-    case 3: float_rows(type, 3, p, row); break;
-    case 4: float_rows(type, 4, p, row); break;
-    case 5: float_rows(type, 5, p, row); break;
+    const int n_rows = p->n_rows, bytes = column_bytes(type);
+    pacer f = {p->upcoming, n_rows <= FLOAT_TILE ? bytes : lc_ceil_div(bytes, n_rows / FLOAT_TILE),
+               0};
+    // Tiles of 7, 9, 10 and 11 rows would only make the library larger.
+    for (int row = 0, rows; row < n_rows; row += rows) {
+        rows = lc_min(n_rows - row, FLOAT_TILE);
+        if (rows > 6 && rows < FLOAT_TILE && rows != 8) rows = 6;
+        for_unrolled (int n = FLOAT_TILE; n > 0; n--)
+            if (rows == n && (n <= 6 || n % 4 == 0)) float_rows(type, n, p, &f, row);
     }
 }
-_Static_assert(FLOAT_TILE <= 6, "every remainder needs a case");
+_Static_assert(FLOAT_TILE <= 6 || FLOAT_TILE == 12, "every remainder needs a tile");
 
 static void multiply_floats(const lc_float_product *p) {
     switch (p->type) {

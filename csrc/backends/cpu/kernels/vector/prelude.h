@@ -7,7 +7,6 @@
 
 // Loops over registers must vanish, so that their arrays do.
 #define for_unrolled(...) _Pragma("GCC unroll 32") for (__VA_ARGS__)
-#define for_in_pairs(...) _Pragma("GCC unroll 2") for (__VA_ARGS__)
 #define for_rolled(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 #define FORGET_MEMORY() __asm__ volatile("" ::: "memory")
 
@@ -25,6 +24,23 @@ LC_INLINE int32_t word_at(const void *at) {
 // The address may be past the end of any allocation.
 LC_INLINE void prefetch(const void *base, intptr_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)base + distance));
+}
+
+// The next line of each stream.
+LC_INLINE void fetch(lc_upcoming *upcoming, intptr_t advance) {
+    for_unrolled (int i = 0; i < LC_STREAMS; i++)
+        prefetch(upcoming->start, i * upcoming->part_size);
+    upcoming->start = (const void *)((uintptr_t)upcoming->start + advance);
+}
+
+// Spreads the fetching evenly over work that takes much longer than the reading.
+typedef struct {
+    lc_upcoming upcoming;
+    int share, owed; // bytes of each stream
+} pacer;
+
+LC_INLINE void fetch_share(pacer *p) {
+    for_rolled (p->owed += p->share; p->owed > 0; p->owed -= 64) fetch(&p->upcoming, 64);
 }
 
 #define VECTOR_KERNELS(name)                                                                       \
