@@ -104,6 +104,7 @@ void lc_barrier(lc_worker *worker) {
     lc_crew *crew = worker->crew;
     worker->phase++;
     worker->exhausted = 0;
+    worker->next_item = worker->end_item = 0;
     atomic_store_explicit(&crew->members[worker->index].taken[worker->phase & 1], 0,
                           memory_order_relaxed);
     unsigned seen = atomic_load(&crew->passed.value);
@@ -116,16 +117,24 @@ void lc_barrier(lc_worker *worker) {
 }
 
 bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
-    for (; worker->exhausted < worker->count; worker->exhausted++) {
+    while (worker->next_item >= worker->end_item) {
+        if (worker->exhausted == worker->count) return false;
         int owner = (worker->index + worker->exhausted) % worker->count;
         int64_t first = lc_share_start(worker, owner, n_items);
         int64_t end = lc_share_start(worker, owner + 1, n_items);
         atomic_llong *taken = &worker->crew->members[owner].taken[worker->phase & 1];
-        if (first + atomic_load_explicit(taken, memory_order_relaxed) >= end) continue;
-        *item = first + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
-        if (*item < end) return true;
+        int64_t left = end - first - atomic_load_explicit(taken, memory_order_relaxed);
+        if (left <= 0) {
+            worker->exhausted++;
+            continue;
+        }
+        // An atomic addition waits for the prefetches in flight, so a long share is taken in runs.
+        int64_t count = owner == worker->index ? lc_ceil_div(left, 4) : 1;
+        worker->next_item = first + atomic_fetch_add_explicit(taken, count, memory_order_relaxed);
+        worker->end_item = lc_min(worker->next_item + count, end);
     }
-    return false;
+    *item = worker->next_item++;
+    return true;
 }
 
 static void work(lc_crew *crew, int index) {

@@ -5,9 +5,10 @@
 
 typedef struct {
     struct lc_crew *crew;
-    int index, count; // the calling thread is worker 0
-    int phase;        // barriers passed in this job
-    int exhausted;    // shares known to be empty in this phase
+    int index, count;            // the calling thread is worker 0
+    int phase;                   // barriers passed in this job
+    int exhausted;               // shares known to be empty in this phase
+    int64_t next_item, end_item; // claimed, and not yet handed out
 } lc_worker;
 
 typedef void lc_job(lc_worker *worker, void *data);
