@@ -27,7 +27,7 @@ def _progress(disable_tqdm: bool) -> Progress:
     return False if disable_tqdm else None
 
 
-@_registry.register_model("llamacy")  # type: ignore[untyped-decorator]
+@_registry.register_model("llamacy")
 class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
     """`pretrained` is a Model, a Context with its adapters, or what `Model` takes.
 
@@ -130,7 +130,7 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
             windows = _utils.get_rolling_token_windows(
                 self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
             )
-            pairs = [(None, *_utils.make_disjoint_window(window)) for window in windows]
+            pairs: list[Any] = [(None, *_utils.make_disjoint_window(window)) for window in windows]
             totals.append(math.fsum(total for total, _ in self._loglikelihood_tokens(pairs, True)))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
