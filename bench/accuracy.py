@@ -1,61 +1,94 @@
-"""How far llamacy is from transformers in float32 on the same file's dequantised weights, and its
-perplexity beside llama-perplexity's. Needs the `oracle` extra and `accelerate`."""
+"""Each engine's KL divergence from a float32 run of the same file's weights, and its perplexity.
 
-import argparse
+The reference is llama.cpp on a float32 copy of the file, with a float32 cache.
+"""
+
 import re
+import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-import transformers
-from programs import program_path, run
+from programs import Engine, run
+from report import OURS, Line
 
 import llamacy
 
 WINDOW = 512
 
 
-def mean_kl_divergence(path: Path, model: llamacy.Model, windows: Any) -> float:
-    reference: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        path.parent, gguf_file=path.name, dtype=torch.float32
-    )
-    means = []
-    for window in windows:
-        with torch.no_grad(), llamacy.Context(model) as context:
-            expected = reference(torch.tensor(window, dtype=torch.long)[None]).logits[0]
-            ours = torch.tensor(context.decode(llamacy.Batch(window, output="all")).logits)
-        p, q = (logits.double().log_softmax(-1) for logits in (expected, ours))
-        means.append(float((p.exp() * (p - q)).sum(-1).mean()))
-    return float(np.mean(means))
+def our_figures(model: Path, reference: Path, n_threads: int) -> tuple[float, float]:
+    """From llama-perplexity's file, and by its formula. After the sizes and the tokens, each scored
+    token has a float32 step and least value, and then its log-probabilities in 16-bit steps."""
+    n_vocab, n_windows = np.fromfile(reference, "<i4", 2, offset=12).tolist()
+    windows = np.fromfile(reference, "<i4", n_windows * WINDOW, offset=20).reshape(-1, WINDOW)
+    row = np.dtype([("step", "<f4"), ("least", "<f4"), ("steps", "<u2", n_vocab + n_vocab % 2)])
+    rows = np.memmap(reference, row, "r", 20 + windows.nbytes).reshape(n_windows, -1)
+    divergences, surprisals, first = [], [], WINDOW // 2
+    with llamacy.Model(model) as opened:
+        for tokens, stored in zip(windows, rows, strict=True):
+            if opened.tokenizer._vocabulary.add_bos:
+                tokens[0] = opened.tokenizer.bos_id
+            batch = llamacy.Batch(tokens[:-1], output=np.arange(WINDOW - 1) >= first)
+            ours = llamacy.Context(opened, n_threads=n_threads).decode(batch).logits.astype(float)
+            ours -= np.log(np.exp(ours).sum(1, keepdims=True))
+            theirs = (
+                stored["steps"][:, :n_vocab] * stored["step"][:, None] + stored["least"][:, None]
+            )
+            divergences.append((np.exp(theirs) * (theirs - ours) * (theirs > -16)).sum(1))
+            surprisals.append(-ours[np.arange(len(ours)), tokens[first + 1 :]])
+    return float(np.mean(divergences)), float(np.exp(np.mean(surprisals)))
 
 
-def their_perplexity(program: Path, path: Path, text: Path, n_windows: int) -> float:
-    done = run([program, "-m", path, "-f", text, "-c", WINDOW, "-b", WINDOW, "--chunks", n_windows])
-    return float(re.findall(r"PPL = (\S+)", done.stdout + done.stderr)[-1])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path, help="GGUF files")
-    parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--llama-perplexity", type=program_path, required=True)
-    parser.add_argument("--kl-windows", type=int, default=4)
-    parser.add_argument("--windows", type=int, default=20)
-    options = parser.parse_args()
-
-    print("| Model | KL divergence | Perplexity | llama-perplexity | Difference |")
-    print("| --- | --- | --- | --- | --- |")
-    for path in options.models:
-        with llamacy.Model(path) as model:
-            tokens = model.tokenizer.encode(options.text.read_text("utf-8"))
-            windows = tokens[: options.kl_windows * WINDOW].reshape(-1, WINDOW)
-            kl = mean_kl_divergence(path, model, windows)
-            ours = llamacy.perplexity(model, tokens[: options.windows * WINDOW]).value
-        theirs = their_perplexity(options.llama_perplexity, path, options.text, options.windows)
-        cells = f"{path.stem} | {kl:.4f} | {ours:.3f} | {theirs:.3f} | {ours / theirs - 1:+.2%}"
-        print(f"| {cells} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def divergences(
+    peers: list[Engine], model: Path, text: Path, n_windows: int, n_threads: int
+) -> list[Line]:
+    if not peers or peers[0].name != "llama.cpp":
+        raise SystemExit("--text needs --llama-bench, with llama-perplexity beside it")
+    programs = {peer.name: Path(peer.command[0]).with_name("llama-perplexity") for peer in peers}
+    sizes = ["-c", WINDOW, "-b", WINDOW, "-t", n_threads, "--no-warmup"]
+    with tempfile.TemporaryDirectory() as folder:
+        exact, reference = Path(folder, "exact.gguf"), Path(folder, "reference")
+        run(
+            [
+                programs["llama.cpp"].with_name("llama-quantize"),
+                "--allow-requantize",
+                "--pure",
+                model.absolute(),
+                exact,
+                "F32",
+            ]
+        )
+        sizes += ["--kl-divergence-base", reference]
+        in_float32 = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+        run(
+            [
+                programs["llama.cpp"],
+                "-m",
+                exact,
+                "-f",
+                text,
+                "--chunks",
+                n_windows,
+                *sizes,
+                *in_float32,
+            ]
+        )
+        figures = {OURS: our_figures(model, reference, n_threads)}
+        for name, program in programs.items():
+            done = run([program, "-m", model, *sizes, "--kl-divergence"])
+            kl, ppl = (
+                re.findall(rf"Mean +{what} *: +(\S+)", done.stdout + done.stderr)[0]
+                for what in ("KLD", r"PPL\(Q\)")
+            )
+            figures[name] = float(kl), float(ppl)
+    return [
+        Line(
+            model.stem,
+            test,
+            n_threads,
+            {name: [both[at]] for name, both in figures.items()},
+            less_is_better=True,
+            decimals=decimals,
+        )
+        for at, (test, decimals) in enumerate((("KL divergence", 5), ("perplexity", 3)))
+    ]

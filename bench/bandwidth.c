@@ -15,15 +15,19 @@ typedef struct {
 enum { N_LINES = 1 << 24, MOST_THREADS = 1024 };
 
 static line *lines;
-static size_t share, ahead;
+static size_t share, ahead, n_streams;
 
+// Several streams at once keep more reads in flight than one does.
 static void *read_share(void *index) {
     const line *from = lines + (size_t)index * share;
+    // An odd length keeps the streams out of each other's cache sets.
+    size_t length = (share / n_streams - 67) | 1;
     uint64_t sum = 0;
-    for (size_t i = 0; i + ahead < share; i++) {
-        if (ahead) __builtin_prefetch(from + i + ahead);
-        sum += from[i].words[0];
-    }
+    for (size_t i = 0; i < length; i++)
+        for (const line *at = from + i; at < from + n_streams * length; at += length) {
+            if (ahead) __builtin_prefetch(at + ahead);
+            sum += at->words[0];
+        }
     return (void *)sum;
 }
 
@@ -43,9 +47,10 @@ int main(int argc, char **argv) {
     memset(lines, 1, N_LINES * sizeof(line));
     share = N_LINES / n_threads;
     double best = 0;
-    for (int attempt = 0; attempt < 15; attempt++) {
+    for (int attempt = 0; attempt < 12; attempt++) {
         pthread_t threads[MOST_THREADS];
         ahead = (size_t[]){0, 16, 64}[attempt % 3];
+        n_streams = (size_t[]){1, 4, 8, 12}[attempt / 3];
         double start = seconds();
         for (size_t i = 0; i < n_threads; i++)
             if (pthread_create(&threads[i], NULL, read_share, (void *)i)) return 1;

@@ -5,53 +5,82 @@ import importlib.util
 import json
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
-from limits import limit
+from accuracy import divergences
+from limits import Machine
 from programs import LLAMACY, Engine, Test, ik_llama_cpp, llama_cpp, program_path, run
-from report import Line, plot, table
+from report import Line, interleave, plot, save, table
 
-import llamacy
+from llamacy.formats.sources import resolve
+
+USUAL_TYPES = ["Q4_0", "Q4_K_M", "Q8_0", "F16"]
 
 
 def prepared(name: str, options: argparse.Namespace) -> list[Path]:
-    """A GGUF file as it is; any other model in each of the types, made by llama-quantize."""
-    if name.endswith(".gguf"):
+    """The model in each of the types, made by llama-quantize. By default a GGUF file is as it is."""
+    if name.endswith(".gguf") and not options.types:
         return [Path(name)]
     if not options.llama_bench:
         raise SystemExit(f"preparing {name} needs --llama-bench, with llama-quantize beside it")
-    paths = {kind: options.out / f"{Path(name).name}-{kind}.gguf" for kind in options.types}
+    stem, kinds = Path(name).name.removesuffix(".gguf"), options.types or USUAL_TYPES
+    paths = {kind: options.out / f"{stem}-{kind}.gguf" for kind in kinds}
     for kind, path in paths.items():
         if not path.exists():
-            with llamacy.Model(name) as model:
-                partial = path.with_suffix(".partial")
-                run([options.llama_bench.with_name("llama-quantize"), model._path, partial, kind])
-                partial.replace(path)
+            source, unfinished = (
+                resolve(name, None, None, None).absolute(),
+                path.with_suffix(".partial"),
+            )
+            run(
+                [
+                    options.llama_bench.with_name("llama-quantize"),
+                    source,
+                    unfinished.absolute(),
+                    kind,
+                ]
+            )
+            unfinished.replace(path)
     return list(paths.values())
+
+
+def best_variant(engine: Engine, model: Path, test: Test, options: argparse.Namespace) -> int:
+    if len(engine.variants) == 1:
+        return 0
+    trial = test.shortened() if options.quick else test
+    return max(
+        range(len(engine.variants)),
+        key=lambda each: engine.measure(each, model, trial, 1, not options.quick),
+    )
 
 
 def speed(
     engines: list[Engine], model: Path, name: str, threads: int, options: argparse.Namespace
 ) -> Line:
-    """The first round tries each engine's flags, and the later ones keep the best."""
-    test = Test.parse(name, threads)
-    line = Line(model.stem, name, threads, {engine.name: [] for engine in engines})
-    variants = {engine.name: list(range(len(engine.variants))) for engine in engines}
-    for turn in range(options.rounds):
+    test, line, measures = Test.parse(name, threads), Line(model.stem, name, threads), {}
+    for engine in engines:
+        best = best_variant(engine, model, test, options)
+        line.flags[engine.name] = " ".join(engine.variants[best])
+        measures[engine.name] = partial(
+            engine.measure, best, model, test, options.repetitions, not options.quick
+        )
+    return interleave(line, measures, options.rounds)
+
+
+def loading(engines: list[Engine], model: Path, threads: int, rounds: int) -> list[Line]:
+    """Each engine has its best flags for each of the two."""
+    time, memory = lines = [
+        Line(model.stem, name, threads, less_is_better=True)
+        for name in ("load, ms", "load, peak MB")
+    ]
+    for turn in range(rounds):
         for engine in engines[:: -1 if turn % 2 else 1]:
-            rate, best = max(
-                (
-                    engine.measure(each, model, test, options.repetitions, not options.no_warmup),
-                    each,
-                )
-                for each in variants[engine.name]
+            seconds, peaks = zip(
+                *(engine.load(i, model, threads) for i in range(len(engine.variants))), strict=True
             )
-            variants[engine.name] = [best]
-            line.values[engine.name].append(rate)
-            line.flags[engine.name] = " ".join(engine.variants[best])
-    line.limit = None if options.no_limits else limit(model, test)
-    return line
+            time.values.setdefault(engine.name, []).append(1000 * min(seconds))
+            memory.values.setdefault(engine.name, []).append(min(peaks) / 1e6)
+    return lines
 
 
 def from_python(model: Path, threads: int, options: argparse.Namespace) -> list[Line]:
@@ -80,12 +109,24 @@ def all_lines(options: argparse.Namespace) -> Iterator[Line]:
     engines = [LLAMACY]
     engines += [llama_cpp(options.llama_bench)] if options.llama_bench else []
     engines += [ik_llama_cpp(options.ik_bench)] if options.ik_bench else []
+    machine, timed = Machine(), []
     for model in [path for name in options.models for path in prepared(name, options)]:
         for threads in options.threads:
             for name in options.tests:
-                yield speed(engines, model, name, threads, options)
+                if name == "load":
+                    yield from loading(engines, model, threads, options.rounds)
+                    continue
+                line = speed(engines, model, name, threads, options)
+                timed.append((line, model, Test.parse(name, threads)))
+                for each, path, test in [] if options.no_limits else timed[::-1]:
+                    each.limit = machine.limit(path, test, measure_again=each is line)
+                yield line
             if options.python:
                 yield from from_python(model, threads, options)
+        if options.text:
+            yield from divergences(
+                engines[1:], model, options.text, options.windows, options.threads[-1]
+            )
 
 
 def main() -> None:
@@ -99,12 +140,20 @@ def main() -> None:
     parser.add_argument(
         "--python", type=program_path, help="an interpreter that has llama-cpp-python"
     )
-    parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_K_M", "Q8_0", "F16"])
-    parser.add_argument("--tests", nargs="*", default=["pp512", "tg128"], help=Test.__doc__)
+    parser.add_argument("--types", nargs="+", help=f"default: {' '.join(USUAL_TYPES)}")
+    parser.add_argument(
+        "--tests", nargs="*", default=["pp512", "tg128"], help=f"{Test.__doc__} Or load."
+    )
+    parser.add_argument("--text", type=Path, help="to measure KL divergence and perplexity on")
+    parser.add_argument("--windows", type=int, default=4, help="of 512 tokens of that text")
     parser.add_argument("-t", "--threads", type=int, nargs="+", default=[2])
     parser.add_argument("-r", "--repetitions", type=int, default=1, help="within a round")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--no-warmup", action="store_true", help="for tests of many seconds")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help="for long tests: no warm-up, and flags chosen on a quarter",
+    )
     parser.add_argument("--no-limits", action="store_true", help="do not measure the machine")
     options = parser.parse_args()
 
@@ -113,8 +162,7 @@ def main() -> None:
     for line in all_lines(options):
         lines.append(line)
         print(f"measured {line.model} {line.test}", file=sys.stderr)
-        (options.out / "run.json").write_text(json.dumps(list(map(asdict, lines)), indent=1))
-    (options.out / "run.md").write_text(table(lines))
+        save(lines, options.out)
     if importlib.util.find_spec("matplotlib"):
         plot(lines, options.out / "run.png")
     print(table(lines), end="")

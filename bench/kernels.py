@@ -29,7 +29,7 @@ def best_seconds(weight: lt.QuantizedArray, n_tokens: int, threads: int) -> floa
             graph.output(str(index), lt.take_rows(product, graph.constant([0])))
         given = np.random.default_rng(0).standard_normal((n_tokens, weight.shape[1]), np.float32)
         times: list[float] = []
-        while sum(times) < 0.6:
+        while sum(times) < 0.4:
             start = time.perf_counter()
             scheduler.run(graph, x=given)
             times.append(time.perf_counter() - start)

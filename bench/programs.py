@@ -31,6 +31,14 @@ class Test(NamedTuple):
         n_prompt, n_gen, n_depth, n_seq = (int(group or 0) for group in match.groups())
         return cls(n_prompt, n_gen, SEQUENCE_DEPTH if n_seq else n_depth, n_seq, n_threads)
 
+    def shortened(self) -> "Test":
+        """A quarter of the size, to choose flags with."""
+        return self._replace(
+            n_prompt=-(-self.n_prompt // 4),
+            n_gen=-(-self.n_gen // 4),
+            n_depth=self.n_depth // 4 or self.n_depth,
+        )
+
 
 class Finished(NamedTuple):
     stdout: str
@@ -41,6 +49,23 @@ class Finished(NamedTuple):
 def program_path(text: str) -> Path:
     """Absolute, because Path drops the "./" that keeps a name from being looked for on PATH."""
     return Path(text).absolute()
+
+
+# A small process of its own, because a child's peak memory starts at its parent's.
+_WATCHER = """
+import os, sys, time
+quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+print(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+sys.exit(bool(status))
+"""
+
+
+def watch(command: Sequence[object]) -> tuple[float, float]:
+    """A program's seconds from start to exit, and its peak bytes."""
+    seconds, peak = run([sys.executable, "-S", "-c", _WATCHER, *command]).stdout.split()
+    return float(seconds), float(peak)
 
 
 def run(command: Sequence[object]) -> Finished:
@@ -62,6 +87,24 @@ class Engine:
     variants: tuple[tuple[str, ...], ...] = ((),)
     # Each variant as llama-batched-bench spells it, if that is a program of its own.
     batched_variants: tuple[tuple[str, ...], ...] = ()
+
+    def load(self, variant: int, model: Path, n_threads: int) -> tuple[float, float]:
+        """Seconds and peak bytes, to start, load the model and compute one token."""
+        sizes = self.sizes(Test(0, 1, 0, 0, n_threads))
+        return watch(
+            [
+                *self.command,
+                "-m",
+                model,
+                "-t",
+                n_threads,
+                *sizes,
+                *self.variants[variant],
+                *self.no_warmup,
+                "-r",
+                1,
+            ]
+        )
 
     def measure(
         self, variant: int, model: Path, test: Test, repetitions: int, warm_up: bool

@@ -3,7 +3,8 @@
 import argparse
 import json
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 OURS = "llamacy"
@@ -18,6 +19,7 @@ class Line:
     flags: dict[str, str] = field(default_factory=dict)
     limit: float | None = None
     less_is_better: bool = False
+    decimals: int = 1
 
     def median(self, engine: str) -> float:
         return statistics.median(self.values[engine])
@@ -47,7 +49,10 @@ def table(lines: list[Line]) -> str:
         if ratios:
             spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
             ratio = f"{statistics.median(ratios):.2f}{spread}"
-        medians = [f"{line.median(each):.1f}" if each in line.values else "" for each in engines]
+        medians = [
+            f"{line.median(each):.{line.decimals}f}" if each in line.values else ""
+            for each in engines
+        ]
         share = f"{line.median(OURS) / line.limit:.0%}" if line.limit else ""
         text += _row([line.model, line.test, str(line.n_threads), *medians, ratio, share])
     return text
@@ -96,6 +101,20 @@ def plot(lines: list[Line], path: Path) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("llamacy against the better peer: the median, and each round")
     figure.savefig(path)
+
+
+def save(lines: list[Line], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "run.json").write_text(json.dumps(list(map(asdict, lines)), indent=1))
+    (folder / "run.md").write_text(table(lines))
+
+
+def interleave(line: Line, measures: Mapping[str, Callable[[], float]], rounds: int) -> Line:
+    """Each round takes the engines in the opposite order to the last."""
+    for turn in range(rounds):
+        for name in list(measures)[:: -1 if turn % 2 else 1]:
+            line.values.setdefault(name, []).append(measures[name]())
+    return line
 
 
 def load(path: Path) -> list[Line]:

@@ -44,6 +44,16 @@ def mixed_path(tmp_path_factory):
     return tiny.write_llama(tmp_path_factory.mktemp("mixed") / "mixed.gguf", **tiny.MIXED)
 
 
+@pytest.fixture(scope="session")
+def t5_path(tmp_path_factory):
+    return tiny.write_t5(tmp_path_factory.mktemp("t5") / "t5.gguf")
+
+
+@pytest.fixture(scope="session")
+def bert_path(tmp_path_factory):
+    return tiny.write_bert(tmp_path_factory.mktemp("bert") / "bert.gguf")
+
+
 @pytest.fixture
 def model(tiny_path):
     with llamacy.Model(tiny_path) as loaded:

@@ -10,15 +10,28 @@ from support import TESTS
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTRAS = {
+    "matplotlib": "matplotlib",
+    "pandas": "pandas",
+    "llguidance": "regex=",
+    "sklearn": "sklearn",
+}
 
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
+def skip_unless_installed(code):
+    for module, sign in EXTRAS.items():
+        if sign in code:
+            pytest.importorskip(module)
+
+
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_examples_run(page, smol_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    skip_unless_installed("".join(examples(page)))
     variables = {}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), variables)
@@ -35,14 +48,16 @@ def test_links_lead_somewhere(page):
     ("name", "expected"),
     [
         ("beam_search", "cached for all 4 beams"),
+        ("classify_table", r"(?s)garlic. +cooking.*star. +astronomy.*sets. +sport"),
+        ("semantic_search", r"^ *\S+  Honey"),
+        ("surprisal", r"' fell' +1\d\.\d bits"),
         ("endless_chat", r"Paris[^\n]*\n$"),
         ("logit_lens", r"predicts \[' Paris'"),
         ("steering", r"(?s)-0.1 .*\+0.0 .*\+0.1 [^\n]*excite"),
     ],
 )
 def test_the_example_programs(name, expected, smol_folder, tmp_path):
-    if name == "logit_lens":
-        pytest.importorskip("matplotlib")
+    skip_unless_installed((ROOT / "examples" / f"{name}.py").read_text())
     turns = "Tell me about the ocean.\n" * 8 + "What is the capital of France?\n"
     command = [sys.executable, ROOT / "examples" / f"{name}.py"]
     done = subprocess.run(command, input=turns, capture_output=True, text=True, cwd=tmp_path)

@@ -50,7 +50,7 @@ USUAL = {
         "head_dim": ...,
         "intermediate_size": ...,
     },
-    "qwen2": {"model_type": "qwen2"},
+    "qwen2": {"model_type": "qwen2", "head_dim": ...},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen3moe": {"model_type": "qwen3_moe", **EXPERTS, "norm_topk_prob": True},
     "gemma2": {"model_type": "gemma2", **GEMMA, "attn_logit_softcapping": 2.0},
@@ -329,7 +329,9 @@ def test_encoders_from_llama_cpps_converter(tmp_path, name, minilm_folder):
 
 
 def test_t5_from_llama_cpps_converter(tmp_path):
-    add_sentencepiece(save_random_model(tmp_path, **T5, n_positions=512), "unigram")
+    add_sentencepiece(
+        save_random_model(tmp_path, **T5 | {"num_decoder_layers": 2}, n_positions=512), "unigram"
+    )
     assert_t5_as_there(Model(llama_cpp_convert(tmp_path, tmp_path / "theirs.gguf")), tmp_path)
 
 

@@ -2,6 +2,7 @@
 
 import re
 
+import gguf
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ import llamacy
 from llamacy import Model
 
 from reference import llama, tiny
-from support import all_logits, llama_cpp, shared
+from support import all_logits, assert_same_bits, llama_cpp, shared
 
 
 @pytest.fixture(scope="module", params=["Q8_0", "Q4_0", "Q4_K_M"])
@@ -91,3 +92,75 @@ def test_its_control_vector_acts_as_it_does_there(half, tmp_path):
     assert_acts_as_there(
         context, "--control-vector-scaled", f"{path}:6", "--control-vector-layer-range", 5, 20
     )
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Rows wide enough for every type, with an importance matrix, which the smallest types need."""
+    folder = tmp_path_factory.mktemp("wide")
+    sizes = {"n_embd": 256, "n_ff": 256, "n_head": 4, "n_kv_head": 4, "head_size": 64, "n_layer": 1}
+    path = tiny.write_llama(
+        folder / "f32.gguf", metadata={"tokenizer.ggml.merges": ["Ġ t"]}, **sizes
+    )
+    (folder / "text").write_text("Some text, of no importance. " * 9)
+    llama_cpp(
+        "llama-imatrix",
+        "-m",
+        path,
+        "-f",
+        folder / "text",
+        "-c",
+        64,
+        "-o",
+        folder / "importance.gguf",
+    )
+    return path
+
+
+MIXTURES = """
+    Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_M IQ2_XS
+    IQ2_XXS IQ1_M IQ1_S TQ1_0 TQ2_0 F16 BF16
+"""
+
+
+@pytest.mark.parametrize("name", MIXTURES.split())
+def test_every_type_of_llama_quantize(wide, name, tmp_path):
+    path = tmp_path / "model.gguf"
+    llama_cpp("llama-quantize", "--imatrix", wide.with_name("importance.gguf"), wide, path, name)
+    model = Model(path)
+    for tensor in gguf.GGUFReader(path).tensors:
+        assert_same_bits(
+            model.tensor(tensor.name), gguf.dequantize(tensor.data, tensor.tensor_type)
+        )
+
+
+@pytest.mark.parametrize("name", ["q4_k_m", "q5_k_m", "q6_k"])
+def test_our_k_mixtures_are_those_of_llama_quantize(name, tmp_path):
+    sizes = {"n_embd": 256, "n_ff": 96, "n_head": 4, "n_kv_head": 4, "head_size": 64, "n_layer": 9}
+    source = tiny.write_llama(tmp_path / "f32.gguf", **sizes)
+    llama_cpp("llama-quantize", source, tmp_path / "theirs.gguf", name)
+    exact, ours, theirs = (
+        Model(source),
+        Model(source, quantize=name),
+        Model(tmp_path / "theirs.gguf"),
+    )
+    for key, entry in theirs._weights.entries.items():
+        assert ours._weights.entries[key].kind == entry.kind
+        our_error, their_error = (
+            np.linalg.norm(each.tensor(key) - exact.tensor(key)) for each in (ours, theirs)
+        )
+        assert our_error <= their_error * 1.001
+
+
+def test_a_file_split_by_llama_cpp(wide, tmp_path):
+    llama_cpp(
+        "llama-gguf-split",
+        "--split-max-tensors",
+        5,
+        "--no-tensor-first-split",
+        wide,
+        tmp_path / "m",
+    )
+    shards = sorted(tmp_path.glob("m-*"))
+    assert len(shards) == 4
+    assert {Model(shard).fingerprint for shard in shards} == {Model(wide).fingerprint}

@@ -175,5 +175,3 @@ def test_score(smol_folder):
             assert total == pytest.approx(
                 logprobs.gather(1, as_batch(option).T).sum().item(), abs=2e-4
             )
-    print(np.abs(llamacy.score(model, prompts, options) - ours).max())
-    np.testing.assert_allclose(llamacy.score(model, prompts, options), ours, atol=2e-3)

@@ -204,3 +204,63 @@ def write_lora(path, factors, alpha=6.0, metadata=None):
         for half, matrix in zip("ab", pair, strict=True)
     }
     return write(path, settings | (metadata or {}), tensors)
+
+
+def write_t5(path):
+    """One encoder layer and two decoder layers, over the byte vocabulary."""
+    width, inner, n_ff = 24, 2 * 10, 28
+    tensors = {"token_embd.weight": floats("t5 embeddings", 261, width)}
+    for stack, n_layer, parts in (("enc", 1, ["attn"]), ("dec", 2, ["attn", "cross_attn"])):
+        shapes = {f"{part}_{x}": (inner, width) for part in parts for x in "qkv"}
+        shapes |= {f"{part}_o": (width, inner) for part in parts}
+        shapes |= {f"{part}_norm": (width,) for part in (*parts, "ffn")}
+        shapes |= {"ffn_up": (n_ff, width), "ffn_down": (width, n_ff)}
+        named = {f"blk.{i}.{name}": shape for i in range(n_layer) for name, shape in shapes.items()}
+        for name, shape in (named | {"blk.0.attn_rel_b": (8, 2), "output_norm": (width,)}).items():
+            tensors[f"{stack}.{name}.weight"] = floats(f"{stack} {name}", *shape) / 2
+    settings = {
+        "block_count": 1,
+        "decoder_block_count": 2,
+        "context_length": 512,
+        "embedding_length": width,
+        "feed_forward_length": n_ff,
+        "attention.head_count": 2,
+        "attention.key_length": 10,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "attention.relative_buckets_count": 8,
+        "decoder_start_token_id": BOS,
+    }
+    metadata = {"general.architecture": "t5"} | {f"t5.{k}": v for k, v in settings.items()}
+    return write(path, metadata | vocabulary(), tensors)
+
+
+def write_bert(path, n_positions=64):
+    width, n_ff = 24, 28
+    shapes = {
+        **dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (width, width)),
+        **dict.fromkeys(("attn_output_norm", "layer_output_norm"), (width,)),
+        "ffn_up": (n_ff, width),
+        "ffn_down": (width, n_ff),
+    }
+    shapes = {f"blk.0.{name}": shape for name, shape in shapes.items()} | {
+        "token_embd_norm": (width,)
+    }
+    tensors = {
+        f"{name}.bias": floats(f"{name} bias", shape[0]) / 4 for name, shape in shapes.items()
+    }
+    shapes |= {
+        "token_embd": (261, width),
+        "token_types": (2, width),
+        "position_embd": (n_positions, width),
+    }
+    tensors |= {f"{name}.weight": floats(name, *shape) / 2 for name, shape in shapes.items()}
+    settings = {
+        "general.architecture": "bert",
+        "bert.block_count": 1,
+        "bert.context_length": n_positions,
+        "bert.embedding_length": width,
+        "bert.feed_forward_length": n_ff,
+        "bert.attention.head_count": 2,
+        "bert.attention.layer_norm_epsilon": 1e-6,
+    }
+    return write(path, settings | vocabulary(), tensors)

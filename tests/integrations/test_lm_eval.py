@@ -1,0 +1,81 @@
+"""A small local task, through llamacy and through the harness's transformers backend."""
+
+import json
+
+import numpy as np
+import pytest
+
+lm_eval = pytest.importorskip("lm_eval")
+pytest.importorskip("accelerate")
+
+ITEMS = [
+    {"question": question, "choices": choices.split("|"), "answer": answer}
+    for question, choices, answer in [
+        ("The capital of France is", "Rome|Paris|a small town", 1),
+        ("Two plus two equals", "four|twenty two|5", 0),
+        ("The opposite of cold is", "ice|wet and windy|hot", 2),
+        ("The 37th element is", "rubidium|strontium|gold", 0),
+        ("A haiku about rivers " * 20 + "has this many lines:", "nine|three|one", 1),
+        ("The author of Njal's saga is", "Shakespeare|Snorri|not known by name", 2),
+    ]
+]
+
+
+def test_the_same_results_as_the_transformers_backend(smol_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path))
+    from lm_eval.tasks import TaskManager
+
+    import llamacy.integrations.lm_eval  # noqa: F401  (registers the name)
+
+    (tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, ITEMS)))
+    data = {"data_files": {"test": str(tmp_path / "items.jsonl")}, "cache_dir": str(tmp_path)}
+    common = {
+        "dataset_path": "json",
+        "dataset_kwargs": data,
+        "test_split": "test",
+        "doc_to_text": "question",
+    }
+    tasks = {
+        "choice": {
+            "output_type": "multiple_choice",
+            "doc_to_choice": "choices",
+            "doc_to_target": "answer",
+        },
+        "rolling": {"output_type": "loglikelihood_rolling", "doc_to_target": "question"},
+        "written": {
+            "output_type": "generate_until",
+            "doc_to_target": "{{choices[answer]}}",
+            "generation_kwargs": {"until": [".", "\n"], "max_gen_toks": 4, "do_sample": False},
+        },
+    }
+    for name, task in tasks.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **common, **task}))
+
+    def evaluate(backend, arguments, names=tuple(tasks), **options):
+        manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
+        arguments = f"pretrained={smol_folder},max_length=64,{arguments}"
+        return lm_eval.simple_evaluate(
+            backend,
+            arguments,
+            list(names),
+            device="cpu",
+            task_manager=manager,
+            bootstrap_iters=0,
+            **options,
+        )
+
+    def responses(run, task):
+        return [sample["filtered_resps"] for sample in run["samples"][task]]
+
+    ours, theirs = evaluate("llamacy", "kv_type=f32"), evaluate("hf", "dtype=float32")
+    assert 0 < ours["results"]["choice"]["acc,none"] == theirs["results"]["choice"]["acc,none"] < 1
+    assert responses(ours, "written") == responses(theirs, "written")
+    for task in ("choice", "rolling"):
+        np.testing.assert_allclose(responses(ours, task), responses(theirs, task), atol=2e-3)
+
+    options = {"names": ["choice"], "apply_chat_template": True, "limit": 1}
+    ours, theirs = (
+        evaluate("llamacy", "kv_type=f32", **options),
+        evaluate("hf", "dtype=float32", **options),
+    )
+    np.testing.assert_allclose(responses(ours, "choice"), responses(theirs, "choice"), atol=2e-3)
