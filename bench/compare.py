@@ -19,7 +19,7 @@ USUAL_TYPES = ["Q4_0", "Q4_K_M", "Q8_0", "F16"]
 
 
 def prepared(name: str, options: argparse.Namespace) -> list[Path]:
-    """The model in each of the types, made by llama-quantize. By default a GGUF file is as it is."""
+    """In each of the types, by llama-quantize. By default a GGUF file stays as it is."""
     if name.endswith(".gguf") and not options.types:
         return [Path(name)]
     if not options.llama_bench:

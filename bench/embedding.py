@@ -1,4 +1,4 @@
-"""Sentences embedded a second, beside sentence-transformers and llama.cpp. Needs the `oracle` extra."""
+"""Sentences embedded a second, beside sentence-transformers and llama.cpp."""
 
 import argparse
 import re

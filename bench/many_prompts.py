@@ -1,4 +1,4 @@
-"""Many prompts with a shared start: llamacy, a loop over llama-cpp-python, and batched transformers.
+"""Prompts with a shared start: llamacy, a loop over llama-cpp-python, and batched transformers.
 
 Also how llamacy's time and memory grow with the prompts, and what a JSON schema costs. Each
 measurement is a process of its own, which runs this file with --worker.

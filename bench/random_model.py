@@ -38,8 +38,8 @@ def main() -> None:
         f"attn_{part}": (width, width) for part in ("q", "k", "v", "output")
     }
     layer |= {"attn_norm": (width,), "ffn_norm": (width,)}
-    for part, shape in (("gate", (n_ff, width)), ("up", (n_ff, width)), ("down", (width, n_ff))):
-        layer[f"ffn_{part}{'' if dense else '_exps'}"] = (*stack, *shape)
+    for part, matrix in (("gate", (n_ff, width)), ("up", (n_ff, width)), ("down", (width, n_ff))):
+        layer[f"ffn_{part}{'' if dense else '_exps'}"] = (*stack, *matrix)
     if not dense:
         settings |= {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": n_ff}
         layer |= {

@@ -1,12 +1,13 @@
 import os
 
+import gguf
 import pytest
 from hypothesis import HealthCheck, settings
 
 import llamacy
 
 from reference import tiny
-from support import ISAS, MINILM, SMOL, hub_folder
+from support import ISAS, MINILM, SMOL, hub_folder, shared
 
 settings.register_profile(
     "seeded",
@@ -52,6 +53,20 @@ def t5_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bert_path(tmp_path_factory):
     return tiny.write_bert(tmp_path_factory.mktemp("bert") / "bert.gguf")
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_model(tmp_path_factory):
+    """Random weights over Llama 2's vocabulary."""
+    fields = gguf.GGUFReader(shared("vocab/ggml-vocab-llama-spm.gguf")).fields
+    vocabulary = {
+        key: field.contents() for key, field in fields.items() if key.startswith("tokenizer.")
+    }
+    path = tmp_path_factory.mktemp("spm") / "model.gguf"
+    with llamacy.Model(
+        tiny.write_llama(path, n_vocab=32010, n_embd=8, metadata=vocabulary)
+    ) as loaded:
+        yield loaded
 
 
 @pytest.fixture

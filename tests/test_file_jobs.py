@@ -1,6 +1,7 @@
 """`llamacy run` and `llamacy embed` over files of inputs."""
 
 import json
+import os
 import signal
 
 import numpy as np
@@ -21,7 +22,9 @@ FILES = {
     "unicode.tsv": 'id\tText \n1\tplain\n2\t"a, b; ""c"""\n3\t"two\nlines"\n4\té =1+1'.encode(
         "utf-16"
     ),
-    "semicolons.csv": 'sep=;\n;;\nid;text;\n1;plain;\n;;\n2;"a, b; ""c""";\n\n3;"two\nlines";\n4;é =1+1;\n'.encode(),
+    "semicolons.csv": b'sep=;\n;;\nid;text;\n1;plain;\n2;"a, b; ""c""";\n3;"two\nlines";\n'
+    + "4;é =1+1;\n;;\n\n".encode(),
+    "titled.csv": f"My survey,,\nMade on Monday\n\n{CSV}".encode(),
     "one column.csv": 'review\nplain\na, b; "c"\n"two\nlines"\né =1+1\n'.encode(),
     "clean.jsonl": JSONL.encode(),
     "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
@@ -61,6 +64,9 @@ def test_lines_of_text_and_texts_as_arguments(bert_path, tmp_path, capsys):
         ("a.csv", b"id,text\n1,a, b\n", "row 2 has 3 cells"),
         ("a.csv", b'id,text\n1,a\n2,"b\n', "row 3 is malformed"),
         ("a.csv", b"id,body\n1,a\n", "'id', 'body'; choose one with --column"),
+        ("a.csv", b"My survey,,\nid,body,n\n1,a,2\n", "under a title needs --column"),
+        ("a.tsv", b'id\ttext\n1\t"a\n2\tb"\n', "--format unquoted"),
+        ("a.jsonl", b'{"text": [1, 2]}\n', "line 1: expected text"),
         ("a.csv", b"text,text\na,b\n", "more than one"),
         ("a.csv", b"text\n\na\n" + b"b" * 65, "row 4: it has 65 tokens"),
         ("a.csv", "text\ncafé\n".encode("cp1252"), "not UTF-8 text (line 2)"),
@@ -80,6 +86,32 @@ def test_a_bad_row_is_named_and_nothing_is_written(
     assert command("embed", "-m", bert_path, "-i", tmp_path / name, "-o", tmp_path / "out.npy") == 1
     assert message in capsys.readouterr().err
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_unquoted_cells_and_skipped_rows(bert_path, tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"a\n\t\n2\t"b" c\n')
+    with pytest.warns(UserWarning, match="first 3"):
+        command(
+            "embed",
+            "-m",
+            bert_path,
+            "-i",
+            tmp_path / "a.tsv",
+            "--format",
+            "unquoted",
+            "-o",
+            tmp_path / "o.npy",
+        )
+    assert_same_bits(
+        np.load(tmp_path / "o.npy"), llamacy.embed(llamacy.Model(bert_path), ['"a', '"b" c'])
+    )
+
+
+def test_an_output_that_cannot_be_what_its_name_says(bert_path, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("pipe", "", "out.csv", "missing/out.npy"):
+        assert command("embed", "-m", bert_path, "a", "-o", tmp_path / name) == 1
+    assert [path.is_fifo() for path in tmp_path.iterdir()] == [True]
 
 
 def test_a_killed_job_does_only_the_rest(model, tiny_path, tmp_path, capsys):

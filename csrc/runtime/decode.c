@@ -148,10 +148,11 @@ static lc_status place_tokens(decoding *d) {
                            " does not continue sequence %d, which goes on from %" PRId64,
                            position, i, sequence->id, next);
         if (params->n_positions && position >= params->n_positions)
-            return lc_fail(LC_BAD_ARGUMENT,
-                           "index %" PRId64 " is at position %" PRId64
-                           ", but the model has only %d positions",
-                           i, position, params->n_positions);
+            return lc_fail(
+                LC_BAD_ARGUMENT,
+                "index %" PRId64 " is at position %" PRId64
+                ", but the model has only %d positions (long_rope gives some models more)",
+                i, position, params->n_positions);
         d->tokens[i] = batch->tokens ? batch->tokens[i] : -1;
         d->positions[i] = position;
         LC_TRY(append(d->cache, sequence, d->tokens[i], position, origin));

@@ -114,6 +114,7 @@ class Context(Resource):
         self._pools: tuple[ThreadPool, ThreadPool] | None = None
         self._abort_callback: Callable[[], object] | None = None
         self._n_aborts = 0
+        self._longest_for_tasks = self.n_ctx
         self._task_lock = threading.Lock()
         self._task_cancelled: Callable[[], bool] = bool
         self._spent: defaultdict[str, Any] = defaultdict(int)
@@ -166,7 +167,7 @@ class Context(Resource):
         Bare ids continue sequence 0, with logits for the last one. `capture` names activations to
         return, with globs; `patch` is {name: {batch index: vector}}, and overwrites those rows.
         """
-        if not self._definition.architecture.decoder:
+        if not self._definition.decodes:
             return self.encode(batch, capture=capture, patch=patch)
         batch = batch if isinstance(batch, Batch) else Batch(batch)
         return self._compute(batch, False, self._pooling_in_force(False), capture, patch)
@@ -183,7 +184,7 @@ class Context(Resource):
         With an encoder-decoder model, each sequence is emptied and keeps this output for `decode`.
         """
         self._check_open()
-        if not self._definition.architecture.encoder:
+        if not self._definition.encodes:
             raise UnsupportedError(f"a {self._model.architecture} model has no encoder; use decode")
         batch = batch if isinstance(batch, Batch) else Batch(batch, output="all")
         return self._compute(batch, True, self._pooling_in_force(True), capture, patch)
@@ -450,7 +451,7 @@ class Context(Resource):
     def graph(self) -> Graph:
         """A copy of the graph that `decode` runs now. Printing it lists the ops."""
         self._check_open()
-        encoding = not self._definition.architecture.decoder
+        encoding = not self._definition.decodes
         variant = self._variant(self._adapters, encoding, self._pooling_in_force(encoding))
         graph = self._definition.trace(variant)
         self._model._register(graph)

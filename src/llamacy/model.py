@@ -161,9 +161,9 @@ class Model(Resource):
         return graph
 
     def _check_decodes(self) -> None:
-        if not self._definition.architecture.decoder:
+        if not self._definition.decodes:
             raise UnsupportedError(
-                f"a {self.architecture} model gives no logits; it serves embed() and rerank()"
+                f"this {self.architecture} model gives no logits; it serves embed() and rerank()"
             )
 
     def save(self, path: PathLike, *, progress: Progress = None) -> None:

@@ -9,6 +9,7 @@ import pytest
 import llamacy
 from llamacy import Model, ModelFileError
 from llamacy.cli import main
+from llamacy.formats import hub
 
 from reference import tiny
 from support import run_python
@@ -73,6 +74,8 @@ def test_any_shard_opens_the_whole(model, tiny_path, tmp_path):
     (tmp_path / "link.gguf").symlink_to(shards[1])
     for path in (*shards, tmp_path / "link.gguf"):
         assert Model(path).fingerprint == model.fingerprint
+    assert llamacy.Tokenizer.from_gguf(shards[1]).bos_id == tiny.BOS
+    assert main(["convert", str(shards[1]), str(shards[0])]) == 1
     Model(shards[2]).save(tmp_path / "whole.gguf")
     assert Model(tmp_path / "whole.gguf").fingerprint == model.fingerprint
     assert (
@@ -94,6 +97,11 @@ def test_a_bad_shard_is_named(tiny_path, tmp_path, damage, message):
     with pytest.raises(ModelFileError, match=message):
         Model(shards[0])
     assert llamacy.live_objects() == before
+
+
+def test_a_model_that_a_repository_has_whole_and_split_counts_once():
+    names = ["m-q4_0.gguf", "m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf"]
+    assert hub._tagged(names, "Q4_0") == names[:1]
 
 
 def test_a_hub_repository_of_gguf_files(model, tiny_path, tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ JOB = """
 
     model, folder, prompts = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 
+    NUMBERS = "generated_logprobs", "embedding"
+
     class Mortal(Generate):
         calls = 0
 
@@ -34,18 +36,23 @@ JOB = """
             return super().__call__(batch)
 
     ray.init(address="local", num_cpus=3, include_dashboard=False, object_store_memory=200 << 20)
-    rows = ray.data.from_items([{"n": n, "prompt": p} for n, p in enumerate(prompts)], override_num_blocks=10)
+    items = [{"n": n, "prompt": prompt} for n, prompt in enumerate(prompts)]
+    rows = ray.data.from_items(items, override_num_blocks=10)
     sampling = llamacy.Sampling(temperature=1)
+    options = {"sampling": sampling, "seed_column": "n", "max_tokens": 9, "logprobs": 0}
     replies = rows.map_batches(
         Mortal,
-        fn_constructor_kwargs={"model": model, "sampling": sampling, "seed_column": "n", "max_tokens": 9},
+        fn_constructor_kwargs={"model": model, **options},
         compute=ray.data.ActorPoolStrategy(size=2), batch_size=20, num_cpus=1,
     ).materialize()
     done = replies.map_batches(
         Embed, fn_constructor_kwargs={"model": llamacy.Model(model), "column": "prompt"},
         compute=ray.data.ActorPoolStrategy(size=1), batch_size=20, num_cpus=1,
     ).take_all()
-    results = sorted([row["n"], row["generated_text"], [float(x) for x in row["embedding"]]] for row in done)
+    results = sorted(
+        [row["n"], row["generated_text"], *(list(map(float, row[key])) for key in NUMBERS)]
+        for row in done
+    )
     json.dump(results, open(f"{folder}/results", "w"))
 """
 
@@ -57,9 +64,12 @@ def test_two_workers_give_the_solo_bits_though_one_is_killed(model, tiny_path, t
     assert done.returncode == 0, done.stderr[-3000:]
     assert (tmp_path / "killed").exists()
     assert len(list(tmp_path.glob("worker*"))) >= 2
-    numbers, texts, vectors = zip(*json.loads((tmp_path / "results").read_text()), strict=True)
+    numbers, texts, logprobs, vectors = zip(
+        *json.loads((tmp_path / "results").read_text()), strict=True
+    )
     assert numbers == tuple(range(200))
     for n, prompt in enumerate(prompts):
         sampling = llamacy.Sampling(temperature=1, seed=n)
-        assert texts[n] == llamacy.generate(model, prompt, max_tokens=9, sampling=sampling).text
+        solo = llamacy.generate(model, prompt, max_tokens=9, sampling=sampling, logprobs=0)
+        assert (texts[n], logprobs[n]) == (solo.text, solo.logprobs.tolist())
     assert_same_bits(np.float32(vectors), llamacy.embed(model, prompts))

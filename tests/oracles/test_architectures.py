@@ -66,6 +66,11 @@ USUAL = {
 }
 DECODERS = USUAL | {
     "mistral window": {"model_type": "mistral", **WINDOW},
+    "mistral pattern": {
+        "model_type": "mistral",
+        **WINDOW,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
     "mixtral window": USUAL["mixtral"] | WINDOW,
     "gpt2 inner": USUAL["gpt2"] | {"n_inner": 100},
     "qwen2 window": {"model_type": "qwen2", **QWEN_WINDOW},
@@ -121,6 +126,33 @@ def test_each_layers_keys_shift_by_its_own_rope(tmp_path, name):
     moved.memory.shift(0, 0, None, 100)
     fresh.decode(Batch(TOKENS[:40], pos=np.arange(100, 140)))
     assert_close(moved.decode([5]).logits, fresh.decode([5]).logits, 1e-4)
+
+
+def test_a_decoders_layers_as_an_embedding_model(tmp_path):
+    """It has no head, attends both ways, and ends each text with a token that is not its EOS."""
+    from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
+
+    save_random_model(tmp_path, "qwen2", kind="", is_causal=False)
+    (tmp_path / "pool").mkdir()
+    (tmp_path / "pool" / "config.json").write_text('{"pooling_mode": "lasttoken"}')
+    (tmp_path / "modules.json").write_text('[{"type": "models.Pooling", "path": "pool"}]')
+    theirs = Tokenizer(models.BPE({"x": 0, "y": 1, "<eos>": 2}, []))
+    theirs.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    theirs.add_tokens(
+        [AddedToken("<last>", special=True), "</s>", AddedToken("<b>", lstrip=True, rstrip=True)]
+    )
+    theirs.post_processor = processors.TemplateProcessing(
+        "$A <last>", special_tokens=[("<last>", 3)]
+    )
+    theirs.save(str(tmp_path / "tokenizer.json"))
+
+    model, text = Model(tmp_path), "xy</s>y \n<b> x"
+    assert model.tokenizer.encode(text).tolist() == (ids := theirs.encode(text).ids)
+    assert model.tokenizer.eos_ids == {2, 3}
+    expected = their_model(tmp_path, "")(as_batch(ids)).last_hidden_state[0, -1].numpy()
+    assert_close(llamacy.embed(model, text, normalize=False), expected, 1e-4)
+    with pytest.raises(llamacy.UnsupportedError, match="no logits"):
+        llamacy.generate(model, text)
 
 
 def test_long_rope(tmp_path):

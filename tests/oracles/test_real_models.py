@@ -1,5 +1,6 @@
 """MiniLM, its reranker, Flan-T5 and GPT-2, with their real weights."""
 
+import importlib.util
 import json
 import shutil
 
@@ -129,6 +130,15 @@ def test_flan_t5(tmp_path):
         total = expected[:-1].log_softmax(1).gather(1, reply[0, 1:, None]).sum().item()
         assert llamacy.score(context, prompt, [reply[0, 1:].tolist()]) == pytest.approx(
             [total], abs=2e-3
+        )
+
+    if importlib.util.find_spec("llguidance"):
+        review = "Is this review positive or negative? I loved it."
+        held = llamacy.generate(model, review, regex="negative|positive")
+        assert (held.text, held.tokens.tolist()) == ("positive", tokenizer.encode("positive")[:-1])
+        assert llamacy.generate(model, review, json_schema={"type": "boolean"}).text in (
+            "true",
+            "false",
         )
 
     model.save(tmp_path / "ours.gguf")

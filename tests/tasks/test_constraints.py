@@ -3,11 +3,9 @@ import re
 
 import pytest
 
-import llamacy
-from llamacy import Model, Sampling, chat, generate
+from llamacy import Sampling, chat, generate
 
-from reference import tiny
-from support import run_python, shared
+from support import run_python
 
 pytest.importorskip("llguidance")
 jsonschema = pytest.importorskip("jsonschema")
@@ -62,16 +60,8 @@ def test_a_real_model(smol):
 
 
 @pytest.mark.parametrize("pattern", [r" yes| no", r"[0-9]{1,3}(\.[0-9])?", "(日本|é){2}"])
-def test_a_regex_with_a_sentencepiece_vocabulary(tmp_path, pattern):
-    with llamacy.tensor.GGUFFile(shared("vocab/ggml-vocab-llama-spm.gguf")) as file:
-        given = {k: v for k, v in file.metadata.items() if k.startswith("tokenizer.")}
-    vocabulary = {
-        k: v.tolist() if hasattr(v, "tolist") else list(v) if type(v) is tuple else v
-        for k, v in given.items()
-    }
-    model = Model(
-        tiny.write_llama(tmp_path / "m.gguf", n_vocab=32010, n_embd=8, metadata=vocabulary)
-    )
+def test_a_regex_with_a_sentencepiece_vocabulary(sentencepiece_model, pattern):
+    model = sentencepiece_model
     for reply in chat(model, ["a"] * 20, regex=pattern, sampling=wild(20)):
         assert re.fullmatch(pattern, reply.text)
 
@@ -95,5 +85,9 @@ def test_what_cannot_be_enforced_is_refused(model, options, capfd):
 
 
 def test_the_missing_extra_is_named(tiny_path):
-    code = "import sys, llamacy; sys.modules['llguidance'] = None\nllamacy.generate(llamacy.Model(sys.argv[1]), 'a', regex='a')"
+    code = """
+        import sys, llamacy
+        sys.modules["llguidance"] = None
+        llamacy.generate(llamacy.Model(sys.argv[1]), "a", regex="a")
+    """
     assert '"json" extra' in run_python(code, tiny_path).stderr

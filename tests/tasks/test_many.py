@@ -132,6 +132,20 @@ def test_score_is_the_sum_of_log_probabilities(tiny_path):
     assert score(context, [], options).shape == (0, 3)
 
 
+def test_a_continuation_has_the_tokens_that_it_has_in_running_text(sentencepiece_model):
+    m = sentencepiece_model
+    for text in (" cold", ".", " very cold."):
+        ids = m.tokenizer.encode("Ice is" + text)[len(m.tokenizer.encode("Ice is")) :]
+        assert score(m, "Ice is", [text]) == score(m, "Ice is", [ids])
+
+
+def test_an_encoders_prompt_must_fit_one_call(t5_path):
+    context = Context(Model(t5_path), n_batch=8)
+    for task in (generate, lambda *both: score(*both, ["a"])):
+        with pytest.raises(ValueError, match=r"index 1.*n_batch"):
+            task(context, ["a", "b" * 9])
+
+
 TASKS = {
     "generate": lambda m, inputs: [reply.text for reply in generate(m, inputs, max_tokens=3)],
     "chat": lambda m, inputs: [reply.text for reply in chat(m, inputs, max_tokens=3)],
@@ -191,6 +205,7 @@ def test_seeds(model):
     assert len({reply.text for reply in unseeded}) == 3
     assert [r.text for r in texts([r.seed for r in unseeded])] == [r.text for r in unseeded]
     assert len({reply.text for reply in texts(5)}) == 1
+    assert generate(model, "a", max_tokens=1).seed == 0
     with pytest.raises(ValueError, match="2 seeds for 3"):
         texts([1, 2])
     with pytest.raises(ValueError, match="stream"):

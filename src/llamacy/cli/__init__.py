@@ -18,6 +18,7 @@ _COMMANDS = {
     "perplexity": perplexity,
     "inspect": inspect,
 }
+_REPORTED = (llamacy.LlamacyError, OSError, ValueError, MemoryError, ModuleNotFoundError)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (llamacy.LlamacyError, OSError, ValueError, MemoryError, ModuleNotFoundError) as error:
+    except _REPORTED as error:
         print(f"llamacy: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
         return 1
     return 0

@@ -5,7 +5,8 @@ import argparse
 from llamacy import _arguments
 from llamacy.formats.convert import convert
 from llamacy.formats.file_types import FILE_TYPES
-from llamacy.formats.sources import file_type, locate
+from llamacy.formats.files import writable
+from llamacy.formats.sources import file_type, files_of, locate
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,10 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    wanted, output = file_type(arguments.quantize), _arguments.path(arguments.output)
-    if output.is_dir():
-        raise ValueError(f"the output {output} is a folder")
+    wanted, output = file_type(arguments.quantize), writable(_arguments.path(arguments.output))
     source = locate(arguments.source, arguments.revision, None)
-    if source.resolve() == output.resolve():
+    if output in {path.resolve() for path in files_of(source)}:
         raise ValueError("the output would replace the source")
     convert(source, output, wanted, None)

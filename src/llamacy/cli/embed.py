@@ -2,7 +2,9 @@
 
 import argparse
 import base64
+import warnings
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -31,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if bool(arguments.texts) == (arguments.input is not None):
         raise ValueError("give either texts or a file of them with --input")
     job, options = (
-        TableJob(arguments, arguments.texts),
+        TableJob(arguments, arguments.texts, (".npy",)),
         (not arguments.no_normalize, arguments.truncate),
     )
     with Model(arguments.model or DEFAULT_MODEL, quantize=arguments.quantize) as model:
@@ -52,6 +54,12 @@ def execute(arguments: argparse.Namespace) -> None:
                     {"embedding": np.frombuffer(each, np.float32).tolist()} for each in vectors
                 )
                 return
+            gaps = [a.number + 1 for a, b in pairwise(job.rows) if b.number > a.number + 1]
+            if gaps:
+                warnings.warn(
+                    f"blank rows, first {gaps[0]}, were skipped, so later vectors stand higher than their rows",
+                    stacklevel=1,
+                )
             header = {
                 "descr": "<f4",
                 "fortran_order": False,

@@ -9,7 +9,7 @@ import numpy as np
 
 from llamacy.cli.options import add_model_options, model_source
 from llamacy.formats.sources import resolve
-from llamacy.tensor import GGUFFile
+from llamacy.tensor.gguf_shards import Shards
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def _brief(value: Any) -> str:
 
 def execute(arguments: argparse.Namespace) -> None:
     source, quantize = model_source(arguments.source or arguments.model, arguments.quantize)
-    with GGUFFile(resolve(source, None, quantize, None)) as file:
+    with Shards(resolve(source, None, quantize, None)) as file:
         entries = file.tensors.values()
         sizes: Counter[str] = Counter()
         for entry in entries:

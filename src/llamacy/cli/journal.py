@@ -4,7 +4,6 @@ Each line is a row's index, its CRC-32, and its result as JSON. The file's name 
 that the results depend on, this format's version included, so no other job ever reads it.
 """
 
-import errno
 import hashlib
 import json
 import zlib
@@ -61,8 +60,6 @@ def journal_for(output: Path | None, job: Any) -> Iterator[Journal]:
         return
     key = hashlib.sha256(json.dumps([_VERSION, job]).encode()).hexdigest()[:12]
     path = output.with_name(f"{output.name[:100]}.{key}.resume")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -14,13 +14,19 @@ from llamacy.context import Context
 from llamacy.tasks.generation import Generation, chat, chat_encoder, generate, text_encoder
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Stream
+from llamacy.tasks.workspace import longest_sequence, task_context
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="without one, each line of input is a turn")
     add_model_options(parser)
     add_thread_option(parser)
-    parser.add_argument("-c", "--n-ctx", type=int, help="default: the model's trained length")
+    parser.add_argument(
+        "-c",
+        "--n-ctx",
+        type=int,
+        help="the most tokens of a prompt and its reply (default: as trained)",
+    )
     parser.add_argument("-n", "--max-tokens", type=int, default=1024, help="default: %(default)s")
     parser.add_argument("--system", help="a system message")
     parser.add_argument(
@@ -58,7 +64,7 @@ def _fitting(context: Context, messages: list[dict[str, str]]) -> list[dict[str,
     first = messages[0]["role"] == "system"
     while (
         len(messages) > first + 1
-        and len(context.model.tokenizer.encode_chat(messages)) > context.n_ctx * 3 // 4
+        and len(context.model.tokenizer.encode_chat(messages)) > longest_sequence(context) * 3 // 4
     ):
         print("(the context is full, so the oldest exchange is forgotten)", file=sys.stderr)
         messages = messages[:first] + messages[first + 2 :]
@@ -99,9 +105,9 @@ def _reply_to_rows(
 
     def encode(value: Any) -> Any:
         if messages is None:
+            if not isinstance(value, str):
+                raise TypeError("messages need a chat template")
             return text_encoder(context, parse_special)(value)
-        if not isinstance(value, str | list):
-            raise TypeError(f"expected a text or a list of messages, not {value!r:.40}")
         turns = [{"role": "user", "content": value}] if isinstance(value, str) else value
         return chat_encoder(context, parse_special=parse_special)(messages + turns)
 
@@ -119,7 +125,7 @@ def _reply_to_rows(
     settings = [
         "run",
         context.model.fingerprint,
-        context.n_ctx,
+        longest_sequence(context),
         str(template),
         messages,
         parse_special,
@@ -136,8 +142,6 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError(
             "give a prompt or --input, not both; --system adds an instruction to each row"
         )
-    if (arguments.output or "").lower().endswith((".npy", ".csv", ".tsv", ".xlsx")):
-        raise ValueError("replies are written as JSONL; name the output so")
     no_text = arguments.prompt is None and arguments.input is None
     if arguments.raw and (no_text or arguments.system is not None):
         raise ValueError("--raw needs a prompt, and takes no --system")
@@ -163,7 +167,7 @@ def execute(arguments: argparse.Namespace) -> None:
     }
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with open_model(arguments) as model:
-        context = Context(model, n_ctx=arguments.n_ctx, n_threads=arguments.threads)
+        context = task_context(model, arguments.n_ctx, n_threads=arguments.threads)
         # A base model or a T5 has no template, and is given the text as it is.
         raw = arguments.raw or not (messages or "tokenizer.chat_template" in model.metadata)
         if job:

@@ -11,7 +11,9 @@ from llamacy import _arguments
 from llamacy._progress import reporting
 from llamacy.cli.journal import Journal, journal_for
 from llamacy.cli.tables import FORMATS, Row, read_rows
-from llamacy.formats.files import replacing
+from llamacy.formats.files import replacing, writable
+
+_OTHER_FORMATS = {".npy", ".npz", ".csv", ".tsv", ".xlsx", ".parquet"}
 
 
 def add_table_options(parser: argparse.ArgumentParser, outputs: str) -> None:
@@ -30,11 +32,20 @@ def add_table_options(parser: argparse.ArgumentParser, outputs: str) -> None:
 class TableJob:
     """Making one reads and checks the input file."""
 
-    def __init__(self, arguments: argparse.Namespace, texts: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        arguments: argparse.Namespace,
+        texts: Iterable[str] = (),
+        also_writes: tuple[str, ...] = (),
+    ) -> None:
         self.rows, self._place = [Row(number, text) for number, text in enumerate(texts, 1)], "text"
         self.output = None if arguments.output in (None, "-") else _arguments.path(arguments.output)
-        if self.output and self.output.is_dir():
-            raise ValueError(f"the output {self.output} is a folder")
+        if self.output:
+            writable(self.output)
+            if (suffix := self.output.suffix.lower()) in _OTHER_FORMATS - set(also_writes):
+                raise ValueError(
+                    f"this writes {' or '.join(['JSONL', *also_writes])}, not {suffix}"
+                )
         if arguments.input is not None:
             self.rows, unit = read_rows(arguments.input, arguments.format, arguments.column)
             self._place = f"{arguments.input}: {unit}"

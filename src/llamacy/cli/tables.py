@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 MAX_CELL_CHARACTERS = 1 << 26
-FORMATS = ("text", "jsonl", "csv")
+MAX_TITLE_ROWS = 20
+FORMATS = ("text", "jsonl", "csv", "unquoted")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _USUAL_NAMES = ("text", "prompt", "messages")
+_UNQUOTED = "if quotes in this file are only text, give --format unquoted"
 _SEPARATORS = ",;\t|"
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -72,44 +74,75 @@ def _records(text: str, column: str | None) -> Iterator[Row]:
             raise ValueError(f"line {number} is not one whole JSON value: {error.msg}") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"line {number}: {error}") from None
+        messages = (
+            isinstance(record, list) and record and all(type(each) is dict for each in record)
+        )
+        if not isinstance(record, str) and not messages:
+            raise ValueError(
+                f"line {number}: expected text or a list of messages, not {json.dumps(record):.40}"
+            )
         yield Row(number, record)
 
 
-def _separated(text: str) -> tuple[str, str | None]:
-    """The table, and its separator: the one that Excel's first line names, or the header's
-    commonest. With one column there is none."""
+def _header_by_name(text: str, separators: str, column: str | None) -> tuple[str, int] | None:
+    """The separator and index of a row of several cells that has the wanted name, perhaps under a title."""
+    wanted = {name.strip().lower() for name in (_USUAL_NAMES if column is None else (column,))}
+    readers = [csv.reader(io.StringIO(text[: 1 << 20]), delimiter=each) for each in separators]
+    for index, readings in zip(range(MAX_TITLE_ROWS), zip(*readers, strict=False), strict=False):
+        for separator, cells in zip(separators, readings, strict=True):
+            if len(cells) > 1 and wanted & {cell.strip().lower() for cell in cells}:
+                return separator, index
+    return None
+
+
+def _layout(text: str, column: str | None) -> tuple[str, str | None, int]:
+    """The table, its separator (none, with one column), and the rows above its header."""
     first, _, rest = text.partition("\n")
-    if first.lower().startswith("sep=") and len(first) == 5:
-        return rest, first[4]
+    declared = first.lower().startswith("sep=") and len(first) == 5  # as Excel allows
+    text, separators = (rest, first[4]) if declared else (text, _SEPARATORS)
+    if found := _header_by_name(text, separators, column):
+        return text, *found
     header = "".join(text.lstrip("\n")[: 1 << 20].split('"')[::2]).partition("\n")[0]
-    separator = max(_SEPARATORS, key=header.count)
-    return text, separator if separator in header else None
+    separator = max(separators, key=header.count)
+    return text, separator if declared or separator in header else None, 0
 
 
-def _cells(text: str, column: str | None) -> Iterator[Row]:
-    text, separator = _separated(text)
+def _check_row(
+    number: int, cells: list[str], header: list[str], at: int, separator: str | None
+) -> None:
+    width = max(index for index, name in enumerate(header, 1) if name.strip())
+    if "".join(cells[width:]).strip():
+        raise ValueError(
+            f"row {number} has {len(cells)} cells, and the header {width}; a text with {separator!r} "
+            "in it needs quotes, and a header under a title needs --column"
+        )
+    if at >= len(cells) or not cells[at].strip():
+        raise ValueError(f"row {number} has nothing in the column {header[at]!r}")
+    if separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+        raise ValueError(f"row {number} has a quote that takes in other rows; {_UNQUOTED}")
+
+
+def _cells(text: str, column: str | None, quoted: bool) -> Iterator[Row]:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    reader = csv.reader(io.StringIO(text), delimiter=separator or "\x1f", strict=True)
+    text, separator, n_above = _layout(text, column)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator or "\x1f", quoting=quoting, strict=True
+    )
     header: list[str] = []
     number = at = 0
     try:
         for number, cells in enumerate(reader, 1):
-            if not "".join(cells).strip():
+            if number <= n_above or not "".join(cells).strip():
                 continue
-            if not header:
+            if header:
+                _check_row(number, cells, header, at, separator)
+                yield Row(number, cells[at])
+            else:
                 header = cells
                 at = header.index(_chosen([name for name in cells if name.strip()], column))
-            elif "".join(cells[len(header) :]).strip():
-                raise ValueError(
-                    f"row {number} has {len(cells)} cells, and the header {len(header)}; "
-                    f"a text with {separator!r} in it needs quotes"
-                )
-            elif at >= len(cells) or not cells[at].strip():
-                raise ValueError(f"row {number} has nothing in the column {header[at]!r}")
-            else:
-                yield Row(number, cells[at])
     except csv.Error as error:
-        raise ValueError(f"row {number + 1} is malformed, perhaps in its quotes: {error}") from None
+        raise ValueError(f"row {number + 1} is malformed ({error}); {_UNQUOTED}") from None
 
 
 def read_rows(path: str, kind: str | None, column: str | None) -> tuple[list[Row], str]:
@@ -119,13 +152,12 @@ def read_rows(path: str, kind: str | None, column: str | None) -> tuple[list[Row
         raise ValueError("--column is for CSV and JSONL; if this is one of those, give --format")
     text = read_text(path)
     try:
-        rows = list(
-            _lines(text)
-            if kind == "text"
-            else (_cells if kind == "csv" else _records)(text, column)
-        )
+        if kind in ("csv", "unquoted"):
+            rows, unit = list(_cells(text, column, kind == "csv")), "row"
+        else:
+            rows, unit = list(_lines(text) if kind == "text" else _records(text, column)), "line"
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if not rows:
         raise ValueError(f"{path} has no inputs")
-    return rows, "row" if kind == "csv" else "line"
+    return rows, unit

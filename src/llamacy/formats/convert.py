@@ -58,12 +58,10 @@ def _write(
     write_gguf(path, {**metadata, "general.quantization_version": 2}, tensors, report)
 
 
-def _tie_head(sources: Sources, tied: bool, needed: bool) -> None:
+def _tie_head(sources: Sources) -> None:
     """A tied matrix may be stored under either name, or both. Two that differ are both kept."""
     head = sources.get("output.weight")
-    if head is None and needed and not tied:
-        raise ModelFileError("the head's weight is missing, and tie_word_embeddings is not set")
-    if head is not None and tied:
+    if head is not None:
         embeddings = sources.setdefault("token_embd.weight", head)
         if embeddings is head or np.array_equal(embeddings.read(), head.read()):
             del sources["output.weight"]
@@ -94,11 +92,14 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
             partial(_ordered, architecture, name, head_size)
         )
     conversion.adjust(sources, config)
-    _tie_head(
-        sources,
-        config.flag("tie_word_embeddings", False),
-        bool(architecture.decoder and not pooling),
-    )
+    if config.flag("tie_word_embeddings", False):
+        _tie_head(sources)
+    elif architecture.decoder and "output.weight" not in sources:
+        if not pooling:
+            raise ModelFileError("the head's weight is missing, and tie_word_embeddings is not set")
+        settings["lacks_head"] = True
+    if not config.flag("is_causal", True) or config.flag("use_bidirectional_attention", False):
+        settings["attention.causal"] = False
     metadata = {
         "general.architecture": architecture.name,
         **{f"{architecture.name}.{key}": value for key, value in settings.items()},

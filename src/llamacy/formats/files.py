@@ -12,12 +12,22 @@ from pathlib import Path
 from llamacy import _arguments
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path, which takes the place of `path` only if the block succeeds."""
+def writable(path: Path) -> Path:
+    """The real path, if a file can be put there. A device or pipe must not be replaced by one."""
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
     path = path.resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder", str(path.parent))
+    return path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path, which takes the place of `path` only if the block succeeds."""
+    path = writable(path)
     partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
     try:
         yield partial

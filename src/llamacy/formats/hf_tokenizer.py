@@ -157,14 +157,18 @@ def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: 
 
 
 def _added_ends(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
-    bare, whole = (tokenizer.encode("a", add_special_tokens=flag).ids for flag in (False, True))
-    bos = ids.get("ggml.bos_token_id")
-    eos = ids.get("ggml.eos_token_id")
-    for before in ([], [bos]):
-        for after in ([], [eos]):
-            if whole == before + bare + after:
-                return {"ggml.add_bos_token": bool(before), "ggml.add_eos_token": bool(after)}
-    raise UnsupportedError("the tokenizer adds tokens other than BOS and EOS around a text")
+    """The tokens that are really put around a text take the roles of BOS and EOS."""
+    added = tokenizer.encode("a")
+    marks = "".join(map(str, added.special_tokens_mask))
+    if not (match := re.fullmatch("(1?)0+(1?)", marks)):
+        raise UnsupportedError("the tokenizer adds more than a BOS and an EOS token around a text")
+    found = {"ggml.add_bos_token": bool(match[1]), "ggml.add_eos_token": bool(match[2])}
+    if match[1]:
+        found["ggml.bos_token_id"] = added.ids[0]
+    if match[2] and (named := ids.get("ggml.eos_token_id")) != added.ids[-1]:
+        found["ggml.eos_token_id"] = added.ids[-1]
+        found |= {} if named is None else {"ggml.eot_token_id": named}
+    return found
 
 
 def _chat_template(folder: Path, options: dict[str, Any]) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -102,7 +103,9 @@ def _models(names: Iterable[str]) -> list[str]:
 
 def _tagged(names: Iterable[str], tag: str) -> list[str]:
     pattern = rf"(.*[-._/])?{re.escape(tag.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf"
-    return [name for name in _models(names) if re.fullmatch(pattern, name, re.IGNORECASE)]
+    found = [name for name in _models(names) if re.fullmatch(pattern, name, re.IGNORECASE)]
+    # A model that is there both whole and split counts once.
+    return [n for n in found if (whole := SHARD_NAME.sub(r"\1.gguf", n)) == n or whole not in found]
 
 
 def _cached_gguf(repo: str, tag: str, revision: str | None) -> Path | None:
@@ -144,6 +147,14 @@ def _from_the_hub(repo: str, download: Callable[[], Path], fallback: Path | None
         if not type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
             raise
         if fallback:
+            if not any(
+                (fallback / name).exists() for name in ("modules.json", "generation_config.json")
+            ):
+                warnings.warn(
+                    f"{repo} cannot be reached, and its cached copy may lack files: "
+                    "one that says how to pool embeddings, or which tokens end a reply",
+                    stacklevel=2,
+                )
             return fallback
         reason = " ".join(str(error).split())[:300]
         raise FileNotFoundError(

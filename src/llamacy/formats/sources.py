@@ -48,6 +48,14 @@ def file_type(quantize: str | None) -> str | None:
     return quantize.lower()
 
 
+def files_of(path: Path) -> list[Path]:
+    """Every file that the model in a folder or GGUF file is read from."""
+    if path.is_dir():
+        return checkpoint.source_files(path)
+    with Shards(path) as shards:
+        return [file.path for file in shards.files]
+
+
 def resolve(
     source: PathLike, revision: str | None, quantize: str | None, progress: Progress
 ) -> Path:
@@ -55,14 +63,9 @@ def resolve(
     path = locate(source, revision, progress)
     if not path.is_dir() and quantize is None:
         return path
-    if path.is_dir():
-        files = checkpoint.source_files(path)
-    else:
-        with Shards(path) as shards:
-            files = [file.path for file in shards.files]
     label = f"{_arguments.path(source).resolve().name}-{quantize or 'exact'}"
     write = partial(convert, path, wanted=quantize, progress=progress)
-    return cached(label, f"{_CONVERTER_VERSION} {quantize}", files, write)
+    return cached(label, f"{_CONVERTER_VERSION} {quantize}", files_of(path), write)
 
 
 @contextmanager

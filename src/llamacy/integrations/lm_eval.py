@@ -16,8 +16,10 @@ from llamacy.model import Model
 from llamacy.tasks.generation import generate
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.scoring import score_ids
-from llamacy.tasks.workspace import longest_sequence
+from llamacy.tasks.workspace import longest_sequence, task_context
 
+# The harness registers its own models only if none is registered yet.
+optional_module("lm_eval.models", "lm-eval")
 _models = optional_module("lm_eval.api.model", "lm-eval")
 _registry = optional_module("lm_eval.api.registry", "lm-eval")
 _utils = optional_module("lm_eval.utils", "lm-eval")
@@ -53,7 +55,7 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
         if not isinstance(pretrained, Model | Context):
             pretrained = Model(pretrained, quantize=quantize, revision=revision)
         if isinstance(pretrained, Model):
-            pretrained = Context(pretrained, n_ctx=max_length, n_threads=n_threads, kv_type=kv_type)
+            pretrained = task_context(pretrained, max_length, n_threads=n_threads, kv_type=kv_type)
         self._context, self._tokenizer, self._seed = pretrained, pretrained.model.tokenizer, seed
         self.max_length = min(longest_sequence(pretrained), max_length or pretrained.n_ctx)
         self.backend = "causal" if pretrained.model.decoder_start_id is None else "seq2seq"

@@ -13,11 +13,11 @@ import numpy as np
 
 from llamacy._arguments import PathLike
 from llamacy._extras import optional_module
-from llamacy.context import Context
 from llamacy.model import Model
 from llamacy.tasks.embedding import embed
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.sampling import Sampling
+from llamacy.tasks.workspace import task_context
 
 _ray = optional_module("ray", "ray")
 _GREEDY = Sampling()
@@ -34,7 +34,7 @@ class _Worker:
             n_threads = max(
                 1, math.floor(_ray.get_runtime_context().get_assigned_resources().get("CPU", 1))
             )
-        self._context = Context(model, n_threads=n_threads)
+        self._context = task_context(model, n_threads=n_threads)
 
 
 class Generate(_Worker):
@@ -72,8 +72,12 @@ class Generate(_Worker):
             progress=False,
             **self._options,
         )
+        more = {}
+        if self._options.get("logprobs") is not None:
+            more["generated_logprobs"] = np.fromiter((reply.logprobs for reply in replies), object)
         return {
             **batch,
+            **more,
             "generated_text": np.array([reply.text for reply in replies], object),
             "finish_reason": np.array([reply.finish_reason for reply in replies], object),
             "generated_seed": np.array([reply.seed for reply in replies], np.uint64),

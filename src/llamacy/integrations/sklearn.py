@@ -9,6 +9,7 @@ from llamacy._arguments import Floats, PathLike
 from llamacy._extras import optional_module
 from llamacy.context import Context
 from llamacy.model import Model
+from llamacy.tasks import inputs
 from llamacy.tasks.embedding import embed
 
 _base = optional_module("sklearn.base", "sklearn")
@@ -49,16 +50,15 @@ class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[mis
         return self
 
     def transform(self, X: Any) -> Floats:
-        if isinstance(X, str):
-            raise ValueError("expected a column of texts, not one text")
-        if getattr(X, "ndim", 1) == 2:
-            if X.shape[1] != 1:
-                raise ValueError(f"expected one column of texts, not {X.shape[1]}")
-            X = np.asarray(X)[:, 0]
+        if inputs.is_one(X):
+            raise ValueError(f"expected a column of texts, not a {type(X).__name__} like this")
+        values = np.asarray(X, object) if hasattr(X, "__len__") else np.fromiter(X, object)
+        if values.ndim != 1 and values.shape[1:] != (1,):
+            raise ValueError(f"expected one column of texts, not shape {values.shape}")
         with Context(self._opened(), n_threads=self.n_threads) as context:
-            # An iterator is never taken for the token ids of one text.
-            texts = iter(X.to_pylist() if hasattr(X, "to_pylist") else X)
-            return embed(context, texts, normalize=self.normalize, truncate=self.truncate)
+            return embed(
+                context, values.reshape(-1), normalize=self.normalize, truncate=self.truncate
+            )
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
         return np.array([f"embedding{i}" for i in range(self._opened().n_embd)], object)

@@ -38,7 +38,10 @@ class Definition:
         self.long_rope = long_rope
         if long_rope and "rope_factors_long.weight" not in shards.tensors:
             raise UnsupportedError("long_rope is for a model with two sets of RoPE factors")
-        self.has_sources = bool(architecture.encoder and architecture.decoder)
+        # A decoder's layers with no head serve only to encode.
+        self.decodes = bool(architecture.decoder) and not settings.flag("lacks_head", False)
+        self.encodes = bool(architecture.encoder) or not self.decodes
+        self.has_sources = self.encodes and self.decodes
         self.ranks = not architecture.decoder and any(n.startswith("cls.") for n in shards.tensors)
         pooling = settings.integer("pooling_type", 4 * self.ranks, least=0, most=len(POOLINGS) - 1)
         self.pooling = POOLINGS[pooling]
@@ -59,8 +62,8 @@ class Definition:
 
     def _survey(self) -> None:
         """Traces each way of running, with all the weights that it can take."""
-        variants = [Variant()] if self.architecture.decoder else []
-        if self.architecture.encoder:
+        variants = [Variant()] if self.decodes else []
+        if self.encodes:
             variants.append(Variant(encoding=True, pooled=True, ranked=self.ranks))
         self.activation_names: dict[bool, tuple[str, ...]] = {}  # by whether it is encoding
         unused = set(self.weights.entries)

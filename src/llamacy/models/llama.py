@@ -10,6 +10,7 @@ from llamacy.models.conversion import (
     Conversion,
     Metadata,
     convert_dimensions,
+    convert_windows,
     pair_neighbours,
     stack_experts,
 )
@@ -46,7 +47,7 @@ def convert_settings(config: Settings) -> Metadata:
     config = Settings({**defaults.get(kind, {}), **config.values})
     metadata = convert_basics(config)
     if kind != "llama" and config.raw("sliding_window"):
-        metadata["attention.sliding_window"] = config.integer("sliding_window")
+        metadata |= convert_windows(config, lambda layer: True)
     if kind == "mixtral":
         metadata["expert_count"] = config.integer("num_local_experts", 8)
         metadata["expert_used_count"] = config.integer("num_experts_per_tok", 2)

@@ -77,7 +77,7 @@ class _Batcher(Generic[_Job]):
             except ContextFullError:
                 # Someone has used the context between two steps.
                 for seq_id in self._memory._sequence_ids() - self.running.keys():
-                    self._memory.remove(seq_id)
+                    self._context._handle.drop(seq_id)
                 parts, logits = self._decode()
         finished, row = [], 0
         for slot, tokens, n_wanted in parts:
@@ -146,7 +146,7 @@ class _Batcher(Generic[_Job]):
             slot = min(idle, key=lambda slot: self._last_used.get(slot, 0))
             usable = n_common >= max(of_source, 1)
             if usable:
-                memory.copy(donor, slot)
+                self._context._handle.copy(donor, slot)
             else:
                 memory.remove(slot)
             self._held[slot] = memory._keep_prefix(slot, job.tokens[: job.first_wanted], origin)
@@ -170,7 +170,7 @@ class _Batcher(Generic[_Job]):
 
         idle = () if fits() else self._memory._sequence_ids() - self.running.keys()
         for seq_id in sorted(idle, key=lambda i: (self._last_used.get(i, 0), i)):
-            self._memory.remove(seq_id)
+            self._context._handle.drop(seq_id)
             cached.discard(seq_id)
             if fits():
                 break

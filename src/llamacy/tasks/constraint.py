@@ -31,7 +31,7 @@ class _Vocabulary:
         self.eos_token_id = min(tokenizer.eos_ids)
         self.tokens = [vocabulary.token_bytes(i) for i in range(len(vocabulary.tokens))]
         self.special_token_ids = sorted({*vocabulary.special.values(), *tokenizer.eos_ids})
-        self._encode = weakref.WeakMethod(tokenizer._encode_continuation)
+        self._encode = weakref.WeakMethod(tokenizer._encode_literally)
 
     def __call__(self, text: str) -> list[int]:
         encode = self._encode()
@@ -40,7 +40,8 @@ class _Vocabulary:
         return encode(text)
 
 
-def _grammar(matcher: Any, json_schema: Any, regex: Any) -> str:
+def _grammar(matcher: Any, json_schema: Any, regex: Any, spaced: bool) -> str:
+    """If `spaced`, the reply starts with a space that is no part of its text."""
     if json_schema is not None and regex is not None:
         raise ValueError("give json_schema or regex, not both")
     if regex is not None:
@@ -48,7 +49,7 @@ def _grammar(matcher: Any, json_schema: Any, regex: Any) -> str:
             regex = regex.pattern
         if not isinstance(regex, str):
             raise TypeError(f"regex must be a string, with any flags inside it; not {regex!r:.60}")
-        return str(matcher.grammar_from_regex(regex))
+        return str(matcher.grammar_from_regex(f" (?:{regex})" if spaced else regex))
     if hasattr(json_schema, "model_json_schema"):
         json_schema = json_schema.model_json_schema()
     if isinstance(json_schema, str):
@@ -56,13 +57,13 @@ def _grammar(matcher: Any, json_schema: Any, regex: Any) -> str:
             json_schema = json.loads(json_schema)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"json_schema is not valid JSON: {error}") from None
+        if not isinstance(json_schema, dict):
+            raise ValueError("json_schema must be a JSON object")
     if not isinstance(json_schema, Mapping):
         raise TypeError(f"json_schema must be a dict, not {type(json_schema).__name__}")
-    return str(
-        matcher.grammar_from_json_schema(
-            json.dumps(dict(json_schema), allow_nan=False), defaults=_LAYOUT
-        )
-    )
+    schema = json.dumps({"x-guidance": _LAYOUT, **json_schema}, allow_nan=False)
+    start = '" " value' if spaced else "value"
+    return str(matcher.grammar_from_lark(f"start: {start}\nvalue: %json {schema}"))
 
 
 class Constraint:
@@ -76,7 +77,9 @@ class Constraint:
     @classmethod
     def compile(cls, model: Model, json_schema: Any, regex: Any) -> "Constraint":
         llguidance, tokenizer = optional_module("llguidance", "json"), model.tokenizer
-        grammar = _grammar(llguidance.LLMatcher, json_schema, regex)
+        grammar = _grammar(
+            llguidance.LLMatcher, json_schema, regex, model.decoder_start_id is not None
+        )
         if tokenizer not in _vocabularies:
             wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
             _vocabularies[tokenizer] = llguidance.LLTokenizer(wrapper)

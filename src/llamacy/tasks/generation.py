@@ -19,7 +19,7 @@ from llamacy.tasks.reply import Reply, Request
 from llamacy.tasks.reply_text import stop_strings
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion, Stream
-from llamacy.tasks.workspace import check_fits, longest_sequence, model_of
+from llamacy.tasks.workspace import check_prompt, longest_sequence, model_of
 from llamacy.tokenizer.tokenizer import Messages
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class Generation:
             logprobs = _arguments.integer("logprobs", logprobs, 0, model.n_vocab)
 
         def checked(prompt: Any) -> Ids:
-            check_fits("the prompt", len(ids := encode(prompt)), owner)
+            check_prompt(len(ids := encode(prompt)), owner)
             return ids
 
         self._owner, self._single = owner, inputs.is_one(prompts)
@@ -90,7 +90,7 @@ class Generation:
             stop,
             logprobs,
             constraint,
-            new_text=(new_text or model.decoder_start_id is not None) and not constrained,
+            new_text=(new_text and not constrained) or model.decoder_start_id is not None,
         )
         self._replies = [Reply(self._request, i, ids, seeds[i]) for i, ids in enumerate(encoded)]
 

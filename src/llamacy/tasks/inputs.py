@@ -71,14 +71,20 @@ def _warn_the_user(message: str) -> None:
 
 
 def token_ids(
-    model: Model, value: Any, *, add_special: bool = True, parse_special: bool | None = None
+    model: Model, value: Any, *, continuing: bool = False, parse_special: bool | None = None
 ) -> Ids:
     """Of a text or of ids, and at least one. Unless `parse_special` is None, the caller could have
-    asked for it, and so is warned of a special token that stays text."""
+    asked for it, and so is warned of a special token that stays text. A text that is `continuing`
+    another gets no BOS or EOS, nor the space that SentencePiece puts before a new one."""
     if isinstance(value, str):
         tokenizer = model.tokenizer
         parse = parse_special is not None and _arguments.flag("parse_special", parse_special)
-        ids = tokenizer.encode(value, add_special=add_special, parse_special=parse)
+        if continuing:
+            ids = np.array(
+                tokenizer._encode(value, parse, continuing=model.decoder_start_id is None), np.int32
+            )
+        else:
+            ids = tokenizer.encode(value, parse_special=parse)
         if (
             parse_special is not None
             and not parse
@@ -88,8 +94,10 @@ def token_ids(
                 f"the prompt spells the special token {found[0]}, which stays text; "
                 "pass parse_special=True if it is meant as the token"
             )
-        added_bos = add_special and tokenizer._vocabulary.add_bos
+        added_bos = not continuing and tokenizer._vocabulary.add_bos
         ids = ids[1:] if added_bos and ids[1:2].tolist() == [tokenizer.bos_id] else ids
+    elif isinstance(value, bytes | Mapping | numbers.Number):
+        raise TypeError(f"expected text or token ids, not {value!r:.40}")
     else:
         ids = _arguments.ids("token ids", value, model.n_vocab - 1)
     if len(ids) == 0:

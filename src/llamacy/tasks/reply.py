@@ -78,7 +78,13 @@ class Reply(Job):
         self.generated: list[int] = []
         self._request = request
         self._n_prompt_tokens = len(prompt)
-        self._seed = secrets.randbits(32) if seed is None else seed
+        self._seed = (
+            seed
+            if seed is not None
+            else secrets.randbits(32)
+            if request.sampling.temperature
+            else 0
+        )
         self._text = ReplyText(request.stop)
         self._scores = None if request.logprobs is None else _LogProbabilities(request.logprobs)
         self._matcher: Constraint | None = None

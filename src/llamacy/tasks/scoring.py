@@ -15,7 +15,7 @@ from llamacy.model import Model
 from llamacy.tasks import inputs
 from llamacy.tasks.batching import Job, packed, run_jobs
 from llamacy.tasks.sampling import log_sum_exp
-from llamacy.tasks.workspace import check_fits, model_of
+from llamacy.tasks.workspace import check_fits, check_prompt, model_of
 
 
 class Targets(Job):
@@ -116,7 +116,7 @@ def score(
         encoded = inputs.each(
             options,
             lambda text: inputs.token_ids(
-                model, text, add_special=False, parse_special=parse_special
+                model, text, continuing=True, parse_special=parse_special
             ),
             "continuation",
         )
@@ -125,14 +125,14 @@ def score(
         return encoded
 
     one_prompt = inputs.is_one(prompts)
-    prompts = prompts if one_prompt else inputs.as_list(prompts)
-    n_prompts, listed = len(inputs.as_list(prompts)), inputs.as_list(continuations)
-    if listed and not any(inputs.is_one(each) or len(each) == 0 for each in listed):
+    prompts = prompts if one_prompt else iter(listed_prompts := inputs.as_list(prompts))
+    n_prompts, listed = 1 if one_prompt else len(listed_prompts), inputs.as_list(continuations)
+    if listed and not inputs.is_one(listed[0]):
         rows = inputs.each(listed, encode_options, "list")
         if len(rows) != n_prompts or len({len(row) for row in rows}) > 1:
             raise ValueError(f"give one list of continuations, or {n_prompts} lists of one length")
     else:
-        rows = [encode_options(listed)] * max(n_prompts, 1)
+        rows = [encode_options(iter(listed))] * max(n_prompts, 1)
     remaining = iter(rows)
 
     def question(prompt: Any) -> tuple[Ids, list[Ids]]:
@@ -140,6 +140,7 @@ def score(
         longest = max(map(len, options))
         length = len(ids) + longest if model.decoder_start_id is None else max(len(ids), longest)
         check_fits("the prompt with its longest continuation", length, m)
+        check_prompt(len(ids), m)
         return ids, options
 
     scores = score_ids(m, inputs.each(prompts, question, "prompt"), progress)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from llamacy import _arguments
 from llamacy.batch import Batch, Output
 from llamacy.context import Context
 from llamacy.errors import AbortedError, BusyError, ContextFullError
@@ -21,7 +23,7 @@ def model_of(owner: Model | Context) -> Model:
 
 def longest_sequence(owner: Model | Context) -> int:
     model = model_of(owner)
-    n_ctx = owner.n_ctx if isinstance(owner, Context) else model.n_ctx_train
+    n_ctx = owner._longest_for_tasks if isinstance(owner, Context) else model.n_ctx_train
     return min(n_ctx, model._definition.n_positions or n_ctx)
 
 
@@ -33,6 +35,27 @@ def check_fits(what: str, n_tokens: int, owner: Model | Context, most: int | Non
         hint = "; open the model with long_rope=True for more" if short else ""
         message = f"{what} has {n_tokens} tokens, and the context holds {most}{hint}"
         raise ContextFullError(message, n_tokens, most)
+
+
+def check_prompt(n_tokens: int, owner: Model | Context) -> None:
+    check_fits("the prompt", n_tokens, owner)
+    # An encoder reads a prompt in one call.
+    if (
+        isinstance(owner, Context)
+        and owner._definition.has_sources
+        and n_tokens > (owner.n_batch or n_tokens)
+    ):
+        raise ValueError(f"the prompt has {n_tokens} tokens, and n_batch is {owner.n_batch}")
+
+
+def task_context(model: Model, longest: int | None = None, **options: Any) -> Context:
+    """With room for many inputs at once, each of up to `longest` tokens or the trained length."""
+    size = model._size
+    longest = model.n_ctx_train if longest is None else _arguments.integer("n_ctx", longest, 1)
+    token_bytes = 4 * size.n_layer * size.n_kv_head * size.head_size
+    context = Context(model, n_ctx=max(longest, _CACHE_BYTES // token_bytes), **options)
+    context._longest_for_tasks = longest
+    return context
 
 
 class Workspace:
@@ -67,7 +90,5 @@ def workspace(
     if isinstance(owner, Context):
         yield Workspace(owner, cancelled)
         return
-    size = owner._size
-    token_bytes = 4 * size.n_layer * size.n_kv_head * size.head_size
-    with Context(owner, n_ctx=max(longest, _CACHE_BYTES // token_bytes, 1)) as context:
+    with task_context(owner, max(longest, 1)) as context:
         yield Workspace(context, cancelled)

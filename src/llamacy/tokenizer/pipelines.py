@@ -259,6 +259,10 @@ def _wordpiece(vocabulary: Vocabulary) -> _Step:
     return _description([normalizer], [{"type": "BertPreTokenizer"}], model)
 
 
+def _metaspace(scheme: str) -> _Step:
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True}
+
+
 def _unigram(vocabulary: Vocabulary) -> _Step:
     settings, normalizers = vocabulary.settings, []
     if "precompiled_charsmap" in settings:
@@ -275,19 +279,19 @@ def _unigram(vocabulary: Vocabulary) -> _Step:
     if unknown is None:
         raise ModelFileError("a Unigram vocabulary needs an unknown token")
     scheme = "always" if settings.flag("add_space_prefix", True) else "never"
-    steps: list[_Step] = [
-        {"type": "WhitespaceSplit"},
-        {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True},
-    ]
+    steps = [{"type": "WhitespaceSplit"}, _metaspace(scheme)]
     return _description(normalizers, steps, {"type": "Unigram", "vocab": pieces, "unk_id": unknown})
 
 
 _DESCRIBERS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
 
 
-def build_pipeline(vocabulary: Vocabulary) -> Any:
+def build_pipeline(vocabulary: Vocabulary, *, literal: bool = False) -> Any:
+    """A `literal` one, for a Unigram vocabulary, neither tidies a text nor adds a space to it."""
     from tokenizers import Tokenizer
 
-    describe = _DESCRIBERS[vocabulary.family]
     with blaming_the_file("the vocabulary is inconsistent"):
-        return Tokenizer.from_str(json.dumps(describe(vocabulary), ensure_ascii=False))
+        description = _DESCRIBERS[vocabulary.family](vocabulary)
+        if literal:
+            description = _description([], [_metaspace("never")], description["model"])
+        return Tokenizer.from_str(json.dumps(description, ensure_ascii=False))

@@ -11,7 +11,7 @@ from llamacy import _arguments
 from llamacy._arguments import Ids, IdsLike, PathLike
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError
-from llamacy.tensor import GGUFFile
+from llamacy.tensor.gguf_shards import Shards
 from llamacy.tokenizer import chat, pipelines
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary, any_of
 
@@ -55,7 +55,7 @@ class Tokenizer:
     @classmethod
     def from_gguf(cls, path: PathLike) -> "Tokenizer":
         """The tokenizer of a model file, or of a file that holds only a vocabulary."""
-        with GGUFFile(path) as file:
+        with Shards(_arguments.path(path)) as file:
             return cls(file.metadata)
 
     @property
@@ -160,7 +160,12 @@ class Tokenizer:
         return " " + text if scheme == "sentencepiece" or (wanted and lacks_space) else text
 
     def _encode(
-        self, text: str, parse_special: bool, restore: Callable[[str], str] = str
+        self,
+        text: str,
+        parse_special: bool,
+        restore: Callable[[str], str] = str,
+        *,
+        continuing: bool = False,
     ) -> list[int]:
         try:
             text.encode()
@@ -179,12 +184,22 @@ class Tokenizer:
             if index % 2:
                 ids.append(self._added[part])
             elif part:
-                ids += pipeline.encode(self._prefixed(restore(part), index == 0)).ids
+                part = restore(part)
+                ids += pipeline.encode(
+                    part if continuing and not index else self._prefixed(part, index == 0)
+                ).ids
         return ids
 
-    def _encode_continuation(self, text: str) -> list[int]:
-        """Text in the middle of a reply, which gets no space before it."""
-        return list(self._pipeline.encode(text).ids)
+    @cached_property
+    def _literal_pipeline(self) -> Any:
+        unigram = self._vocabulary.family == "t5"
+        return (
+            pipelines.build_pipeline(self._vocabulary, literal=True) if unigram else self._pipeline
+        )
+
+    def _encode_literally(self, text: str) -> list[int]:
+        """Tokens whose bytes join to the text, as in the middle of a reply."""
+        return list(self._literal_pipeline.encode(text).ids)
 
     def _reply_bytes(self, token: int, starts_text: bool) -> bytes:
         """A model's head may be padded past its vocabulary; those tokens add nothing."""

@@ -128,7 +128,8 @@ class Vocabulary:
         for token in _END_SPELLINGS.intersection(self.tokens):
             index = self.tokens.index(token)
             # "</s>" is also an ordinary piece of HTML in some vocabularies.
-            if self.kinds[index] != TokenType.NORMAL or "|" in token:
+            html = token == "</s>" and self.kinds[index] != TokenType.CONTROL
+            if not html and (self.kinds[index] != TokenType.NORMAL or "|" in token):
                 ends.add(index)
         found = frozenset(end for end in ends if end is not None)
         if not all(0 <= end < len(self.tokens) for end in found):
