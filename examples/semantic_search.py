@@ -11,7 +11,7 @@ PASSAGES = [
     "Salt lowers the temperature at which water freezes.",
     "Bread goes stale as its starch crystallises.",
 ]
-QUERY = "Which food never spoils?"
+QUERY = "What can be stored for a very long time?"
 
 with llamacy.Model("sentence-transformers/all-MiniLM-L6-v2") as encoder:
     cosines = llamacy.embed(encoder, PASSAGES) @ llamacy.embed(encoder, QUERY)

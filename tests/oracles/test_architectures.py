@@ -136,7 +136,7 @@ def test_a_decoders_layers_as_an_embedding_model(tmp_path):
     (tmp_path / "pool").mkdir()
     (tmp_path / "pool" / "config.json").write_text('{"pooling_mode": "lasttoken"}')
     (tmp_path / "modules.json").write_text('[{"type": "models.Pooling", "path": "pool"}]')
-    theirs = Tokenizer(models.BPE({"x": 0, "y": 1, "<eos>": 2}, []))
+    theirs = Tokenizer(models.BPE({"a": 0, "y": 1, "<eos>": 2}, []))
     theirs.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     theirs.add_tokens(
         [AddedToken("<last>", special=True), "</s>", AddedToken("<b>", lstrip=True, rstrip=True)]
@@ -146,8 +146,9 @@ def test_a_decoders_layers_as_an_embedding_model(tmp_path):
     )
     theirs.save(str(tmp_path / "tokenizer.json"))
 
-    model, text = Model(tmp_path), "xy</s>y \n<b> x"
-    assert model.tokenizer.encode(text).tolist() == (ids := theirs.encode(text).ids)
+    model, text = Model(tmp_path), "ay</s>y \n<b> a"
+    ids = theirs.encode(text).ids
+    assert model.tokenizer.encode(text).tolist() == ids
     assert model.tokenizer.eos_ids == {2, 3}
     expected = their_model(tmp_path, "")(as_batch(ids)).last_hidden_state[0, -1].numpy()
     assert_close(llamacy.embed(model, text, normalize=False), expected, 1e-4)

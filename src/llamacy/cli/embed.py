@@ -57,7 +57,7 @@ def execute(arguments: argparse.Namespace) -> None:
             gaps = [a.number + 1 for a, b in pairwise(job.rows) if b.number > a.number + 1]
             if gaps:
                 warnings.warn(
-                    f"blank rows, first {gaps[0]}, were skipped, so later vectors stand higher than their rows",
+                    f"blank rows, first {gaps[0]}, were skipped; later vectors move up",
                     stacklevel=1,
                 )
             header = {

@@ -85,7 +85,7 @@ def _records(text: str, column: str | None) -> Iterator[Row]:
 
 
 def _header_by_name(text: str, separators: str, column: str | None) -> tuple[str, int] | None:
-    """The separator and index of a row of several cells that has the wanted name, perhaps under a title."""
+    """The separator and index of a row with several cells, of which one is the wanted name."""
     wanted = {name.strip().lower() for name in (_USUAL_NAMES if column is None else (column,))}
     readers = [csv.reader(io.StringIO(text[: 1 << 20]), delimiter=each) for each in separators]
     for index, readings in zip(range(MAX_TITLE_ROWS), zip(*readers, strict=False), strict=False):
@@ -113,8 +113,8 @@ def _check_row(
     width = max(index for index, name in enumerate(header, 1) if name.strip())
     if "".join(cells[width:]).strip():
         raise ValueError(
-            f"row {number} has {len(cells)} cells, and the header {width}; a text with {separator!r} "
-            "in it needs quotes, and a header under a title needs --column"
+            f"row {number} has {len(cells)} cells, and the header {width}; a text with "
+            f"{separator!r} in it needs quotes, and a header under a title needs --column"
         )
     if at >= len(cells) or not cells[at].strip():
         raise ValueError(f"row {number} has nothing in the column {header[at]!r}")

@@ -138,6 +138,15 @@ def _download_gguf(repo: str, tag: str, revision: str | None, progress: Progress
     return first
 
 
+def _warn_if_pooling_is_unknown(repo: str, folder: Path) -> None:
+    classes = str(checkpoint.read_json(folder / checkpoint.CONFIG).get("architectures"))
+    if re.search(r"(?<!Head)Model'", classes) and not (folder / "modules.json").exists():
+        warnings.warn(
+            f"{repo} cannot be reached, and its cached copy does not say how to pool embeddings",
+            stacklevel=2,
+        )
+
+
 def _from_the_hub(repo: str, download: Callable[[], Path], fallback: Path | None = None) -> Path:
     try:
         with _quiet_client():
@@ -147,14 +156,7 @@ def _from_the_hub(repo: str, download: Callable[[], Path], fallback: Path | None
         if not type(error).__module__.startswith(("huggingface_hub", "httpx", "httpcore")):
             raise
         if fallback:
-            if not any(
-                (fallback / name).exists() for name in ("modules.json", "generation_config.json")
-            ):
-                warnings.warn(
-                    f"{repo} cannot be reached, and its cached copy may lack files: "
-                    "one that says how to pool embeddings, or which tokens end a reply",
-                    stacklevel=2,
-                )
+            _warn_if_pooling_is_unknown(repo, fallback)
             return fallback
         reason = " ".join(str(error).split())[:300]
         raise FileNotFoundError(

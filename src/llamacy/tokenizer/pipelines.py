@@ -176,22 +176,18 @@ def unigram_settings(description: dict[str, Any]) -> tuple[bytes, bool]:
     return charsmap, prefixed
 
 
-def _merges(vocabulary: Vocabulary) -> list[str]:
-    """Each is two pieces with a space between. None makes a special token, so no text can."""
+def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """None makes a special token, so no text can."""
     if vocabulary.family == "gpt2" or "merges" in vocabulary.settings:
         merges = vocabulary.settings.texts("merges") if "merges" in vocabulary.settings else ()
         barred = {f"{a} {b}" for token in vocabulary.special for a, b in _splits(token)}
-        return list(itertools.filterfalse(barred.__contains__, merges))
+        return [merge.partition(" ")[::2] for merge in merges if merge not in barred]
     # SentencePiece joins whichever neighbours make the piece with the best score.
     pieces = vocabulary.of_kind(TokenType.NORMAL, TokenType.USER_DEFINED)
     scores = vocabulary.settings.numbers("scores", len(vocabulary.tokens)).tolist()
     best_first = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
     return [
-        f"{a} {b}"
-        for piece in best_first
-        if " " not in piece
-        for a, b in _splits(piece)
-        if a in pieces and b in pieces
+        (a, b) for piece in best_first for a, b in _splits(piece) if a in pieces and b in pieces
     ]
 
 
@@ -283,15 +279,20 @@ def _unigram(vocabulary: Vocabulary) -> _Step:
     return _description(normalizers, steps, {"type": "Unigram", "vocab": pieces, "unk_id": unknown})
 
 
+_NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _DESCRIBERS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
 
 
 def build_pipeline(vocabulary: Vocabulary, *, literal: bool = False) -> Any:
     """A `literal` one, for a Unigram vocabulary, neither tidies a text nor adds a space to it."""
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, models
 
     with blaming_the_file("the vocabulary is inconsistent"):
         description = _DESCRIBERS[vocabulary.family](vocabulary)
         if literal:
             description = _description([], [_metaspace("never")], description["model"])
-        return Tokenizer.from_str(json.dumps(description, ensure_ascii=False))
+        # The model goes in as it is, which takes half the time that it takes as JSON.
+        options = description["model"]
+        pipeline = Tokenizer.from_str(json.dumps({**description, "model": _NO_MODEL}))
+        pipeline.model = getattr(models, options.pop("type"))(**options)
+        return pipeline

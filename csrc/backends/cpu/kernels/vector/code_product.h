@@ -1,8 +1,8 @@
 // Products of a quantised panel with quantised activations, for every type at once: the format is
 // a compile-time constant in each instance.
 //
-// One tile of tokens unpacks the weights in registers. More tokens unpack CHUNK blocks into the L1
-// cache and then go past them a tile at a time. Both run the same block_product.
+// A few tiles of tokens each unpack the weights in registers. More tokens unpack CHUNK blocks into
+// the L1 cache and then go past them a tile at a time. Both run the same block_product.
 //
 // With DOT_16_BITS a block is summed in as many chains as
 // keep the sums from overflowing, and 8-bit codes are taken as two nibbles.
@@ -12,8 +12,8 @@
 
 enum { WIDE_SUMS = DOT_STYLE != DOT_16_BITS };
 enum { UNIT_BLOCKS = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL };
-// In blocks, and tokens.
-enum { CHUNK = SUMS_IN_REGISTERS ? 2 * UNIT_BLOCKS : UNIT_BLOCKS, FEW_TOKENS = 4 };
+enum { CHUNK = SUMS_IN_REGISTERS ? 2 * UNIT_BLOCKS : UNIT_BLOCKS }; // blocks
+enum { FEW_TILES = SUMS_IN_REGISTERS ? 4 : 2 };
 
 typedef struct {
     vf scales[2][PANEL_VECTORS], mins[2][PANEL_VECTORS]; // by group
@@ -137,11 +137,13 @@ LC_INLINE int stream_bytes(lc_format f) {
     return lc_row_bytes(f, LC_MAX_UNIT) * LC_PANEL / UNIT_BLOCKS / LC_STREAMS;
 }
 
+LC_INLINE int fetches(lc_format f) { return lc_ceil_div(stream_bytes(f), 64); }
+
 enum { SPACING = PANEL_VECTORS / TILE_VECTORS };
 
 // The integer sums of one group of a block, for TILE_VECTORS of rows and `tokens` tokens.
 LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *codes, int group,
-                          int vector, const lc_activations *x, lc_upcoming *upcoming,
+                          int vector, const lc_activations *x, pacer *pacer,
                           vi totals[][TILE_VECTORS]) {
     const int quads = LC_QUADS / lc_block_groups(f), length = chain_length(f);
     for_unrolled (int chain = 0; chain < digits_of(f) * quads / length; chain++) {
@@ -150,10 +152,9 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
         vi dots[TOKEN_TILE][TILE_VECTORS];
         for_unrolled (int q = first; q < first + length; q++) {
             // A line at a time among the arithmetic: a burst of prefetches would stall it.
-            const int turn = vector / TILE_VECTORS * LC_QUADS + q,
-                      left = stream_bytes(f) - 64 * (turn / SPACING);
-            if (!unpacked && digit == 0 && turn % SPACING == 0 && left > 0)
-                fetch(upcoming, lc_min(left, 64));
+            const int turn = vector / TILE_VECTORS * LC_QUADS + q;
+            if (!unpacked && digit == 0 && turn % SPACING == 0 && turn / SPACING < fetches(f))
+                fetch(&pacer->upcoming, pacer->share);
             vi weights[TILE_VECTORS];
             for_unrolled (int v = 0; v < TILE_VECTORS; v++)
                 weights[v] = unpacked ? ((const vi *)codes)[unpacked_index(digit, q, vector + v)]
@@ -209,12 +210,12 @@ LC_INLINE void close_sums(const tile_sums *s, int tokens) {
 }
 
 LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void *codes,
-                             const block_factors *factors, const lc_activations *x,
-                             lc_upcoming *upcoming, tile_sums *sums) {
+                             const block_factors *factors, const lc_activations *x, pacer *pacer,
+                             tile_sums *sums) {
     for_unrolled (int vector = 0; vector < PANEL_VECTORS; vector += TILE_VECTORS)
         for_unrolled (int g = 0; g < lc_block_groups(f); g++) {
             vi dots[TOKEN_TILE][TILE_VECTORS];
-            group_dots(f, unpacked, tokens, codes, g, vector, x, upcoming, dots);
+            group_dots(f, unpacked, tokens, codes, g, vector, x, pacer, dots);
             for_unrolled (int t = 0; t < tokens; t++) {
                 vf scale = vf_set(x[t].scale);
                 vf offset = vf_set(lc_block_groups(f) == 1 ? x[t].offset : x[t].half_offsets[g]);
@@ -232,19 +233,20 @@ LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void 
         }
 }
 
-LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p) {
+// It fetches a fixed number of lines with each block, and moves on by the pacer's share with each.
+LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p, int first_token,
+                        pacer *pacer) {
     const int unit_blocks = lc_unit_length(f) / LC_BLOCK;
-    const lc_activations *x = p->x;
+    const lc_activations *x = p->x + first_token * p->n_blocks;
     const uint8_t *at = p->panel;
-    lc_upcoming upcoming = p->upcoming;
     tile_sums sums;
-    open_sums(&sums, tokens, p->sums, true);
+    open_sums(&sums, tokens, p->sums + first_token * LC_PANEL, true);
     for (int64_t left = p->n_blocks; left > 0; left -= unit_blocks) {
         block_factors factors[UNIT_BLOCKS];
         read_factors(f, at, factors);
         at += lc_header_bytes(f) * LC_PANEL;
         for_rolled (int b = 0; b < unit_blocks; b++) {
-            block_product(f, false, tokens, at, &factors[b], x, &upcoming, &sums);
+            block_product(f, false, tokens, at, &factors[b], x, pacer, &sums);
             at += f.bits * PLANE;
             x += TOKEN_TILE;
         }
@@ -280,47 +282,55 @@ LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, chunk_pass *pass
     return at;
 }
 
-LC_INLINE void unpacked_tile(lc_format f, int tokens, chunk_pass *pass, const lc_activations *x,
-                             float *memory, intptr_t next_x) {
+LC_INLINE void unpacked_tile(lc_format f, chunk_pass *pass, const lc_activations *x, float *memory,
+                             intptr_t next_x) {
     const vi *codes = pass->chunk->codes;
     const block_factors *factors = pass->chunk->factors, *end = factors + pass->n_blocks;
     tile_sums sums;
-    if (pass->first) open_sums(&sums, tokens, memory, true);
-    else open_sums(&sums, tokens, memory, false);
+    if (pass->first) open_sums(&sums, TOKEN_TILE, memory, true);
+    else open_sums(&sums, TOKEN_TILE, memory, false);
     for_rolled (; factors < end; factors++, codes += unpacked_vectors(f), x += TOKEN_TILE) {
         fetch_share(&pass->pacer);
         for_unrolled (size_t line = 0; line < TOKEN_TILE * sizeof *x; line += 64)
             prefetch(x, next_x + line);
-        block_product(f, true, tokens, codes, factors, x, NULL, &sums);
+        block_product(f, true, TOKEN_TILE, codes, factors, x, NULL, &sums);
     }
-    close_sums(&sums, tokens);
+    close_sums(&sums, TOKEN_TILE);
 }
 
-LC_INLINE void many_tiles(lc_format f, const lc_code_product *p) {
+LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
     const int64_t depth = p->n_blocks;
-    const int share = lc_ceil_div(stream_bytes(f), 1 + lc_ceil_div(p->n_tokens, TOKEN_TILE));
-    chunk_pass pass = {p->scratch, .pacer = {p->upcoming, share, 0}};
+    chunk_pass pass = {p->scratch,
+                       .pacer = {p->upcoming, lc_ceil_div(stream_bytes(f), 1 + n_tiles), 0}};
     const uint8_t *at = p->panel;
     for (int64_t first = 0; first < depth; first += CHUNK) {
         pass.n_blocks = lc_min(CHUNK, depth - first);
         pass.first = first == 0;
         at = unpack(f, at, &pass);
-        for (int t = 0; t < p->n_tokens; t += TOKEN_TILE) {
-            const lc_activations *x = p->x + t * depth + first * TOKEN_TILE;
-            const int tokens = lc_min(TOKEN_TILE, p->n_tokens - t);
-            const intptr_t next_x = depth * TOKEN_TILE * sizeof *x;
-            for_unrolled (int n = TOKEN_TILE; n > 0; n--)
-                if (tokens == n) unpacked_tile(f, n, &pass, x, p->sums + t * LC_PANEL, next_x);
-        }
+        for (int tile = 0; tile < n_tiles; tile++)
+            unpacked_tile(f, &pass, p->x + (tile * depth + first) * TOKEN_TILE,
+                          p->sums + tile * TOKEN_TILE * LC_PANEL,
+                          depth * TOKEN_TILE * sizeof *p->x);
     }
 }
 
 LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
-    if (p->n_tokens > FEW_TOKENS) many_tiles(f, p);
-    for_unrolled (int n = 1; n <= FEW_TOKENS; n++)
-        if (p->n_tokens == n) one_tile(f, n, p);
+    int first = 0;
+    pacer pacer = {p->upcoming, 0, 0};
+    if (p->n_tokens > FEW_TILES * TOKEN_TILE) {
+        many_tiles(f, p, p->n_tokens / TOKEN_TILE);
+        first = p->n_tokens / TOKEN_TILE * TOKEN_TILE;
+    } else {
+        pacer.share =
+            lc_ceil_div(stream_bytes(f), fetches(f) * lc_ceil_div(p->n_tokens, TOKEN_TILE));
+    }
+    for_rolled (; first < p->n_tokens; first += TOKEN_TILE) {
+        const int tokens = lc_min(TOKEN_TILE, p->n_tokens - first);
+        for_unrolled (int n = 1; n <= TOKEN_TILE; n++)
+            if (tokens == n) one_tile(f, n, p, first, &pacer);
+    }
 }
-_Static_assert(LC_TOKEN_PANEL % TOKEN_TILE == 0 && FEW_TOKENS <= TOKEN_TILE, "tiles must fit");
+_Static_assert(LC_TOKEN_PANEL % TOKEN_TILE == 0, "a range of tokens is whole tiles");
 
 #define INSTANCE(name, number, bits, scaling, nonlinear)                                           \
     __attribute__((noinline)) static void multiply_##name(const lc_code_product *p) {              \
