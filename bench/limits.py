@@ -6,7 +6,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from kernels import best_seconds, random_weight
+from products import best_seconds, random_weight
 from programs import Test, run
 
 from llamacy._settings import Settings

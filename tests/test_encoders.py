@@ -132,3 +132,10 @@ def test_a_lora_reaches_the_encoder_and_tasks_notice(t5, tmp_path):
     for context in (used, fresh):
         context.set_lora(llamacy.LoRA.load(t5, path))
     assert llamacy.score(used, OTHER, [REPLY]) == llamacy.score(fresh, OTHER, [REPLY]) != plain
+
+
+def test_an_adapter_that_would_be_ignored_is_refused(bert_path, tmp_path):
+    factors = tiny.lora_factors({"position_embd.weight": (64, 24)})
+    path = tiny.write_lora(tmp_path / "a.gguf", factors, metadata={"general.architecture": "bert"})
+    with pytest.raises(llamacy.UnsupportedError, match="position_embd"):
+        llamacy.LoRA.load(Model(bert_path), path)

@@ -15,7 +15,7 @@ from llamacy import _arguments
 from llamacy._arguments import Floats, PathLike
 from llamacy._cpu import new_pool
 from llamacy._resource import Resource
-from llamacy.errors import ClosedError, ModelFileError
+from llamacy.errors import ClosedError, ModelFileError, UnsupportedError
 from llamacy.formats.adapter_files import Factors, read_control_vector, read_lora
 from llamacy.model import Model
 from llamacy.models.variant import LoRAWeights, LowRank, control_input, scale_input
@@ -29,6 +29,8 @@ def _check_fit(model: Model, name: str, factors: Factors) -> None:
     entry = entries.get(name) or (entries[embeddings] if name == "output.weight" else None)
     if entry is None or len(entry.shape) != 2:
         raise ModelFileError(f"the adapter changes {name}, which is not a matrix of the model")
+    if name not in model._definition.adaptable:
+        raise UnsupportedError(f"the adapter changes {name}, to which llamacy applies none")
     (rows, cols), rank = entry.shape, factors.b.shape[1]
     expected = ((rows, rank), (cols, rank)) if name == embeddings else ((rank, cols), (rows, rank))
     if (factors.a.shape, factors.b.shape) != expected:

@@ -1,29 +1,24 @@
 """A context: the cache, adapters and threads with which a model decodes."""
 
-import threading
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from llamacy import _arguments, _native, state
-from llamacy._arguments import Floats, IdsLike, PathLike
-from llamacy._resource import Resource
-from llamacy.activations import Patch, captured_names, patch_arrays, pool
+from llamacy import _arguments, state
+from llamacy._arguments import IdsLike, PathLike
+from llamacy.activations import Patch
 from llamacy.adapters import Adapters, LoRA
 from llamacy.batch import Batch, Output
 from llamacy.errors import UnsupportedError
 from llamacy.formats.files import replacing
 from llamacy.memory import Memory
 from llamacy.model import Model
-from llamacy.models.variant import GraphCache, Variant
 from llamacy.params import ContextParams
-from llamacy.tensor import Graph, Scheduler, types
+from llamacy.runner import Runner
+from llamacy.tensor import Graph, Scheduler
 from llamacy.tensor.scheduler import thread_count
 from llamacy.threads import ThreadPool
 from llamacy.timing import Perf, Profile
@@ -51,7 +46,7 @@ class _Option(Generic[_Value]):
         context._params = replace(context._params, **changes)
 
 
-class Context(Resource):
+class Context(Runner):
     """Holds any number of sequences, and serves one call at a time. Each call is all or nothing.
 
     `n_ctx` is a quota of cached tokens over all sequences, by default the model's trained length.
@@ -59,8 +54,6 @@ class Context(Resource):
     ids must be below `n_seq_max`; neither has a limit by default. A call runs in micro-batches of
     `n_ubatch` tokens. `n_threads` serves calls of one token, and `n_threads_batch` the others.
     """
-
-    _handle: _native.Context
 
     n_ctx = _Option[int]()
     n_batch = _Option[int | None]()
@@ -93,7 +86,7 @@ class Context(Resource):
         model._check_open()
         n_threads = thread_count("n_threads", n_threads)
         definition = model._definition
-        self._params = ContextParams(
+        params = ContextParams(
             n_ctx=model.n_ctx_train if n_ctx is None else n_ctx,
             n_batch=n_batch,
             n_ubatch=n_ubatch,
@@ -105,50 +98,7 @@ class Context(Resource):
             pooling=definition.pooling if pooling is None else pooling,
             causal_attn=definition.causal if causal_attn is None else causal_attn,
         )
-        if self.pooling == "rank" and not definition.ranks:
-            raise UnsupportedError("rank pooling needs a classifier head, which this model lacks")
-        self._definition = definition
-        self._model = model
-        self._adapters = Adapters()
-        self._adapted_graphs = GraphCache()
-        self._pools: tuple[ThreadPool, ThreadPool] | None = None
-        self._abort_callback: Callable[[], object] | None = None
-        self._n_aborts = 0
-        self._longest_for_tasks = self.n_ctx
-        self._task_lock = threading.Lock()
-        self._task_cancelled: Callable[[], bool] = bool
-        self._spent: defaultdict[str, Any] = defaultdict(int)
-        self._profiles: tuple[Profile, ...] = ()
-        self._scheduler = Scheduler([model._backend], n_threads=n_threads)
-        self._handle = self._new_handle(self.n_ctx)
-        self._memory = Memory(self._handle, self.n_seq_max, definition.rotation())
-        model._register(self)
-
-    def _new_handle(self, n_ctx: int) -> _native.Context:
-        size = self._model._size
-        return _native.Context(
-            self._scheduler._handle,
-            n_vocab=size.n_vocab,
-            n_layers=size.n_layer,
-            n_kv_heads=size.n_kv_head,
-            head_size=size.head_size,
-            kv_type=types.supported(self.kv_type).id,
-            n_ctx=n_ctx,
-            n_ubatch=self.n_ubatch,
-            n_positions=self._definition.n_positions or 0,
-            has_sources=self._definition.has_sources,
-        )
-
-    def _check_idle(self) -> None:
-        self._handle.used()
-
-    def close(self) -> None:
-        """Free the cache and threads. A call that another thread is making is aborted first."""
-        self.abort()
-        super().close()
-        self._scheduler.close()
-        self._adapted_graphs.clear()
-        self._adapters, self._pools, self._abort_callback = Adapters(), None, None
+        super().__init__(model, params)
 
     def _describe(self) -> str:
         return f"n_ctx={self.n_ctx}, kv_type={self.kv_type}, n_threads={self.n_threads}"
@@ -197,133 +147,6 @@ class Context(Resource):
             variant = self._variant(adapters, encoding, self._pooling_in_force(encoding))
             self._run(handle, variant, batch, adapters.inputs, 0, self._call(2, self._n_aborts))
 
-    def _pooling_in_force(self, encoding: bool) -> str:
-        return self._params.pooling if encoding or self._params.output_embeddings else "none"
-
-    def _compute(
-        self,
-        batch: Batch,
-        encoding: bool,
-        pooling: str,
-        capture: str | Iterable[str] = (),
-        patch: Patch | None = None,
-    ) -> Output:
-        """A decoder too can run as if `encoding`, with no cache."""
-        n_aborts, started = self._n_aborts, time.perf_counter()
-        self._check_open()
-        self._check_batch(batch)
-        adapters, all_names = self._adapters, self._definition.activation_names
-        names, inputs = all_names.get(encoding) or all_names[False], adapters.inputs
-        if patch is not None:
-            inputs = inputs | patch_arrays(patch, names, len(batch), self._model.n_embd)
-        variant = self._variant(
-            adapters,
-            encoding,
-            pooling,
-            from_embeddings=batch._embeddings is not None,
-            capture=captured_names(capture, names),
-            patch=tuple(sorted(patch or ())),
-        )
-        call = self._call(len(batch), n_aborts)
-        try:
-            results = self._run(
-                self._handle, variant, batch, inputs, 0 if patch else adapters.origin, call
-            )
-            embeddings = results.get("output_embeddings")
-            output = Output(
-                batch._wanted,
-                results["output_embeddings"][:, :0].copy() if encoding else results["logits"],
-                embeddings,
-                pool(results["hidden"], batch._seq_ids, pooling) if variant.pooled else {},
-                {name: results[name] for name in variant.capture},
-            )
-            for profile in self._profiles:
-                profile._nanoseconds.update(call.nanoseconds_by_op())
-            kind = "eval" if len(batch) == 1 else "p_eval"
-            self._spent[f"t_{kind}_ms"] += 1000 * (time.perf_counter() - started)
-            self._spent[f"n_{kind}"] += len(batch)
-            return output
-        except BaseException:
-            # Ctrl-C late in a call is raised only here, after the engine has finished.
-            if call.succeeded and not self.closed and not encoding:
-                self._handle.retract(batch._seq_ids)
-            raise
-
-    def _check_batch(self, batch: Batch) -> None:
-        params, width, n_types = self._params, self._model.n_embd, self._definition.n_token_types
-        if params.n_batch is not None and len(batch) > params.n_batch:
-            raise ValueError(f"the batch has {len(batch)} tokens, and n_batch is {params.n_batch}")
-        if params.n_seq_max is not None and batch._seq_ids.max() >= params.n_seq_max:
-            raise ValueError(
-                f"sequence id {batch._seq_ids.max()} is not below n_seq_max, {params.n_seq_max}"
-            )
-        if batch._embeddings is not None and batch._embeddings.shape[1] != width:
-            raise ValueError(f"embeddings must be {width} wide, not {batch._embeddings.shape[1]}")
-        if batch._types is not None and batch._types.any():
-            if not n_types:
-                raise UnsupportedError(f"a {self._model.architecture} model has no token types")
-            _arguments.ids("token_types", batch._types, n_types - 1)
-
-    def _variant(self, adapters: Adapters, encoding: bool, pooling: str, **options: Any) -> Variant:
-        steered = not (encoding and self._definition.has_sources)
-        return Variant(
-            encoding=encoding,
-            embeddings=encoding or self._params.output_embeddings,
-            pooled=pooling != "none",
-            ranked=pooling == "rank",
-            steered_layers=tuple(adapters.control) if steered else (),
-            loras=adapters.active_loras,
-            **options,
-        )
-
-    def _graph(self, variant: Variant) -> Graph:
-        graphs = self._adapted_graphs if variant.loras else self._definition.graphs
-        return graphs.get(variant, self._definition.trace)
-
-    def _threads(self, n_tokens: int) -> tuple[_native.Pool, int]:
-        if self._pools:
-            return self._pools[n_tokens > 1]._handle, self._pools[n_tokens > 1].n_threads
-        params = self._params
-        return self._scheduler._pool, params.n_threads_batch if n_tokens > 1 else params.n_threads
-
-    def _call(self, n_tokens: int, n_aborts: int) -> _native.Call:
-        callback = self._abort_callback
-
-        # The count catches an abort that came before the engine was entered.
-        def should_stop() -> object:
-            stopped = self._n_aborts != n_aborts or self._task_cancelled()
-            return stopped or (callback is not None and callback())
-
-        return _native.Call(
-            *self._threads(n_tokens), should_stop, callback is not None, bool(self._profiles)
-        )
-
-    def _run(
-        self,
-        handle: _native.Context,
-        variant: Variant,
-        batch: Batch,
-        inputs: dict[str, Any],
-        origin: int,
-        call: _native.Call,
-    ) -> dict[str, Floats]:
-        graph = self._graph(variant)
-        results = graph._empty_outputs((len(batch), int(np.count_nonzero(batch._wanted))))
-        handle.run(
-            variant.encoding,
-            graph._lower(),
-            batch._tokens,
-            batch._seq_ids,
-            batch._positions,
-            batch._wanted,
-            self._params.causal_attn and not (variant.encoding and self._definition.has_sources),
-            origin,
-            [inputs[name] if name in inputs else batch._input(name) for name in graph.inputs[3:]],
-            results.values(),
-            call,
-        )
-        return results
-
     # ---- Threads and stopping ----
 
     def attach_threadpool(self, pool: ThreadPool, batch_pool: ThreadPool | None = None) -> None:
@@ -346,11 +169,6 @@ class Context(Resource):
         if callback is not None and not callable(callback):
             raise TypeError("the abort callback must be a function or None")
         self._abort_callback = callback
-
-    def abort(self) -> None:
-        """From any thread: make the running call or task raise AbortedError. Idle, do nothing."""
-        self._n_aborts += 1
-        self._handle.abort()
 
     def synchronize(self) -> None:
         """Wait until no other thread is inside a call."""

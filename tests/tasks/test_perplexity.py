@@ -29,3 +29,9 @@ def test_a_text_or_context_that_is_too_short_is_refused(model):
         llamacy.perplexity(model, "abc")
     with pytest.raises(llamacy.ContextFullError):
         llamacy.perplexity(llamacy.Context(model, n_ctx=100), "a" * 600)
+
+
+def test_an_abort_between_two_windows_is_not_lost(model):
+    context = llamacy.Context(model)
+    with pytest.raises(llamacy.AbortedError):
+        llamacy.perplexity(context, "a" * 64, n_ctx=16, progress=lambda *_: context.abort())

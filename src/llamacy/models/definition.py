@@ -66,12 +66,14 @@ class Definition:
         if self.encodes:
             variants.append(Variant(encoding=True, pooled=True, ranked=self.ranks))
         self.activation_names: dict[bool, tuple[str, ...]] = {}  # by whether it is encoding
+        self.adaptable: set[str] = set()  # the weights to which a LoRA applies
         unused = set(self.weights.entries)
         for variant in variants:
             net = self._network(variant)
             self.graphs.put(variant, net.graph)
             self._trace(net)
             unused -= net.used
+            self.adaptable |= net.adaptable
             self.activation_names[variant.encoding] = tuple(net.activations)
         self.n_positions, self.n_token_types = net.n_positions, net.n_token_types
         self._ropes = {layer: rope[1:] for layer, rope in net.ropes.items()}

@@ -37,6 +37,7 @@ class Network:
         self.long_rope = long_rope
         self.graph = lt.Graph()
         self.used: set[str] = set()
+        self.adaptable: set[str] = set()
         self.activations: dict[str, Tensor] = {}
         self.ropes: dict[int, Rope] = {}  # by layer
         self.n_positions: int | None = None
@@ -99,6 +100,7 @@ class Network:
 
     def _adapted(self, name: str, y: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
         """`down` applies an adapter's A. Adapters stay beside the weights, at full precision."""
+        self.adaptable.add(name)
         for index, lora in enumerate(self.variant.loras):
             if pair := lora.pairs.get(name):
                 scale = self._input(scale_input(index, pair.rank), (pair.rank,))

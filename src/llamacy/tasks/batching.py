@@ -191,19 +191,22 @@ def packed(
         yield first, len(lengths)
 
 
+def run_in(work: Workspace, jobs: Sequence[_Job]) -> Iterator[list[_Job]]:
+    """After each step, the jobs that it finished."""
+    work.context.model._check_decodes()
+    if not work.context.causal_attn:
+        raise ValueError("this task needs a context with causal_attn")
+    if needless := [job for job in jobs if job.done]:
+        yield needless
+    batcher = _Batcher(work, [job for job in jobs if not job.done])
+    while batcher.waiting or batcher.running:
+        yield batcher.step()
+
+
 def run_jobs(
     owner: Model | Context, jobs: Sequence[_Job], cancelled: Callable[[], bool] = bool
 ) -> Generator[list[_Job], None, None]:
-    """After each step, the jobs that it finished."""
-    longest = max(
-        (max(job.length, 0 if job.source is None else len(job.source)) for job in jobs), default=1
-    )
-    with workspace(owner, longest, cancelled) as work:
-        work.context.model._check_decodes()
-        if not work.context.causal_attn:
-            raise ValueError("this task needs a context with causal_attn")
-        if needless := [job for job in jobs if job.done]:
-            yield needless
-        batcher = _Batcher(work, [job for job in jobs if not job.done])
-        while batcher.waiting or batcher.running:
-            yield batcher.step()
+    """`run_in` a workspace that lasts as long as the jobs."""
+    lengths = (max(job.length, 0 if job.source is None else len(job.source)) for job in jobs)
+    with workspace(owner, max(lengths, default=1), cancelled) as work:
+        yield from run_in(work, jobs)

@@ -12,9 +12,9 @@ from llamacy._progress import Progress, reporting
 from llamacy.context import Context
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
-from llamacy.tasks.batching import run_jobs
+from llamacy.tasks.batching import run_in
 from llamacy.tasks.scoring import Targets
-from llamacy.tasks.workspace import check_fits, model_of
+from llamacy.tasks.workspace import check_fits, model_of, workspace
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ def perplexity(
 
     # The first half of a window is only the context of the second.
     jobs = [Targets(window[: n_ctx // 2 + 1], window[n_ctx // 2 + 1 :]) for window in windows]
-    with reporting(progress, "Perplexity", "window") as report:
+    with workspace(m, n_ctx) as work, reporting(progress, "Perplexity", "window") as report:
         for done, job in enumerate(jobs, 1):
-            list(run_jobs(m, [job]))
+            list(run_in(work, [job]))
             report(done, len(jobs))
     surprisals = -np.concatenate([job.logprobs for job in jobs])
     count = len(surprisals)

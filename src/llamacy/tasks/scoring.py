@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from llamacy._progress import Progress, reporting
 from llamacy.context import Context
 from llamacy.model import Model
 from llamacy.tasks import inputs
-from llamacy.tasks.batching import Job, packed, run_jobs
+from llamacy.tasks.batching import Job, packed, run_in
 from llamacy.tasks.sampling import log_sum_exp
-from llamacy.tasks.workspace import check_fits, check_prompt, model_of
+from llamacy.tasks.workspace import Workspace, check_fits, check_prompt, model_of, workspace
 
 
 class Targets(Job):
@@ -51,11 +50,11 @@ _AT_ONCE = 4096
 
 
 def _score_some(
-    owner: Model | Context,
+    work: Workspace,
     questions: Sequence[tuple[Ids, Sequence[Ids]]],
     advance: Callable[[int], None],
 ) -> list[list[tuple[float, bool]]]:
-    start, plans = model_of(owner).decoder_start_id, []
+    start, plans = work.context.model.decoder_start_id, []
     for prompt, options in questions:
         context, source = (prompt, None) if start is None else (np.array([start], np.int32), prompt)
         first = _Alternatives(context, np.array([ids[0] for ids in options]), source)
@@ -63,9 +62,8 @@ def _score_some(
             (first, [Targets(np.append(context, ids[:1]), ids[1:], source) for ids in options])
         )
     jobs: list[Targets] = [job for first, rests in plans for job in (first, *rests)]
-    with closing(run_jobs(owner, jobs)) as steps:
-        for finished in steps:
-            advance(sum(not isinstance(job, _Alternatives) for job in finished))
+    for finished in run_in(work, jobs):
+        advance(sum(not isinstance(job, _Alternatives) for job in finished))
     return [
         [
             (math.fsum([first.logprobs[i], *rest.logprobs]), first.greedy[i] and all(rest.greedy))
@@ -82,7 +80,11 @@ def score_ids(
     order = sorted(range(len(questions)), key=lambda i: questions[i][0].tobytes())
     counts, done = [len(questions[i][1]) for i in order], 0
     results: dict[int, list[tuple[float, bool]]] = {}
-    with reporting(progress, "Scoring", "continuation") as report:
+    longest = max((len(ids) + max(map(len, options)) for ids, options in questions), default=1)
+    with (
+        workspace(owner, longest) as work,
+        reporting(progress, "Scoring", "continuation") as report,
+    ):
 
         def advance(count: int) -> None:
             nonlocal done
@@ -91,7 +93,7 @@ def score_ids(
 
         total = sum(counts)
         for first, end in packed(counts, _AT_ONCE):
-            scores = _score_some(owner, [questions[i] for i in order[first:end]], advance)
+            scores = _score_some(work, [questions[i] for i in order[first:end]], advance)
             results.update(zip(order[first:end], scores, strict=True))
     return [results[i] for i in range(len(questions))]
 
