@@ -2,7 +2,7 @@
 
 // Float weights are taken this many columns at a time, which stay in the L1 cache as the tokens
 // pass. The tokens are laid out to match, as [chunk][token][column], and so are read in order.
-enum { FLOAT_CHUNK = LC_FLOAT_DEPTH };
+enum { FLOAT_CHUNK = LC_FLOAT_DEPTH, WINDOW_BYTES = 128 << 10 };
 
 void lc_multiplier_accept(lc_multiplier *m, const lc_type *type) {
     m->any_floats |= type->format.scaling == LC_FLOATS;
@@ -39,30 +39,36 @@ int lc_range_length(const lc_kernels *kernels, int64_t n_rows) {
                        kernels->token_tile);
 }
 
-static void multiply_floats(const lc_multiplier *m, lc_panel panel, lc_upcoming upcoming,
+// A panel of floats can be half of the L2 cache, so it is fetched a window ahead, not a panel.
+static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *next,
                             lc_row_range rows, float *sums) {
     int64_t column_bytes = LC_PANEL * panel.type->format.bits / 8;
-    for (int64_t k = 0; k < m->depth; k += FLOAT_CHUNK)
-        m->kernels->multiply_floats(&(lc_float_product){
-            .type = panel.type->id,
-            .panel = panel.data + k * column_bytes,
-            .upcoming = {(const void *)((uintptr_t)upcoming.start + k * column_bytes / LC_STREAMS),
-                         upcoming.part_size},
-            .depth = lc_min(FLOAT_CHUNK, m->depth - k),
-            .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
-            .n_rows = rows.count,
-            .sums = sums,
-            .sums_stride = LC_PANEL,
-            .accumulate = k > 0,
-        });
+    int64_t n_windows = lc_ceil_div(m->depth * column_bytes, WINDOW_BYTES);
+    int64_t window = lc_min(m->depth, lc_round_up(lc_ceil_div(m->depth, n_windows), FLOAT_CHUNK));
+    for (int64_t first = 0; first < m->depth; first += window) {
+        int64_t end = lc_min(first + window, m->depth);
+        uintptr_t upcoming = (uintptr_t)(end < m->depth ? panel.data + end * column_bytes : next);
+        for (int64_t k = first; k < end; k += FLOAT_CHUNK)
+            m->kernels->multiply_floats(&(lc_float_product){
+                .type = panel.type->id,
+                .panel = panel.data + k * column_bytes,
+                .upcoming = {(const void *)(upcoming + (k - first) * column_bytes / LC_STREAMS),
+                             window * column_bytes / LC_STREAMS},
+                .depth = lc_min(FLOAT_CHUNK, end - k),
+                .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
+                .n_rows = rows.count,
+                .sums = sums,
+                .sums_stride = LC_PANEL,
+                .accumulate = k > 0,
+            });
+    }
 }
 
 void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next, lc_row_range rows,
                        float *sums) {
     lc_format format = panel.type->format;
-    lc_upcoming upcoming = {next, lc_row_bytes(format, m->depth) * LC_PANEL / LC_STREAMS};
     if (format.scaling == LC_FLOATS) {
-        multiply_floats(m, panel, upcoming, rows, sums);
+        multiply_floats(m, panel, next, rows, sums);
         return;
     }
     bool opaque = format.scaling == LC_OPAQUE;
@@ -71,7 +77,7 @@ void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next,
     m->kernels->multiply_codes(&(lc_code_product){
         .type = opaque ? LC_TYPE_WIDE : panel.type->id,
         .panel = opaque ? m->wide : panel.data,
-        .upcoming = upcoming,
+        .upcoming = {next, lc_row_bytes(format, m->depth) * LC_PANEL / LC_STREAMS},
         .n_blocks = n_blocks,
         .x = m->codes + rows.first * n_blocks,
         .n_tokens = rows.count,

@@ -1,13 +1,13 @@
 """The `tokenizers` pipeline that a vocabulary stands for. It never sees a special token."""
 
 import base64
-import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.tokenizer import bpe
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
 
 _Step = dict[str, Any]
@@ -176,38 +176,12 @@ def unigram_settings(description: dict[str, Any]) -> tuple[bytes, bool]:
     return charsmap, prefixed
 
 
-def _merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """None makes a special token, so no text can."""
-    if vocabulary.family == "gpt2" or "merges" in vocabulary.settings:
-        merges = vocabulary.settings.texts("merges") if "merges" in vocabulary.settings else ()
-        barred = {f"{a} {b}" for token in vocabulary.special for a, b in _splits(token)}
-        return [merge.partition(" ")[::2] for merge in merges if merge not in barred]
-    # SentencePiece joins whichever neighbours make the piece with the best score.
-    pieces = vocabulary.of_kind(TokenType.NORMAL, TokenType.USER_DEFINED)
-    scores = vocabulary.settings.numbers("scores", len(vocabulary.tokens)).tolist()
-    best_first = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], -len(piece)))
-    return [
-        (a, b) for piece in best_first for a, b in _splits(piece) if a in pieces and b in pieces
-    ]
-
-
-def _splits(token: str) -> list[tuple[str, str]]:
-    return [(token[:cut], token[cut:]) for cut in range(min(len(token), 256) - 1, 0, -1)]
-
-
 def _description(normalizers: Iterable[_Step], steps: list[_Step], model: _Step) -> _Step:
     return {
         "normalizer": {"type": "Sequence", "normalizers": list(normalizers)},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": model,
     }
-
-
-def _bpe(vocabulary: Vocabulary, **options: Any) -> _Step:
-    pieces = dict(zip(vocabulary.tokens, itertools.count()))
-    for token in vocabulary.special if options.get("ignore_merges") else ():
-        del pieces[token]
-    return {"type": "BPE", "vocab": pieces, "merges": _merges(vocabulary), **options}
 
 
 def _byte_level(vocabulary: Vocabulary) -> _Step:
@@ -218,13 +192,13 @@ def _byte_level(vocabulary: Vocabulary) -> _Step:
         )
     known = PRE_TOKENIZERS[name]
     return _description(
-        known.normalizers, known.steps, _bpe(vocabulary, ignore_merges=known.whole_words)
+        known.normalizers, known.steps, {"type": "BPE", "ignore_merges": known.whole_words}
     )
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> _Step:
     unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN)), None)
-    model = _bpe(vocabulary, byte_fallback=True, fuse_unk=True, unk_token=unknown)
+    model = {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}
     return _description(
         [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}], [], model
     )
@@ -283,8 +257,18 @@ _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _DESCRIBERS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
 
 
-def build_pipeline(vocabulary: Vocabulary, *, literal: bool = False) -> Any:
-    """A `literal` one, for a Unigram vocabulary, neither tidies a text nor adds a space to it."""
+def _words_of(pipeline: Any, texts: Iterable[str]) -> set[str]:
+    normalized = map(pipeline.normalizer.normalize_str, texts)
+    return {
+        word for text in normalized for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)
+    }
+
+
+def build_pipeline(
+    vocabulary: Vocabulary, *, literal: bool = False, only_for: Iterable[str] | None = None
+) -> Any:
+    """A `literal` one, for a Unigram vocabulary, neither tidies a text nor adds a space to it.
+    One that is `only_for` some texts leaves out the BPE tokens that cannot occur in them."""
     from tokenizers import Tokenizer, models
 
     with blaming_the_file("the vocabulary is inconsistent"):
@@ -294,5 +278,8 @@ def build_pipeline(vocabulary: Vocabulary, *, literal: bool = False) -> Any:
         # The model goes in as it is, which takes half the time that it takes as JSON.
         options = description["model"]
         pipeline = Tokenizer.from_str(json.dumps({**description, "model": _NO_MODEL}))
+        if options["type"] == "BPE":
+            words = None if only_for is None else _words_of(pipeline, only_for)
+            options |= bpe.tables(vocabulary, words, options.get("ignore_merges", False))
         pipeline.model = getattr(models, options.pop("type"))(**options)
         return pipeline

@@ -1,5 +1,6 @@
 """The public tokenizer."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -16,6 +17,8 @@ from llamacy.tokenizer import chat, pipelines
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary, any_of
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+_EARLY_TEXTS, _SHORT_TEXT = 4, 2000
 
 
 def _check_messages(messages: Any) -> None:
@@ -47,6 +50,7 @@ class Tokenizer:
         self._metadata = Settings(metadata)
         self._vocabulary = vocabulary = Vocabulary(self._metadata)
         self._added = vocabulary.user_defined | vocabulary.special
+        self._n_encoded = 0
         self._space_prefix = "never"
         if vocabulary.family == "llama" and vocabulary.settings.flag("add_space_prefix", True):
             self._space_prefix = vocabulary.own.text("space_prefix", "sentencepiece")
@@ -171,8 +175,6 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise ValueError(f"the text has a lone surrogate at index {error.start}") from None
-        pipeline = self._pipeline
-        ids = []
         added = self._any_added if parse_special else self._any_user_defined
         parts = added.split(text)
         for index in range(1, len(parts), 2):
@@ -180,15 +182,24 @@ class Tokenizer:
                 parts[index - 1] = parts[index - 1].rstrip()
             if self._added[parts[index]] in self._vocabulary.strip_right:
                 parts[index + 1] = parts[index + 1].lstrip()
-        for index, part in enumerate(parts):
-            if index % 2:
-                ids.append(self._added[part])
-            elif part:
-                part = restore(part)
-                ids += pipeline.encode(
-                    part if continuing and not index else self._prefixed(part, index == 0)
-                ).ids
+        texts = [restore(part) for part in parts[::2]]
+        for index, part in enumerate(texts):
+            if part and (index or not continuing):
+                texts[index] = self._prefixed(part, index == 0)
+        pipeline, ids = self._pipeline_for(texts), []
+        for part, token in itertools.zip_longest(texts, parts[1::2]):
+            ids += pipeline.encode(part).ids if part else []
+            ids += [] if token is None else [self._added[token]]
         return ids
+
+    def _pipeline_for(self, texts: list[str]) -> Any:
+        """A whole BPE model takes longer to build than a small model takes to load, so the first
+        few short texts each get one of their own."""
+        self._n_encoded += 1
+        early = self._n_encoded <= _EARLY_TEXTS and sum(map(len, texts)) <= _SHORT_TEXT
+        if early and self._vocabulary.family in ("gpt2", "llama") and "_pipeline" not in vars(self):
+            return pipelines.build_pipeline(self._vocabulary, only_for=texts)
+        return self._pipeline
 
     @cached_property
     def _literal_pipeline(self) -> Any:
