@@ -1,12 +1,14 @@
 """Language models inside a Python process."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from llamacy import tensor
 from llamacy._cpu import cpu_info
 from llamacy._native import live_objects
 from llamacy.adapters import LoRA
 from llamacy.batch import Batch, Output
 from llamacy.context import Context
-from llamacy.driver import get_include
 from llamacy.errors import (
     AbortedError,
     BackendError,
@@ -19,15 +21,37 @@ from llamacy.errors import (
     UnsupportedError,
 )
 from llamacy.model import Model
-from llamacy.tasks.embedding import embed, rerank
 from llamacy.tasks.generation import chat, generate
-from llamacy.tasks.perplexity import perplexity
 from llamacy.tasks.sampling import Sampling
-from llamacy.tasks.scoring import score
 from llamacy.tasks.stream import Completion
 from llamacy.tensor.backend import devices
 from llamacy.threads import ThreadPool
 from llamacy.tokenizer import Tokenizer
+
+# Imported on first use, which keeps starting quick.
+_LATE = {
+    "embed": "tasks.embedding",
+    "get_include": "driver",
+    "perplexity": "tasks.perplexity",
+    "rerank": "tasks.embedding",
+    "score": "tasks.scoring",
+}
+
+if TYPE_CHECKING:
+    from llamacy.driver import get_include
+    from llamacy.tasks.embedding import embed, rerank
+    from llamacy.tasks.perplexity import perplexity
+    from llamacy.tasks.scoring import score
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LATE:
+            raise AttributeError(f"module 'llamacy' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"llamacy.{_LATE[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LATE})
+
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,15 +16,17 @@ from llamacy._arguments import Floats, PathLike
 from llamacy._cpu import new_pool
 from llamacy._resource import Resource
 from llamacy.errors import ClosedError, ModelFileError, UnsupportedError
-from llamacy.formats.adapter_files import Factors, read_control_vector, read_lora
 from llamacy.model import Model
 from llamacy.models.variant import LoRAWeights, LowRank, control_input, scale_input
 from llamacy.tensor import types
 from llamacy.tensor.gguf_file import naming
 from llamacy.tensor.quantized import packed_shape
 
+if TYPE_CHECKING:
+    from llamacy.formats.adapter_files import Factors
 
-def _check_fit(model: Model, name: str, factors: Factors) -> None:
+
+def _check_fit(model: Model, name: str, factors: "Factors") -> None:
     entries, embeddings = model._weights.entries, "token_embd.weight"
     entry = entries.get(name) or (entries[embeddings] if name == "output.weight" else None)
     if entry is None or len(entry.shape) != 2:
@@ -41,7 +43,7 @@ def _check_fit(model: Model, name: str, factors: Factors) -> None:
         raise ModelFileError(f"the adapter for {name} holds NaN or infinity")
 
 
-def _upload(model: Model, factors: Mapping[str, Factors]) -> LoRAWeights:
+def _upload(model: Model, factors: Mapping[str, "Factors"]) -> LoRAWeights:
     names = sorted(factors)
     matrices = [np.ascontiguousarray(matrix) for name in names for matrix in factors[name]]
     tensors, nbytes = model._backend._place(packed_shape(types.F32, m.shape) for m in matrices)
@@ -70,6 +72,8 @@ class LoRA(Resource):
     @classmethod
     def load(cls, model: Model, path: PathLike) -> "LoRA":
         """From a llama.cpp adapter file, or a PEFT folder."""
+        from llamacy.formats.adapter_files import read_lora
+
         if not isinstance(model, Model):
             raise TypeError(f"an adapter needs a Model, not {type(model).__name__}")
         model._check_open()
@@ -135,6 +139,8 @@ class Adapters:
         if vector is None:
             return replace(self, control={})
         if isinstance(vector, str | os.PathLike):
+            from llamacy.formats.adapter_files import read_control_vector
+
             path = _arguments.path(vector)
             with naming(path):
                 vector = read_control_vector(path, model.n_layer, model.n_embd)

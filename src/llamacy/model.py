@@ -18,7 +18,6 @@ from llamacy._arguments import Floats, PathLike
 from llamacy._progress import Progress, reporting
 from llamacy._resource import Resource
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.gguf_writer import PendingTensor, write_gguf
 from llamacy.formats.sources import discarding_if_bad, resolve
 from llamacy.models.definition import Definition
 from llamacy.tensor import Backend, Graph, Scheduler
@@ -168,6 +167,8 @@ class Model(Resource):
 
     def save(self, path: PathLike, *, progress: Progress = None) -> None:
         """Write the model as one GGUF file, whole or not at all. Its weights stay as they are."""
+        from llamacy.formats.gguf_writer import PendingTensor, write_gguf
+
         self._check_open()
         weights = self._weights
         tensors = [

@@ -4,7 +4,6 @@ import errno
 import hashlib
 import os
 import re
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,7 +27,7 @@ def writable(path: Path) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """Give a temporary path, which takes the place of `path` only if the block succeeds."""
     path = writable(path)
-    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
         yield partial
         with partial.open("r+b") as file:

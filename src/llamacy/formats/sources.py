@@ -1,4 +1,7 @@
-"""From whatever a user names as a model to a GGUF file."""
+"""From whatever a user names as a model to a GGUF file.
+
+What a plain GGUF file does not need is imported late, to keep starting quick.
+"""
 
 import errno
 import os
@@ -12,11 +15,8 @@ from llamacy import _arguments
 from llamacy._arguments import PathLike
 from llamacy._progress import Progress
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats import checkpoint
-from llamacy.formats.convert import convert
 from llamacy.formats.file_types import FILE_TYPES
 from llamacy.formats.files import cache_folder, cached
-from llamacy.formats.hub import hub_folder, hub_gguf
 from llamacy.tensor.gguf_shards import Shards
 
 # Raised whenever a conversion's result changes, so that older cached files are not used.
@@ -34,6 +34,9 @@ def locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
         return path
     if not isinstance(source, str) or not _HUB_NAME.fullmatch(source):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+
+    from llamacy.formats.hub import hub_folder, hub_gguf
+
     repo, _, tag = source.partition(":")
     return hub_gguf(repo, tag, revision, progress) if tag else hub_folder(repo, revision, progress)
 
@@ -51,7 +54,9 @@ def file_type(quantize: str | None) -> str | None:
 def files_of(path: Path) -> list[Path]:
     """Every file that the model in a folder or GGUF file is read from."""
     if path.is_dir():
-        return checkpoint.source_files(path)
+        from llamacy.formats.checkpoint import source_files
+
+        return source_files(path)
     with Shards(path) as shards:
         return [file.path for file in shards.files]
 
@@ -63,6 +68,9 @@ def resolve(
     path = locate(source, revision, progress)
     if not path.is_dir() and quantize is None:
         return path
+
+    from llamacy.formats.convert import convert
+
     label = f"{_arguments.path(source).resolve().name}-{quantize or 'exact'}"
     write = partial(convert, path, wanted=quantize, progress=progress)
     return cached(label, f"{_CONVERTER_VERSION} {quantize}", files_of(path), write)

@@ -1,6 +1,6 @@
 """One reply being written, a token at a time."""
 
-import secrets
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +81,7 @@ class Reply(Job):
         self._seed = (
             seed
             if seed is not None
-            else secrets.randbits(32)
+            else int.from_bytes(os.urandom(4), "little")
             if request.sampling.temperature
             else 0
         )

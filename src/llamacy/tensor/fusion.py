@@ -140,9 +140,12 @@ def _rope(node: Node, private: _Makers, program: Program) -> Node | None:
 
 
 def _rewritten(program: Program, *rules: _Rule) -> Program:
+    private = program.private_values()
     for rule in rules:
-        private = program.private_values()
-        program = program.with_nodes(rule(node, private, program) or node for node in program.nodes)
+        nodes = [rule(node, private, program) or node for node in program.nodes]
+        if nodes != program.nodes:
+            program = program.with_nodes(nodes)
+            private = program.private_values()
     return program
 
 

@@ -186,7 +186,8 @@ class Tokenizer:
         for index, part in enumerate(texts):
             if part and (index or not continuing):
                 texts[index] = self._prefixed(part, index == 0)
-        pipeline, ids = self._pipeline_for(texts), []
+        pipeline = self._pipeline_for(texts)
+        ids: list[int] = []
         for part, token in itertools.zip_longest(texts, parts[1::2]):
             ids += pipeline.encode(part).ids if part else []
             ids += [] if token is None else [self._added[token]]
