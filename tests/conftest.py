@@ -1,4 +1,5 @@
 import os
+import signal
 
 import gguf
 import pytest
@@ -17,6 +18,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell starts its background jobs with Ctrl-C ignored, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_report_header():

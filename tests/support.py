@@ -60,12 +60,12 @@ def llama_cpp(program, *arguments):
     return done
 
 
-def run_python(code, *arguments, **environment):
+def run_python(code, *arguments, timeout=120, **environment):
     return subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=timeout,
         env={**os.environ, **environment},
     )
 

@@ -54,13 +54,16 @@ JOB = """
         for row in done
     )
     json.dump(results, open(f"{folder}/results", "w"))
+    ray.shutdown()
 """
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 def test_two_workers_give_the_solo_bits_though_one_is_killed(model, tiny_path, tmp_path):
     prompts = [f"{n} " * (1 + n % 13) for n in range(200)]
-    done = run_python(JOB, tiny_path, tmp_path, json.dumps(prompts), RAY_USAGE_STATS_ENABLED="0")
+    done = run_python(
+        JOB, tiny_path, tmp_path, json.dumps(prompts), timeout=300, RAY_USAGE_STATS_ENABLED="0"
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     assert (tmp_path / "killed").exists()
     assert len(list(tmp_path.glob("worker*"))) >= 2

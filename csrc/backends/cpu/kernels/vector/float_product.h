@@ -73,8 +73,16 @@ LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
     for (int row = 0, rows; row < n_rows; row += rows) {
         rows = lc_min(n_rows - row, FLOAT_TILE);
         if (rows > 6 && rows < FLOAT_TILE && rows != 8) rows = 6;
-        for_unrolled (int n = FLOAT_TILE; n > 0; n--)
-            if (rows == n && (n <= 6 || n % 4 == 0)) float_rows(type, n, p, &f, row);
+#define TILE_OF(n)                                                                                 \
+    if (n <= FLOAT_TILE && rows == n) float_rows(type, n, p, &f, row);
+        TILE_OF(12)
+        TILE_OF(8)
+        TILE_OF(6)
+        TILE_OF(5)
+        TILE_OF(4)
+        TILE_OF(3)
+        TILE_OF(2)
+        TILE_OF(1)
     }
 }
 _Static_assert(FLOAT_TILE <= 6 || FLOAT_TILE == 12, "every remainder needs a tile");
