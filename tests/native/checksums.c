@@ -128,10 +128,10 @@ static void report(int kv_type, int n_layers, int n_ubatch, int n_threads) {
     lc_context *context;
     lc_sampler *sampler;
     must(lc_scheduler_new(backend, &scheduler));
-    must(lc_context_new(
-        scheduler,
-        &(lc_context_params){VOCABULARY, n_layers, KV_HEADS, HEAD, kv_type, TOKENS, n_ubatch},
-        &context));
+    must(lc_context_new(scheduler,
+                        &(lc_context_params){VOCABULARY, n_layers, KV_HEADS, HEAD, kv_type, TOKENS,
+                                             .n_ubatch = n_ubatch},
+                        &context));
     must(lc_context_decode(
         context, graph, &(lc_batch){TOKENS, tokens, seq_ids, NULL, wanted, true, 1},
         &(lc_bindings){.outputs = &(lc_span){logits, sizeof logits}, .n_outputs = 1},
