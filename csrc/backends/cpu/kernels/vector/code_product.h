@@ -171,8 +171,9 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
                 vi sum = dot_finish(dots[t][v], 8 - lc_code_bits(f) + 4 * digit);
 #if DOT_STYLE == DOT_SIGNED
                 // Puts back the 128 that was taken from each code to make it signed.
-                for_unrolled (int q = first; lc_code_bits(f) == 8 && q < first + length; q += 4)
-                    sum = vi_add(sum, vi_set(128 * sum_of_16(x[t].codes + 4 * q)));
+                if (lc_code_bits(f) == 8)
+                    for_unrolled (int q = first; q < first + length; q += 4)
+                        sum = vi_add(sum, vi_set(128 * sum_of_16(x[t].codes + 4 * q)));
 #endif
                 totals[t][v] = chain ? vi_add(totals[t][v], sum) : sum;
             }
@@ -205,7 +206,8 @@ LC_INLINE void open_sums(tile_sums *s, int tokens, float *memory, bool fresh) {
 }
 
 LC_INLINE void close_sums(const tile_sums *s, int tokens) {
-    for_unrolled (int i = 0; SUMS_IN_REGISTERS && i < tokens * PANEL_VECTORS; i++)
+    if (!SUMS_IN_REGISTERS) return;
+    for_unrolled (int i = 0; i < tokens * PANEL_VECTORS; i++)
         vf_store(s->memory + i * LANES, get_sum(s, i / PANEL_VECTORS, i % PANEL_VECTORS));
 }
 
