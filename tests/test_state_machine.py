@@ -63,7 +63,7 @@ class Machine(RuleBasedStateMachine):
 
         with pytest.MonkeyPatch.context() as patch:
             if late:
-                patch.setattr("llamacy.context.Output", interrupt)
+                patch.setattr("llamacy.runner.Output", interrupt)
             else:
                 self.context.set_abort_callback(lambda: True)
             errors = (KeyboardInterrupt if late else llamacy.AbortedError, llamacy.ContextFullError)
