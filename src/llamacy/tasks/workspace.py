@@ -27,8 +27,8 @@ def longest_sequence(owner: Model | Context) -> int:
     return min(n_ctx, model._definition.n_positions or n_ctx)
 
 
-def check_fits(what: str, n_tokens: int, owner: Model | Context, most: int | None = None) -> None:
-    most = longest_sequence(owner) if most is None else most
+def check_fits(what: str, n_tokens: int, owner: Model | Context) -> None:
+    most = longest_sequence(owner)
     if n_tokens > most:
         model = model_of(owner)
         short = most == model._definition.n_positions and most < model.n_ctx_train
