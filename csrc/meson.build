@@ -33,7 +33,20 @@ foreach name, kernel_set : kernel_sets
   )
 endforeach
 
-system_libraries = [dependency('threads'), cc.find_library('m', required: false)]
+kernel_includes = [
+  '-I' + meson.current_source_dir(),
+  '-I' + meson.current_source_dir() / 'backends' / 'device' / 'kernels',
+]
+platform_libraries = []
+platform_args = []
+subdir('backends/cuda')
+subdir('backends/vulkan')
+
+system_libraries = [
+  dependency('threads'),
+  cc.find_library('m', required: false),
+  cc.find_library('dl', required: false),
+]
 engine = declare_dependency(
   include_directories: include_directories('include'),
   dependencies: system_libraries,
@@ -48,8 +61,16 @@ engine = declare_dependency(
       'backends/cpu/matmul.c',
       'backends/cpu/product.c',
       'backends/cpu/rowwise.c',
-      'backends/cpu/weights.c',
+      'backends/device/attention.c',
+      'backends/device/device.c',
+      'backends/device/memory.c',
+      'backends/device/products.c',
+      'backends/device/rowwise.c',
+      'backends/device/run.c',
+      'backends/device/stream.c',
       'backends/event.c',
+      'backends/packing.c',
+      'backends/tensor.c',
       'base/affinity.c',
       'base/file.c',
       'base/numbers.c',
@@ -74,10 +95,10 @@ engine = declare_dependency(
       'runtime/memory.c',
       'runtime/sampler.c',
     ),
-    c_args: engine_args,
+    c_args: engine_args + platform_args,
     include_directories: engine_includes,
     dependencies: system_libraries,
-    link_with: kernel_libraries,
+    link_with: kernel_libraries + platform_libraries,
     gnu_symbol_visibility: 'hidden',
   ),
 )

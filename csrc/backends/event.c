@@ -6,7 +6,7 @@
 struct lc_event {
     lc_object object;
     lc_backend *backend;
-    atomic_ullong n_begun;
+    atomic_ullong n_begun, n_transfers;
 };
 
 // In a forked child, a lock or a run that was inherited belongs to a thread that is gone.
@@ -44,17 +44,20 @@ lc_status lc_event_new(lc_backend *backend, lc_event **event) {
 }
 
 void lc_event_record(lc_event *event) {
+    atomic_store(&event->n_transfers, atomic_load(&event->backend->n_transfers));
     lock(event->backend);
     atomic_store(&event->n_begun, event->backend->n_begun);
     unlock(event->backend);
 }
 
-bool lc_event_done(const lc_event *event) {
+lc_status lc_event_done(const lc_event *event, bool *done) {
     lock(event->backend);
     const lc_work *work = event->backend->unfinished;
     while (work &&
            (work->number >= atomic_load(&event->n_begun) || work->thread == lc_this_thread()))
         work = work->next;
     unlock(event->backend);
-    return !work;
+    *done = !work;
+    if (work || !event->backend->is_device) return LC_OK;
+    return event->backend->api->transfers_done(event->backend, atomic_load(&event->n_transfers), done);
 }

@@ -23,6 +23,7 @@ static inline int64_t lc_round_up(int64_t a, int64_t b) { return lc_ceil_div(a, 
 lc_status lc_fail(lc_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 lc_status lc_fail_memory(void);
 lc_status lc_fail_aborted(void);
+lc_status lc_fail_index(void);
 lc_status lc_fail_full(int64_t needed, int64_t free);
 
 // The first member of every counted object.
@@ -36,6 +37,9 @@ typedef struct {
 // that a failed constructor left half built.
 void *lc_object_new(size_t size, lc_kind kind, void (*destroy)(void *object));
 
+// lc_retain, unless the last reference has gone and the object is being destroyed.
+bool lc_retain_if_alive(void *object);
+
 // Zeroed heap memory for `count` elements (perhaps none), or NULL. Release it with free().
 void *lc_allocate(size_t count, size_t size);
 // Makes *array hold at least `needed` elements, growing *capacity geometrically.
@@ -45,6 +49,8 @@ lc_status lc_grow(void *array, int64_t *capacity, int64_t needed, size_t size);
 // on huge pages where allowed.
 void *lc_map(size_t size);
 void lc_unmap(void *memory, size_t size);
+// Gives back the whole pages in a part of such a range, whose contents are then unspecified.
+void lc_discard(void *memory, size_t size);
 
 // Hands out aligned pieces of one block. With a NULL base it only measures.
 typedef struct {

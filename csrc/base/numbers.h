@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/activations.h"
 #include "base/base.h"
 
 // Sets the default rounding and denormal modes, and returns those to put back with fesetenv.
@@ -99,16 +100,11 @@ LC_INLINE float lc_exp(float x) {
 
 static inline float lc_exp_function(float x) { return lc_exp(x); }
 
-typedef enum { LC_IDENTITY, LC_SILU, LC_GELU, LC_GELU_TANH, LC_RELU, LC_TANH } lc_activation;
+#define LC_ACTIVATION_NAME(name, number) name = number,
+typedef enum { LC_ACTIVATION_LIST(LC_ACTIVATION_NAME) } lc_activation;
 
-// Both GELUs are x * sigmoid(x * P(x^2)); highest power first. The fit for the exact one is within
-// 1e-7 of it, and holds up to LC_GELU_LIMIT, where the sigmoid is 0 or 1 already.
-#define LC_GELU_LIMIT 32.f
-enum { LC_GELU_TERMS = 7 };
-static const float LC_GELU_POLYNOMIAL[LC_GELU_TERMS] = {
-    3.60656505e-9f,  -2.66804136e-7f, 7.9390984e-6f, -1.10509085e-4f,
-    -6.60499936e-5f, 0.0726679936f,   1.59576893f};
-static const float LC_GELU_TANH_POLYNOMIAL[2] = {0.0713548163f, 1.59576912f};
+static const float LC_GELU_POLYNOMIAL[LC_GELU_TERMS] = {LC_GELU_COEFFICIENTS};
+static const float LC_GELU_TANH_POLYNOMIAL[2] = {LC_GELU_TANH_COEFFICIENTS};
 
 // SplitMix64's output function: each bit of the result depends on every bit of x.
 LC_INLINE uint64_t lc_scramble(uint64_t x) {

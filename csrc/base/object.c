@@ -33,6 +33,13 @@ void *lc_retain(void *pointer) {
     return object;
 }
 
+bool lc_retain_if_alive(void *pointer) {
+    lc_object *object = pointer;
+    long count = atomic_load(&object->references);
+    while (count > 0 && !atomic_compare_exchange_weak(&object->references, &count, count + 1)) {}
+    return count > 0;
+}
+
 void lc_release(void *pointer) {
     lc_object *object = pointer;
     if (!object || atomic_fetch_sub(&object->references, 1) > 1) return;

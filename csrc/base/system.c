@@ -48,6 +48,11 @@ void lc_unmap(void *memory, size_t size) {
     if (memory) munmap(memory, whole_pages(size));
 }
 
+void lc_discard(void *memory, size_t size) {
+    size_t head = -(uintptr_t)memory % getpagesize();
+    if (size > head) madvise((char *)memory + head, (size - head) / getpagesize() * getpagesize(), MADV_DONTNEED);
+}
+
 int64_t lc_nanoseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);

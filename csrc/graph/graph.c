@@ -26,6 +26,7 @@ static lc_status prepare_change(lc_graph *graph) {
 }
 
 static int add_value(lc_graph *graph, lc_value value) {
+    value.first_use[LC_HOST] = value.first_use[LC_DEVICE] = value.last_use = LC_ABSENT;
     graph->values[graph->n_values] = value;
     return graph->n_values++;
 }
@@ -80,12 +81,16 @@ lc_status lc_graph_apply(lc_graph *graph, const char *name, lc_call *call) {
     LC_TRY(lc_op_infer(op, &signature));
 
     int node = graph->n_nodes++;
-    for (int i = 0; i < LC_MAX_OPERANDS; i++)
-        if (call->operands[i] != LC_ABSENT) graph->values[call->operands[i]].last_use = node;
+    for (int i = 0; i < LC_MAX_OPERANDS; i++) {
+        if (call->operands[i] == LC_ABSENT) continue;
+        lc_value *operand = &graph->values[call->operands[i]];
+        if (operand->first_use[call->on_device] == LC_ABSENT) operand->first_use[call->on_device] = node;
+        operand->last_use = node;
+    }
     call->n_results = signature.n_results;
     for (int i = 0; i < call->n_results; i++)
-        call->results[i] =
-            add_value(graph, (lc_value){signature.results[i], LC_INTERMEDIATE, .last_use = node});
+        call->results[i] = add_value(
+            graph, (lc_value){signature.results[i], LC_INTERMEDIATE, .made_on_device = call->on_device});
     graph->nodes[node] = (lc_node){op, *call};
     return LC_OK;
 }

@@ -5,12 +5,16 @@
 
 typedef enum { LC_CONSTANT, LC_INPUT, LC_OUTPUT, LC_INTERMEDIATE } lc_role;
 
+// What is kept for each side is indexed by these, or by `on_device`.
+enum { LC_HOST, LC_DEVICE, LC_SIDES };
+
 typedef struct {
     lc_shape shape;
     lc_role role;
     lc_tensor *tensor; // of a constant
     int slot;          // of an input or output: its place among them
-    int last_use;      // of an intermediate: the last node that needs it
+    bool made_on_device;
+    int first_use[LC_SIDES], last_use; // nodes, or LC_ABSENT
 } lc_value;
 
 typedef struct {
@@ -31,8 +35,14 @@ struct lc_plan {
     lc_object object;
     lc_graph *graph;
     int64_t symbols[LC_MAX_SYMBOLS];
-    size_t size, *offsets; // an offset for each value; only intermediates use theirs
+    size_t sizes[LC_SIDES], *offsets[LC_SIDES]; // an offset for each value that is in that arena
 };
+
+// Inputs and outputs are the caller's memory on the host, and have a copy in a device's arena.
+static inline bool lc_in_arena(const lc_value *value, bool on_device) {
+    if (value->role == LC_CONSTANT || (value->role != LC_INTERMEDIATE && !on_device)) return false;
+    return value->made_on_device == on_device || value->first_use[on_device] != LC_ABSENT;
+}
 
 static inline int64_t lc_rows(lc_shape shape, const int64_t *symbols) {
     return shape.rows < 0 ? symbols[-1 - shape.rows] : shape.rows;

@@ -54,6 +54,10 @@ typedef enum {
 } lc_op;
 _Static_assert((int)LC_OP_COUNT <= (int)LC_MAX_OPS, "a profile must have room for every op");
 
+static inline lc_activation lc_op_activation(lc_op op) {
+    return op >= LC_OP_SILU && op <= LC_OP_TANH ? LC_SILU + (op - LC_OP_SILU) : LC_IDENTITY;
+}
+
 enum {
     LC_MATMUL_X,
     LC_MATMUL_NORM,

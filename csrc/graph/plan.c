@@ -32,20 +32,26 @@ static size_t place(occupancy *live, size_t size, int last_use) {
     return start;
 }
 
-static lc_status place_all(lc_plan *plan, occupancy *live) {
+// A value that both sides need has its place in each from when it is made.
+static lc_status place_value(lc_plan *plan, bool on_device, occupancy *live, int index, int node) {
+    const lc_value *value = &plan->graph->values[index];
+    if (!lc_in_arena(value, on_device)) return LC_OK;
+    size_t size = lc_round_up(lc_dense_size(value->shape, plan->symbols), LC_ALIGNMENT);
+    size_t offset = plan->offsets[on_device][index] = place(live, size, lc_max(node, value->last_use));
+    plan->sizes[on_device] = lc_max(plan->sizes[on_device], offset + size);
+    return plan->sizes[on_device] > INT64_MAX / 2 ? lc_fail_memory() : LC_OK;
+}
+
+static lc_status place_all(lc_plan *plan, bool on_device, occupancy live) {
     const lc_graph *graph = plan->graph;
+    plan->offsets[on_device] = lc_allocate(graph->n_values, sizeof(size_t));
+    if (!plan->offsets[on_device] || !live.ranges) return lc_fail_memory();
+    for (int i = 0; i < graph->n_values; i++)
+        if (graph->values[i].role == LC_INPUT) LC_TRY(place_value(plan, on_device, &live, i, 0));
     for (int n = 0; n < graph->n_nodes; n++) {
         const lc_call *call = &graph->nodes[n].call;
-        free_before(live, n);
-        for (int i = 0; i < call->n_results; i++) {
-            const lc_value *value = &graph->values[call->results[i]];
-            if (value->role != LC_INTERMEDIATE) continue;
-            size_t size = lc_round_up(lc_dense_size(value->shape, plan->symbols), LC_ALIGNMENT);
-            size_t offset = place(live, size, value->last_use);
-            plan->offsets[call->results[i]] = offset;
-            plan->size = lc_max(plan->size, offset + size);
-            if (plan->size > INT64_MAX / 2) return lc_fail_memory();
-        }
+        free_before(&live, n);
+        for (int i = 0; i < call->n_results; i++) LC_TRY(place_value(plan, on_device, &live, call->results[i], n));
     }
     return LC_OK;
 }
@@ -53,7 +59,7 @@ static lc_status place_all(lc_plan *plan, occupancy *live) {
 static void destroy_plan(void *object) {
     lc_plan *plan = object;
     lc_release(plan->graph);
-    free(plan->offsets);
+    for (int side = 0; side < LC_SIDES; side++) free(plan->offsets[side]);
 }
 
 lc_status lc_plan_new(lc_graph *graph, const int64_t symbols[LC_MAX_SYMBOLS], lc_plan **result) {
@@ -65,13 +71,13 @@ lc_status lc_plan_new(lc_graph *graph, const int64_t symbols[LC_MAX_SYMBOLS], lc
     atomic_store(&graph->frozen, true);
     plan->graph = lc_retain(graph);
     memcpy(plan->symbols, symbols, sizeof plan->symbols);
-    plan->offsets = lc_allocate(graph->n_values, sizeof(size_t));
     occupancy live = {lc_allocate(graph->n_values, sizeof(range)), 0};
-    lc_status status = plan->offsets && live.ranges ? place_all(plan, &live) : lc_fail_memory();
+    lc_status status = place_all(plan, false, live);
+    if (status == LC_OK) status = place_all(plan, true, live);
     free(live.ranges);
     if (status == LC_OK) *result = plan;
     else lc_release(plan);
     return status;
 }
 
-size_t lc_plan_size(const lc_plan *plan) { return plan->size; }
+size_t lc_plan_size(const lc_plan *plan) { return plan->sizes[LC_HOST] + plan->sizes[LC_DEVICE]; }

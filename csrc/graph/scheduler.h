@@ -5,12 +5,12 @@
 
 struct lc_scheduler {
     lc_object object;
-    lc_backend *backend;
+    lc_backend *backends[LC_SIDES]; // the device may be NULL
     atomic_bool busy;
-    atomic_size_t size; // of the arena and scratch
-    lc_plan *plan;      // of the latest run
-    lc_buffer *arena, *scratch;
-    void **addresses;
+    lc_plan *plan; // of the latest run
+    lc_workspace workspaces[LC_SIDES];
+    atomic_size_t sizes[LC_SIDES]; // of each one's arena and scratch
+    void **addresses; // of every value on the host, and then on the device
     int64_t address_capacity;
 };
 

@@ -98,16 +98,29 @@ const char *lc_cpu_available(int index);
 // The set that new objects will use: the fastest, or the one that LLAMACY_ISA names.
 lc_status lc_cpu_selected(const char **name);
 
+// The index-th device that is present, such as "cuda:0"; false past the last.
+enum { LC_NAME_SIZE = 32 };
+bool lc_device_name(int index, char name[LC_NAME_SIZE]);
+
+// "cpu", which is the host, or a device. Opening a device again gives the same backend.
 lc_status lc_backend_open(const char *name, lc_backend **backend);
+// What the device's driver calls it; empty for the host.
+const char *lc_backend_description(const lc_backend *backend);
+
 // Zero-filled. Host memory becomes resident only as it is written.
 lc_status lc_buffer_new(lc_backend *backend, size_t size, lc_buffer **buffer);
+// Empty if the buffer is on a device.
 lc_span lc_buffer_span(const lc_buffer *buffer);
+// Both copy the whole buffer. Writing returns once `from` may be reused; the copy may still be
+// under way, ahead of any later work.
+lc_status lc_buffer_write(lc_buffer *buffer, lc_span from);
+lc_status lc_buffer_read(const lc_buffer *buffer, lc_span into);
 
-// An event marks the work that its backend had been given when it was last recorded.
+// An event marks the runs and copies that its backend had been given when it was last recorded.
 lc_status lc_event_new(lc_backend *backend, lc_event **event);
 void lc_event_record(lc_event *event);
-// Whether that work has finished. The calling thread's own work does not count.
-bool lc_event_done(const lc_event *event);
+// Whether that work has finished. The calling thread's own run does not count.
+lc_status lc_event_done(const lc_event *event, bool *done);
 
 // ---- Tensors ----
 
@@ -127,6 +140,7 @@ typedef struct {
 typedef struct {
     int id, length, size;
     size_t codebook_size;
+    bool on_devices; // whether their kernels take it
 } lc_type_info;
 
 // Describes the index-th type that can be packed, and returns its name; NULL past the last.
@@ -152,11 +166,12 @@ typedef struct {
 // Sets the tensor's contents, which are unspecified after a failure.
 lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
 // Writes rows * cols four-byte values: dequantised floats, or a dense tensor's own elements.
-void lc_tensor_read(const lc_tensor *tensor, void *values);
+lc_status lc_tensor_read(const lc_tensor *tensor, void *values);
 // Writes the bytes of the source that filled the tensor.
 lc_status lc_tensor_restore(const lc_tensor *tensor, lc_span bytes);
 // A checksum of the source that filled the tensor. Saved state is bound to it, so it never changes.
 uint64_t lc_tensor_checksum(const lc_tensor *tensor);
+bool lc_tensor_on_device(const lc_tensor *tensor);
 
 // ---- Graphs ----
 
@@ -175,14 +190,15 @@ lc_status lc_graph_shape(const lc_graph *graph, int value, lc_shape *shape);
 typedef struct {
     int operands[LC_MAX_OPERANDS]; // LC_ABSENT where there is none
     double params[LC_MAX_PARAMS];
+    bool on_device; // where it runs, and where its constants must be
     int results[LC_MAX_RESULTS], n_results; // filled in
 } lc_call;
 
 // Checks the operands' shapes and the parameters, and appends the op.
 lc_status lc_graph_apply(lc_graph *graph, const char *op, lc_call *call);
 
-// Places a graph's intermediate values in one arena, for these values of the symbols. Values that
-// are never needed at the same time share memory.
+// Places a graph's intermediate values in an arena on the host and one on the device, for these
+// values of the symbols. Values that are never needed at the same time share memory.
 lc_status lc_plan_new(lc_graph *graph, const int64_t symbols[LC_MAX_SYMBOLS], lc_plan **plan);
 size_t lc_plan_size(const lc_plan *plan);
 
@@ -191,6 +207,8 @@ size_t lc_plan_size(const lc_plan *plan);
 // The name of the index-th op; NULL past the last, which comes before LC_MAX_OPS.
 enum { LC_MAX_OPS = 64 };
 const char *lc_op_name(int index);
+// Whether devices have that op.
+bool lc_op_on_devices(int index);
 
 // How a call is to run. `poll`, if set, is called on the calling thread about every 50 ms, and at
 // the start if `poll_first`; if it returns true the call stops with LC_ABORTED.
@@ -210,8 +228,9 @@ typedef struct {
     int n_inputs, n_outputs;
 } lc_bindings;
 
-// Owns the arena and working memory of runs on `backend`. One run at a time, else LC_BUSY.
-lc_status lc_scheduler_new(lc_backend *backend, lc_scheduler **scheduler);
+// Owns the arenas and working memory of runs, and moves values between the host and the device,
+// which may be NULL. One run at a time, else LC_BUSY.
+lc_status lc_scheduler_new(lc_backend *host, lc_backend *device, lc_scheduler **scheduler);
 lc_status lc_scheduler_run(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
                            const lc_workers *workers);
 // Takes the arena for such a run now. Memory is otherwise taken as runs need it, and kept.
@@ -219,7 +238,7 @@ lc_status lc_scheduler_reserve(lc_scheduler *scheduler, lc_graph *graph,
                                const int64_t symbols[LC_MAX_SYMBOLS]);
 // Gives that memory back, and lets go of the latest graph.
 lc_status lc_scheduler_trim(lc_scheduler *scheduler);
-size_t lc_scheduler_size(const lc_scheduler *scheduler);
+size_t lc_scheduler_size(const lc_scheduler *scheduler, bool on_device);
 
 // ---- Contexts ----
 
@@ -228,6 +247,7 @@ typedef struct {
     int kv_type; // LC_F32, LC_F16 or LC_Q8_0
     int64_t n_ctx;
     int n_ubatch;
+    int n_device_layers; // the cache of so many layers, the last ones, is on the device
     int n_positions;  // positions must be below this, unless it is 0
     bool has_sources; // each sequence attends to a source: what an encoder made of other tokens
 } lc_context_params;
@@ -258,7 +278,7 @@ enum { LC_SYMBOL_TOKENS, LC_SYMBOL_WANTED };
 lc_status lc_context_decode(lc_context *context, lc_graph *graph, const lc_batch *batch,
                             const lc_bindings *bindings, const lc_workers *workers);
 // Like lc_context_decode, but each sequence's tokens see only each other, in float32, and are not
-// kept. The graph's attention is all in layer 0. If the context has sources, each of the batch's
+// kept. If the context has sources, each of the batch's
 // sequences is emptied and gets a new one; those have a quota of n_ctx tokens of their own.
 lc_status lc_context_encode(lc_context *context, lc_graph *graph, const lc_batch *batch,
                             const lc_bindings *bindings, const lc_workers *workers);
@@ -274,7 +294,8 @@ typedef struct {
     int64_t n_tokens, n_source_tokens; // over all sequences; a shared one counts once
     int64_t n_sequences;               // that have tokens, plus those that have a source
     size_t cache_size;                 // of their pages, and their sources'
-    size_t working_size;               // kept for the next lc_context_encode
+    size_t device_cache_size; // the part of that which is on the device
+    size_t working_size; // kept for the next lc_context_encode, on the device if there is one
 } lc_usage;
 
 lc_status lc_memory_used(lc_context *context, lc_usage *usage);

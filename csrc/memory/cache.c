@@ -4,25 +4,34 @@
 #include <stdlib.h>
 #include <string.h>
 
-static lc_page *new_page(lc_cache *cache) {
-    size_t size = lc_page_size(&cache->layout);
-    lc_page *page = cache->spare;
-    if (page) {
-        cache->spare = page->next_spare;
-        cache->spare_size -= size;
-    } else if (!(page = lc_allocate(1, sizeof *page)) ||
-               !(page->data = cache->backend->api->allocate(cache->backend, size))) {
-        free(page);
-        return NULL;
-    }
-    page->references = 1;
-    cache->n_pages++;
-    return page;
+static void free_page(lc_cache *cache, lc_page *page) {
+    lc_unmap(page->data, lc_page_size(&cache->layout));
+    if (page->device_part) cache->device->api->free(cache->device, page->device_part, lc_device_part_size(&cache->layout));
+    free(page);
 }
 
-static void free_page(lc_cache *cache, lc_page *page) {
-    cache->backend->api->free(cache->backend, page->data, lc_page_size(&cache->layout));
-    free(page);
+static lc_status allocate_page(lc_cache *cache, lc_page **result) {
+    lc_page *page = lc_allocate(1, sizeof *page);
+    if (!page) return lc_fail_memory();
+    lc_status status = (page->data = lc_map(lc_page_size(&cache->layout))) ? LC_OK : lc_fail_memory();
+    if (status == LC_OK && cache->device)
+        status = cache->device->api->allocate(cache->device, lc_device_part_size(&cache->layout), &page->device_part);
+    if (status == LC_OK) *result = page;
+    else free_page(cache, page);
+    return status;
+}
+
+static lc_status new_page(lc_cache *cache, lc_page **page) {
+    if (cache->spare) {
+        *page = cache->spare;
+        cache->spare = cache->spare->next_spare;
+        cache->spare_size -= lc_page_size(&cache->layout);
+    } else {
+        LC_TRY(allocate_page(cache, page));
+    }
+    (*page)->references = 1;
+    cache->n_pages++;
+    return LC_OK;
 }
 
 static void release_page(lc_cache *cache, lc_page *page) {
@@ -47,11 +56,33 @@ void lc_cache_free_spare(lc_cache *cache) {
 static lc_status own_page(lc_cache *cache, lc_sequence *sequence, int64_t number) {
     lc_page *shared = sequence->pages[number];
     if (shared->references == 1) return LC_OK;
-    lc_page *copy = new_page(cache);
-    if (!copy) return lc_fail_memory();
-    memcpy(copy->data, shared->data, lc_page_size(&cache->layout));
-    release_page(cache, shared);
-    sequence->pages[number] = copy;
+    lc_page *copy = NULL;
+    LC_TRY(new_page(cache, &copy));
+    memcpy(copy->data, shared->data, lc_device_part_start(&cache->layout));
+    lc_status status = LC_OK;
+    if (cache->device)
+        status = cache->device->api->transfer(cache->device, LC_COPY, copy->device_part, shared->device_part, lc_device_part_size(&cache->layout));
+    release_page(cache, status == LC_OK ? shared : copy);
+    if (status == LC_OK) sequence->pages[number] = copy;
+    return status;
+}
+
+lc_status lc_cache_visit(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end) {
+    size_t start = lc_device_part_start(&cache->layout), size = lc_device_part_size(&cache->layout);
+    for (int64_t number = first / LC_PAGE; cache->device && number * LC_PAGE < end; number++) {
+        const lc_page *page = sequence->pages[number];
+        LC_TRY(cache->device->api->transfer(cache->device, LC_READ, page->data + start, page->device_part, size));
+    }
+    return LC_OK;
+}
+
+lc_status lc_cache_leave(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end, bool changed) {
+    size_t start = lc_device_part_start(&cache->layout), size = lc_device_part_size(&cache->layout);
+    for (int64_t number = first / LC_PAGE; cache->device && number * LC_PAGE < end; number++) {
+        const lc_page *page = sequence->pages[number];
+        if (changed) LC_TRY(cache->device->api->transfer(cache->device, LC_WRITE, page->device_part, page->data + start, size));
+        lc_discard(page->data + start, size);
+    }
     return LC_OK;
 }
 
@@ -124,6 +155,15 @@ int64_t lc_sequence_search(const lc_sequence *sequence, int64_t position) {
     return low;
 }
 
+lc_keys lc_keys_seen(const lc_cache_view *view, const lc_node *node, const lc_stretch *stretch, int t) {
+    if (node->op != LC_OP_ATTENTION) return (lc_keys){0, stretch->source->length};
+    const lc_sequence *sequence = stretch->sequence;
+    int64_t own = stretch->first_index + t, position = sequence->positions[own];
+    int64_t window = node->call.params[LC_ATTENTION_WINDOW];
+    return (lc_keys){window ? lc_sequence_search(sequence, position - window + 1) : 0,
+                     view->causal ? own + 1 : window ? lc_sequence_search(sequence, position + window) : sequence->length};
+}
+
 lc_sequence *lc_cache_find(const lc_cache *cache, int32_t id) {
     int64_t at = place_of(cache, id);
     return at < cache->n_sequences && cache->sequences[at]->id == id ? cache->sequences[at] : NULL;
@@ -166,9 +206,8 @@ lc_status lc_cache_append(lc_cache *cache, lc_sequence *sequence, int32_t token,
     if (index % LC_PAGE) {
         LC_TRY(own_page(cache, sequence, index / LC_PAGE));
     } else {
-        lc_page *page = new_page(cache);
-        if (!page) return lc_fail_memory();
-        sequence->pages[sequence->n_pages++] = page;
+        LC_TRY(new_page(cache, &sequence->pages[sequence->n_pages]));
+        sequence->n_pages++;
     }
     sequence->tokens[index] = token;
     sequence->positions[index] = position;
@@ -204,6 +243,8 @@ static lc_status close_gap(lc_cache *cache, lc_sequence *sequence, int64_t to, i
     const lc_cache_layout *layout = &cache->layout;
     int64_t count = sequence->length - from;
     LC_TRY(lc_cache_own_pages(cache, sequence, to, to + count));
+    LC_TRY(lc_cache_visit(cache, sequence, to, to + count));
+    LC_TRY(lc_cache_visit(cache, sequence, lc_max(from, to + count), sequence->length));
     char *slot = lc_allocate(1, lc_slot_size(layout));
     if (!slot) return lc_fail_memory();
     for (size_t offset = 0; offset < lc_page_size(layout); offset += lc_head_size(layout))
@@ -212,6 +253,8 @@ static lc_status close_gap(lc_cache *cache, lc_sequence *sequence, int64_t to, i
             lc_slot_write(layout, sequence, offset, to + i, slot);
         }
     free(slot);
+    LC_TRY(lc_cache_leave(cache, sequence, to, to + count, true));
+    LC_TRY(lc_cache_leave(cache, sequence, from, sequence->length, false));
     sequence->n_exact = lc_min(sequence->n_exact, to);
     for (int64_t i = 0; i < count; i++) {
         int32_t displaced = sequence->cells[to + i];

@@ -5,6 +5,9 @@
 // [dimension / LC_PANEL][token][LC_PANEL], so that a dimension is. Both are panels of floats as
 // the matrix kernels read them. In an 8-bit cache each of the two is followed by its float scales,
 // as [dimension / LC_BLOCK][token].
+//
+// The layers after the host's are on the device, in the same form. The host's page has room for
+// them too, which is resident only while it visits them.
 #pragma once
 
 #include "backends/backend.h"
@@ -13,7 +16,7 @@
 enum { LC_PAGE = LC_PANEL };
 
 typedef struct {
-    int type, n_layers, n_heads, head_size;
+    int type, n_layers, n_heads, head_size, n_host_layers;
 } lc_cache_layout;
 
 static inline size_t lc_element_size(const lc_cache_layout *layout) {
@@ -44,8 +47,16 @@ static inline size_t lc_page_size(const lc_cache_layout *layout) {
     return lc_head_offset(layout, layout->n_layers, 0);
 }
 
+static inline size_t lc_device_part_start(const lc_cache_layout *layout) {
+    return lc_head_offset(layout, layout->n_host_layers, 0);
+}
+static inline size_t lc_device_part_size(const lc_cache_layout *layout) {
+    return lc_page_size(layout) - lc_device_part_start(layout);
+}
+
 typedef struct lc_page {
     char *data;
+    void *device_part;
     int references;
     struct lc_page *next_spare;
 } lc_page;
@@ -63,7 +74,7 @@ typedef struct {
 } lc_sequence;
 
 typedef struct {
-    lc_backend *backend;
+    lc_backend *device; // NULL if every layer is the host's
     lc_cache_layout layout;
     int64_t quota, n_used, n_pages;
     lc_sequence **sequences; // in order of id
@@ -94,6 +105,18 @@ struct lc_cache_view {
     bool encoding; // the tokens are those of the sources
 };
 
+// The layer of the cache that an attention node uses.
+static inline int lc_cache_layer(const lc_cache_view *view, const lc_node *node) {
+    return view->encoding && node->op == LC_OP_ATTENTION ? 0 : node->call.params[LC_ATTENTION_LAYER];
+}
+
+typedef struct {
+    int64_t first, end;
+} lc_keys;
+
+// The keys, by index, that an attention node shows to a stretch's token `t`.
+lc_keys lc_keys_seen(const lc_cache_view *view, const lc_node *node, const lc_stretch *stretch, int t);
+
 // NULL if there is none.
 lc_sequence *lc_cache_find(const lc_cache *cache, int32_t id);
 // Finds a sequence or adds an empty one, which lc_cache_prune drops if it stays empty.
@@ -123,6 +146,10 @@ void lc_cache_drop(lc_cache *cache, int32_t id);
 void lc_cache_keep(lc_cache *cache, int32_t id);
 // Readies tokens [first, end) to be written. The sequence reads the same afterwards.
 lc_status lc_cache_own_pages(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
+// Brings the device's part of tokens [first, end) to the host, for lc_slot_read and lc_slot_write.
+lc_status lc_cache_visit(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end);
+// Ends such a visit, or the writing of new pages. If `changed`, the device gets the host's copy.
+lc_status lc_cache_leave(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end, bool changed);
 // Stops counting tokens [first, end) as shared, if the quota allows.
 lc_status lc_cache_own_cells(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
 // Counts a token as the same one that `cell` stands for.

@@ -87,6 +87,7 @@ lc_status lc_cache_move(lc_cache *cache, lc_sequence *sequence, int64_t first, i
     if (first >= end) return LC_OK;
     LC_TRY(check_order(sequence, first, end, delta, divisor));
     LC_TRY(lc_cache_own_pages(cache, sequence, first, end));
+    LC_TRY(lc_cache_visit(cache, sequence, first, end));
     rotator r = {&cache->layout, .rotation = rotation};
     void *memory = lc_allocate(1, lay_out(&r, NULL));
     lc_status status = memory ? lc_cache_own_cells(cache, sequence, first, end) : lc_fail_memory();
@@ -99,5 +100,6 @@ lc_status lc_cache_move(lc_cache *cache, lc_sequence *sequence, int64_t first, i
         sequence->n_exact = lc_min(sequence->n_exact, first);
     }
     free(memory);
-    return status;
+    lc_status left = lc_cache_leave(cache, sequence, first, end, status == LC_OK);
+    return status == LC_OK ? left : status;
 }

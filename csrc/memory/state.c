@@ -73,29 +73,42 @@ static char *put_token(char *at, const lc_cache_layout *layout, const lc_sequenc
     return at;
 }
 
-lc_status lc_cache_write_state(const lc_cache *cache, int32_t id, lc_span into) {
-    uint32_t *numbers = lc_allocate(cache->n_cells, sizeof *numbers),
-             n_written = 0; // from 1, by cell
-    if (!numbers) return lc_fail_memory();
-    header h;
-    char *tokens = (char *)into.data + describe(cache, id, &h), *at = put(into.data, &h, sizeof h);
-    for (int64_t s = 0; s < cache->n_sequences; s++) {
-        const lc_sequence *sequence = cache->sequences[s];
-        if (!chosen(sequence, id)) continue;
-        sequence_header about = {sequence->n_exact ? sequence->origin : 0, sequence->id,
-                                 sequence->length, sequence->n_exact, 0};
-        at = put(at, &about, sizeof about);
-        for (int64_t i = 0; i < sequence->length; i++) {
-            uint32_t *number = &numbers[sequence->cells[i]];
+typedef struct {
+    const lc_cache *cache;
+    char *at, *tokens;
+    uint32_t *numbers, n_written; // from 1, by cell
+} writer;
+
+static lc_status write_sequence(writer *w, const lc_sequence *sequence) {
+    sequence_header about = {sequence->n_exact ? sequence->origin : 0, sequence->id, sequence->length, sequence->n_exact, 0};
+    w->at = put(w->at, &about, sizeof about);
+    for (int64_t first = 0; first < sequence->length; first += LC_PAGE) {
+        int64_t end = lc_min(first + LC_PAGE, sequence->length);
+        LC_TRY(lc_cache_visit(w->cache, sequence, first, end));
+        for (int64_t i = first; i < end; i++) {
+            uint32_t *number = &w->numbers[sequence->cells[i]];
             if (!*number) {
-                *number = ++n_written;
-                tokens = put_token(tokens, &cache->layout, sequence, i);
+                *number = ++w->n_written;
+                w->tokens = put_token(w->tokens, &w->cache->layout, sequence, i);
             }
-            at = put(at, &(uint32_t){*number - 1}, sizeof *number);
+            w->at = put(w->at, &(uint32_t){*number - 1}, sizeof *number);
         }
+        LC_TRY(lc_cache_leave(w->cache, sequence, first, end, false));
     }
-    free(numbers);
     return LC_OK;
+}
+
+lc_status lc_cache_write_state(const lc_cache *cache, int32_t id, lc_span into) {
+    writer w = {cache, .numbers = lc_allocate(cache->n_cells, sizeof(uint32_t))};
+    if (!w.numbers) return lc_fail_memory();
+    header h;
+    w.tokens = (char *)into.data + describe(cache, id, &h);
+    w.at = put(into.data, &h, sizeof h);
+    lc_status status = LC_OK;
+    for (int64_t s = 0; s < cache->n_sequences && status == LC_OK; s++)
+        if (chosen(cache->sequences[s], id)) status = write_sequence(&w, cache->sequences[s]);
+    free(w.numbers);
+    return status;
 }
 
 // ---- Reading ----
@@ -192,6 +205,7 @@ static lc_status read_sequence(reader *r) {
         if (twin) LC_TRY(lc_cache_append_shared(r->cache, sequence, twin, end));
         while (sequence->length < end)
             LC_TRY(read_token(r, sequence, number_at(numbers, sequence->length)));
+        LC_TRY(lc_cache_leave(r->cache, sequence, first, end, !twin));
     }
     sequence->origin = about.origin;
     sequence->n_exact = about.n_exact;

@@ -1,4 +1,4 @@
-// The tensor types, and the packed layout that the CPU kernels read.
+// The tensor types, and the packed layout that the kernels read.
 //
 // A matrix is cut into panels of LC_PANEL rows, the last filled up with zeros. Within a panel the
 // same element of every row is stored together, so that a row is a vector lane.
@@ -19,23 +19,9 @@
 #pragma once
 
 #include "base/base.h"
+#include "quant/formats.h"
 
 enum { LC_PANEL = 32, LC_BLOCK = 32, LC_QUADS = LC_BLOCK / 4, LC_MAX_UNIT = 256 };
-
-// X(name, GGUF's number, bits, scaling, nonlinear). A kernel is generated for each.
-#define LC_TUNED_TYPES(X)                                                                          \
-    X(Q4_0, 2, 4, LC_BLOCK_SCALES, false)                                                          \
-    X(Q4_1, 3, 4, LC_BLOCK_OFFSETS, false)                                                         \
-    X(Q5_0, 6, 5, LC_BLOCK_SCALES, false)                                                          \
-    X(Q5_1, 7, 5, LC_BLOCK_OFFSETS, false)                                                         \
-    X(Q8_0, 8, 8, LC_BLOCK_SCALES, false)                                                          \
-    X(Q2_K, 10, 2, LC_HALF_SCALES_AND_MINS, false)                                                 \
-    X(Q3_K, 11, 3, LC_SHORT_HALF_SCALES, false)                                                    \
-    X(Q4_K, 12, 4, LC_SCALES_AND_MINS, false)                                                      \
-    X(Q5_K, 13, 5, LC_SCALES_AND_MINS, false)                                                      \
-    X(Q6_K, 14, 6, LC_HALF_SCALES, false)                                                          \
-    X(IQ4_NL, 20, 4, LC_BLOCK_SCALES, true)                                                        \
-    X(IQ4_XS, 23, 4, LC_SHORT_SCALES, true)
 
 // X(name, GGUF's number, weights in a unit, its bytes, bytes of codebook)
 #define LC_OPAQUE_TYPES(X)                                                                         \
@@ -56,36 +42,14 @@ enum { LC_PANEL = 32, LC_BLOCK = 32, LC_QUADS = LC_BLOCK / 4, LC_MAX_UNIT = 256 
 #define LC_TYPE_NUMBER(name, number, ...) LC_TYPE_##name = number,
 enum { LC_TUNED_TYPES(LC_TYPE_NUMBER) LC_OPAQUE_TYPES(LC_TYPE_NUMBER) };
 
-// A weight is scale * code - min if the type has mins, else scale * (code - 2^(bits - 1)).
-// "Factors" are float16, one for a unit's scales and one for its mins.
-typedef enum {
-    LC_FLOATS,               // no codes: the elements are the weights
-    LC_OPAQUE,               // known only to the type's decoder
-    LC_BLOCK_SCALES,         // a float16 scale a block
-    LC_BLOCK_OFFSETS,        // a float16 scale and negated min a block
-    LC_SHORT_SCALES,         // a 6-bit signed scale a block, times a factor
-    LC_SCALES_AND_MINS,      // a 6-bit scale and min a block, times factors
-    LC_HALF_SCALES,          // an 8-bit signed scale each half block, times a factor
-    LC_SHORT_HALF_SCALES,    // the same with 6 bits
-    LC_HALF_SCALES_AND_MINS, // a 4-bit scale and min each half block, times factors
-    LC_FLOAT_HALF_SCALES,    // a float32 scale each half block
-} lc_scaling;
+#define LC_SCALING_NAME(name, number, ...) name = number,
+typedef enum { LC_SCALING_LIST(LC_SCALING_NAME) } lc_scaling;
 
+#define LC_SCALING_ROW(name, number, ...) [number] = {__VA_ARGS__},
 static const struct {
-    int length, halves, words; // of a unit
-    int groups;                // the parts of a block that have a scale of their own
+    int length, halves, words, groups;
     bool mins;
-} LC_SCALINGS[] = {
-    [LC_FLOATS] = {1, 0, 0, 1, false},
-    [LC_BLOCK_SCALES] = {LC_BLOCK, 1, 0, 1, false},
-    [LC_BLOCK_OFFSETS] = {LC_BLOCK, 2, 0, 1, true},
-    [LC_SHORT_SCALES] = {LC_MAX_UNIT, 2, 1, 1, false},
-    [LC_SCALES_AND_MINS] = {LC_MAX_UNIT, 2, 3, 1, true},
-    [LC_HALF_SCALES] = {LC_MAX_UNIT, 1, 4, 2, false},
-    [LC_SHORT_HALF_SCALES] = {LC_MAX_UNIT, 1, 3, 2, false},
-    [LC_HALF_SCALES_AND_MINS] = {LC_MAX_UNIT, 2, 4, 2, true},
-    [LC_FLOAT_HALF_SCALES] = {LC_BLOCK, 0, 2, 2, false},
-};
+} LC_SCALINGS[] = {LC_SCALING_LIST(LC_SCALING_ROW)};
 
 // All that the packed layout and the kernels need to know of a type.
 typedef struct {
@@ -101,8 +65,7 @@ typedef struct {
 enum { LC_TYPE_WIDE = -1, LC_WIDE_WORDS = 2 + LC_QUADS };
 #define LC_WIDE LC_FORMAT(8, LC_FLOAT_HALF_SCALES, false)
 
-static const uint8_t LC_NONLINEAR_CODES[16] = {1,   24,  45,  63,  79,  93,  106, 118,
-                                               129, 141, 153, 166, 181, 197, 217, 241};
+static const uint8_t LC_NONLINEAR_CODES[16] = {LC_NONLINEAR_LIST};
 
 LC_INLINE int lc_unit_length(lc_format f) {
     return f.scaling == LC_OPAQUE ? f.opaque_length : LC_SCALINGS[f.scaling].length;

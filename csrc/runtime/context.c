@@ -28,18 +28,21 @@ lc_status lc_context_new(lc_scheduler *scheduler, const lc_context_params *param
         !within(params->head_size, MAX_HEAD_SIZE) || !within(params->n_ctx, INT32_MAX) ||
         params->n_vocab < 1 || params->n_ubatch < 1)
         return lc_fail(LC_BAD_ARGUMENT, "a size of the context is out of range");
+    lc_backend *device = scheduler->backends[LC_DEVICE];
+    if (params->n_device_layers < 0 || params->n_device_layers > (device ? params->n_layers : 0))
+        return lc_fail(LC_BAD_ARGUMENT, "so many layers cannot be on the device");
     lc_context *context = lc_object_new(sizeof *context, LC_KIND_CONTEXT, destroy_context);
     if (!context) return lc_fail_memory();
     context->scheduler = lc_retain(scheduler);
     context->params = *params;
     context->cache = context->sources = (lc_cache){
-        .backend = scheduler->backend,
-        .layout = {params->kv_type, params->n_layers, params->n_kv_heads, params->head_size},
+        .device = params->n_device_layers ? device : NULL,
+        .layout = {params->kv_type, params->n_layers, params->n_kv_heads, params->head_size, params->n_layers - params->n_device_layers},
         .quota = params->n_ctx,
     };
     context->passing = (lc_cache){
-        .backend = scheduler->backend,
-        .layout = {LC_F32, 1, params->n_kv_heads, params->head_size},
+        .device = device,
+        .layout = {LC_F32, 1, params->n_kv_heads, params->head_size, !device},
         .quota = INT32_MAX,
         .spare_limit = SPARE_BYTES,
     };

@@ -20,6 +20,7 @@ from llamacy.model import Model
 from llamacy.models.variant import LoRAWeights, LowRank, control_input, scale_input
 from llamacy.tensor import types
 from llamacy.tensor.gguf_file import naming
+from llamacy.tensor.program import Shape
 from llamacy.tensor.quantized import packed_shape
 
 if TYPE_CHECKING:
@@ -44,18 +45,23 @@ def _check_fit(model: Model, name: str, factors: "Factors") -> None:
 
 
 def _upload(model: Model, factors: Mapping[str, "Factors"]) -> LoRAWeights:
-    names = sorted(factors)
-    matrices = [np.ascontiguousarray(matrix) for name in names for matrix in factors[name]]
-    tensors, nbytes = model._backend._place(packed_shape(types.F32, m.shape) for m in matrices)
+    matrices = {
+        f"{name}.{half}": np.ascontiguousarray(matrix)
+        for name, pair in factors.items()
+        for half, matrix in zip("ab", pair, strict=True)
+    }
+    tensors, sizes = model._weights.offload.place(
+        {name: Shape(*packed_shape(types.F32, m.shape)) for name, m in matrices.items()}
+    )
     pool = new_pool()
-    for tensor, matrix in zip(tensors, matrices, strict=True):
-        tensor.fill(matrix, pool, 1)
+    for name, matrix in matrices.items():
+        tensors[name].fill(matrix, pool, 1)
     pairs = {
-        name: LowRank(a, b, factors[name].b.shape[1])
-        for name, a, b in zip(names, tensors[::2], tensors[1::2], strict=True)
+        name: LowRank(tensors[f"{name}.a"], tensors[f"{name}.b"], factors[name].b.shape[1])
+        for name in sorted(factors)
     }
     summary = "".join(f"{name} {a.checksum} {b.checksum}\n" for name, (a, b, _) in pairs.items())
-    return LoRAWeights(pairs, hashlib.sha256(summary.encode()).digest(), nbytes)
+    return LoRAWeights(pairs, hashlib.sha256(summary.encode()).digest(), sizes)
 
 
 class LoRA(Resource):

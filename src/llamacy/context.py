@@ -1,5 +1,6 @@
 """A context: the cache, adapters and threads with which a model decodes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -295,11 +296,13 @@ class Context(Runner):
 
     def memory_usage(self) -> dict[str, dict[str, int]]:
         """Bytes by purpose, then by backend. The model's contexts share its weights."""
-        used = self._handle.used()
-        sizes = {
-            "weights": self._model._weights.nbytes,
-            "adapters": sum(weights.nbytes for weights, _ in self._adapters.loras.values()),
-            "cache": used["cache_size"],
-            "compute": self._scheduler.size + used["working_size"],
-        }
-        return {purpose: {self._model._backend.name: size} for purpose, size in sizes.items()}
+        used, loras = self._handle.used(), [each for each, _ in self._adapters.loras.values()]
+        usage: dict[str, dict[str, int]] = defaultdict(dict)
+        for backend in self._scheduler.backends:
+            name, on_device, cache = backend.name, backend._is_device, used["device_cache_size"]
+            working = used["working_size"] if backend is self._scheduler.backends[0] else 0
+            usage["weights"][name] = self._model._weights.sizes[name]
+            usage["adapters"][name] = sum(lora.sizes.get(name, 0) for lora in loras)
+            usage["cache"][name] = cache if on_device else used["cache_size"] - cache
+            usage["compute"][name] = self._scheduler._handle.size(on_device) + working
+        return dict(usage)

@@ -28,7 +28,7 @@ def _open(context: Context, version: int) -> object:
     graph = context._graph(context._variant(adapters, False, "none")._replace(embeddings=False))
     return _native.new_driver(
         context._handle,
-        graph._lower(),
+        graph._lower(context._scheduler._device),
         context.model.n_vocab,
         context.causal_attn,
         adapters.origin,

@@ -32,7 +32,8 @@ class Model(Resource):
     `source` is a GGUF file, a Hugging Face folder, "owner/repo" on huggingface.co, or
     "owner/repo:Q4_K_M" for one of a repository's GGUF files. Safetensors weights are converted
     once, into the cache folder. `quantize` names the type to convert to; None keeps the weights
-    exact. `long_rope` picks the long factors of a model that has two sets.
+    exact. `device` is one of `devices()`; it takes the last `n_gpu_layers` layers, or all of them.
+    `long_rope` picks the long factors of a model that has two sets.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Model(Resource):
         local = _arguments.path(source)
         where = str(local.absolute()) if local.exists() else os.fspath(source)
         options = {"revision": revision, "quantize": quantize, "device": device}
-        self._reference = where, {**options, "long_rope": long_rope}
+        self._reference = where, {**options, "n_gpu_layers": n_gpu_layers, "long_rope": long_rope}
         self._dependants: weakref.WeakSet[Resource] = weakref.WeakSet()
         self._dependants_lock = threading.RLock()
         started = time.perf_counter()
@@ -65,7 +66,7 @@ class Model(Resource):
                 self._path, self._metadata = shards.path, shards.metadata
                 self._typed_metadata = shards.typed_metadata()
                 with naming(shards.path):
-                    self._definition = Definition(shards, self._backend, long_rope)
+                    self._definition = Definition(shards, self._backend, n_gpu_layers, long_rope)
                 self._parts.callback(self._definition.close)
                 self._size, self._weights = self._definition.size, self._definition.weights
                 with reporting(progress, "Loading", "B") as report:
@@ -147,7 +148,7 @@ class Model(Resource):
         self._check_open()
         leading = np.shape(hidden)[:-1]
         rows = _arguments.floats("hidden", hidden, (*leading, self.n_embd))
-        with Scheduler([self._backend]) as scheduler:
+        with Scheduler(self._weights.offload.backends) as scheduler:
             logits = scheduler.run(self._unembedding, hidden=rows.reshape(-1, self.n_embd))[
                 "logits"
             ]

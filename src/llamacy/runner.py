@@ -43,7 +43,7 @@ class Runner(Resource):
         self._task_cancelled: Callable[[], bool] = bool
         self._spent: defaultdict[str, Any] = defaultdict(int)
         self._profiles: tuple[Profile, ...] = ()
-        self._scheduler = Scheduler([model._backend], n_threads=params.n_threads)
+        self._scheduler = Scheduler(model._weights.offload.backends, n_threads=params.n_threads)
         self._handle = self._new_handle(self._params.n_ctx)
         self._memory = Memory(self._handle, self._params.n_seq_max, definition.rotation())
         model._register(self)
@@ -59,6 +59,7 @@ class Runner(Resource):
             kv_type=types.supported(self._params.kv_type).id,
             n_ctx=n_ctx,
             n_ubatch=self._params.n_ubatch,
+            n_device_layers=self._model._weights.offload.n_device_layers,
             n_positions=self._definition.n_positions or 0,
             has_sources=self._definition.has_sources,
         )
@@ -193,7 +194,7 @@ class Runner(Resource):
         results = graph._empty_outputs((len(batch), int(np.count_nonzero(batch._wanted))))
         handle.run(
             variant.encoding,
-            graph._lower(),
+            graph._lower(self._scheduler._device),
             batch._tokens,
             batch._seq_ids,
             batch._positions,

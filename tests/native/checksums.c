@@ -127,7 +127,7 @@ static void report(int kv_type, int n_layers, int n_ubatch, int n_threads) {
     lc_scheduler *scheduler;
     lc_context *context;
     lc_sampler *sampler;
-    must(lc_scheduler_new(backend, &scheduler));
+    must(lc_scheduler_new(backend, NULL, &scheduler));
     must(lc_context_new(scheduler,
                         &(lc_context_params){VOCABULARY, n_layers, KV_HEADS, HEAD, kv_type, TOKENS,
                                              .n_ubatch = n_ubatch},

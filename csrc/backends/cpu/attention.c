@@ -30,7 +30,6 @@ typedef struct {
     bool interleaved;
     // Scores that get a cap or a bias are scaled before that, and the others in the exponential.
     float early_scale, scale, cap;
-    int64_t window;
     int64_t shared_segments; // the most that any sequence has, or 0 if segments are not shared
     // Scratch
     float *shared_summaries, *queries, *merged, *summaries, *scores, *key;
@@ -64,12 +63,11 @@ static size_t set_up(attention *a, const lc_task *task) {
         .v = lc_task_operand(task, LC_ATTENTION_V),
         .table = lc_task_operand(task, LC_ATTENTION_TABLE),
         .bias = lc_task_operand(task, LC_ATTENTION_BIAS),
-        .layer = params[LC_ATTENTION_LAYER],
+        .layer = lc_cache_layer(view, task->node),
         .head_size = view->layout->head_size,
         .interleaved = params[LC_ATTENTION_INTERLEAVED] != 0,
         .scale = params[LC_ATTENTION_SCALE],
         .cap = params[LC_ATTENTION_CAP],
-        .window = params[LC_ATTENTION_WINDOW],
     };
     if (a->q.data) a->out = lc_task_result(task, 0);
     if (a->cap || a->bias.data) {
@@ -137,17 +135,9 @@ static void open_block(const attention *a, int64_t index, query_block *block) {
     block->offset = lc_head_offset(a->layout, a->layer, block->head);
     block->keys = keys_of(a, stretch);
     for (int t = 0; t < stretch->n_rows; t++) {
-        if (a->of_source) {
-            block->first[t] = 0;
-            block->end[t] = block->keys->length;
-            continue;
-        }
-        int64_t own = stretch->first_index + t, position = stretch->sequence->positions[own];
-        block->first[t] =
-            a->window ? lc_sequence_search(stretch->sequence, position - a->window + 1) : 0;
-        block->end[t] = a->view->causal ? own + 1
-                        : a->window ? lc_sequence_search(stretch->sequence, position + a->window)
-                                    : stretch->sequence->length;
+        lc_keys seen = lc_keys_seen(a->view, a->task->node, stretch, t);
+        block->first[t] = seen.first;
+        block->end[t] = seen.end;
     }
 }
 

@@ -1,8 +1,6 @@
 // The CPU backend: every worker walks the whole graph, with a barrier after each node.
 #include "backends/cpu/cpu.h"
 
-#include "memory/cache.h"
-
 // With fewer rows, reading the clock for each item of work would show in the speed.
 enum { SLOW_ROWS = 16 };
 
@@ -38,18 +36,14 @@ static const struct {
     [LC_OP_CROSS_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
 };
 
-static int64_t rows_of(const lc_task *task) {
-    return task->node->call.n_results ? lc_task_result(task, 0).rows : task->run->cache->n_tokens;
-}
-
 static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
     lc_worker worker = {.count = run->control->workers.n_threads};
     lc_task task = {run, NULL, ((const cpu_backend *)backend)->kernels, .worker = &worker};
     size_t size = 0;
-    for (int n = 0; n < run->graph->n_nodes; n++) {
+    for (int n = run->first_node; n < run->end_node; n++) {
         task.node = &run->graph->nodes[n];
         lc_scratch_rule *rule = DRIVERS[task.node->op].scratch;
-        if (rule && rows_of(&task)) size = lc_max(size, rule(&task));
+        if (rule && lc_node_rows(run, task.node)) size = lc_max(size, rule(&task));
     }
     return size;
 }
@@ -72,9 +66,9 @@ static void walk(lc_worker *worker, void *data) {
     lc_pass *pass = data;
     lc_task task = {pass->run, NULL, pass->kernels, worker, .pass = pass};
     int64_t *times = worker->index == 0 ? pass->run->control->workers.op_nanoseconds : NULL;
-    for (int n = 0; n < pass->run->graph->n_nodes; n++) {
+    for (int n = pass->run->first_node; n < pass->run->end_node; n++) {
         task.node = &pass->run->graph->nodes[n];
-        int64_t rows = rows_of(&task);
+        int64_t rows = lc_node_rows(pass->run, task.node);
         if (rows == 0) continue;
         task.slow = rows >= SLOW_ROWS;
         int64_t start = times ? lc_nanoseconds() : 0;
@@ -88,17 +82,26 @@ static void walk(lc_worker *worker, void *data) {
 
 static bool give_up(void *pass) { return lc_should_stop(((lc_pass *)pass)->run->control); }
 
-static lc_status run_graph(lc_backend *backend, const lc_run *run) {
-    lc_pass p = {run, ((cpu_backend *)backend)->kernels, false, NULL};
-    const lc_workers *workers = &run->control->workers;
+static lc_status run_graph(lc_backend *backend, lc_run run, lc_workspace *workspace) {
+    LC_TRY(lc_buffer_reserve(backend, &workspace->scratch, scratch_size(backend, &run)));
+    run.scratch = workspace->scratch->data;
+    lc_pass p = {&run, ((cpu_backend *)backend)->kernels, false, NULL};
+    const lc_workers *workers = &run.control->workers;
     LC_TRY(lc_pool_run(workers->pool, workers->n_threads, walk, give_up, &p));
     if (p.last_node) return lc_fail_aborted();
-    return p.bad_index ? lc_fail(LC_BAD_ARGUMENT, "take_rows: an index is out of range") : LC_OK;
+    return p.bad_index ? lc_fail_index() : LC_OK;
 }
 
-static void *allocate(lc_backend *backend, size_t size) {
+static lc_status allocate(lc_backend *backend, size_t size, void **memory) {
     (void)backend;
-    return lc_map(size);
+    return (*memory = lc_map(size)) ? LC_OK : lc_fail(LC_NO_MEMORY, "cannot allocate %zu bytes", size);
+}
+
+static lc_status transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from, size_t size) {
+    (void)backend;
+    if (kind == LC_CLEAR) memset(to, 0, size);
+    else memmove(to, from, size);
+    return LC_OK;
 }
 
 static void release(lc_backend *backend, void *memory, size_t size) {
@@ -107,8 +110,7 @@ static void release(lc_backend *backend, void *memory, size_t size) {
 }
 
 lc_status lc_cpu_open(lc_backend **backend) {
-    static const lc_backend_api API = {allocate,       release,      lc_cpu_fill, lc_cpu_read,
-                                       lc_cpu_restore, scratch_size, run_graph};
+    static const lc_backend_api API = {allocate, release, transfer, run_graph, NULL, NULL};
     const lc_kernels *kernels;
     LC_TRY(lc_kernels_select(&kernels));
     cpu_backend *cpu = lc_object_new(sizeof *cpu, LC_KIND_BACKEND, NULL);

@@ -37,10 +37,6 @@ lc_driver lc_cpu_rms_norm, lc_cpu_layer_norm, lc_cpu_rope_table, lc_cpu_rope;
 lc_driver lc_cpu_matmul, lc_cpu_experts, lc_cpu_attention;
 lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_experts_scratch, lc_cpu_attention_scratch;
 
-lc_status lc_cpu_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads);
-void lc_cpu_read(const lc_tensor *tensor, void *values);
-lc_status lc_cpu_restore(const lc_tensor *tensor, void *bytes);
-
 static inline lc_matrix lc_task_operand(const lc_task *task, int index) {
     return lc_operand(task->run, task->node, index);
 }

@@ -97,7 +97,7 @@ static lc_panel panel_at(const product *p, place at) {
 static const void *next_products_panel(const product *p) {
     lc_task task = *p->task;
     const lc_graph *graph = task.run->graph;
-    for (task.node++; task.node < graph->nodes + graph->n_nodes; task.node++) {
+    for (task.node++; task.node < graph->nodes + task.run->end_node; task.node++) {
         if (task.node->op != LC_OP_MATMUL || lc_task_result(&task, 0).rows == 0) continue;
         product next;
         describe(&next, &task);

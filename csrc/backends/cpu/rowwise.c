@@ -40,7 +40,7 @@ void lc_cpu_replace_rows(const lc_task *task) {
 
 void lc_cpu_map(const lc_task *task) {
     lc_op op = task->node->op;
-    lc_mapping f = {op >= LC_OP_SILU ? LC_SILU + (op - LC_OP_SILU) : LC_IDENTITY,
+    lc_mapping f = {lc_op_activation(op),
                     op == LC_OP_ADD   ? LC_ADD
                     : op == LC_OP_MUL ? LC_MUL
                                       : LC_ALONE};

@@ -14,8 +14,20 @@ def selected_isa():
     return name.decode()
 
 
+def device_names():
+    cdef char name[<int>c.LC_NAME_SIZE]
+    names = []
+    while c.lc_device_name(len(names), name):
+        names.append(name.decode())
+    return names
+
+
+def device_ops():
+    return {c.lc_op_name(op).decode() for op in range(<int>c.LC_MAX_OPS) if c.lc_op_on_devices(op)}
+
+
 def packed_types():
-    """Each as its number, name, block length, block size and codebook size."""
+    """Each as its number, name, block length and size, codebook size, and if devices take it."""
     cdef c.lc_type_info info
     cdef const char *name
     types = []
@@ -23,7 +35,10 @@ def packed_types():
         name = c.lc_packed_type(len(types), &info)
         if name == NULL:
             return tuple(types)
-        types.append((info.id, name.decode().lower(), info.length, info.size, info.codebook_size))
+        types.append((
+            info.id, name.decode().lower(), info.length, info.size, info.codebook_size,
+            <bint>info.on_devices,
+        ))
 
 
 def set_codebook(int type, entries):
@@ -74,12 +89,37 @@ cdef class File(Handle):
 
 cdef class Backend(Handle):
     def __cinit__(self, str name not None):
-        check(c.lc_backend_open(name.encode(), <c.lc_backend **>&self.pointer))
+        cdef bytes spelled = name.replace("\0", "?").encode(errors="replace")
+        cdef const char *text = spelled
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_backend_open(text, <c.lc_backend **>&self.pointer)
+        check(status)
+
+    @property
+    def description(self):
+        return c.lc_backend_description(<c.lc_backend *>self.get()).decode(errors="replace")
 
 
 cdef class Buffer(Handle):
     def __cinit__(self, Backend backend not None, size_t size):
         check(c.lc_buffer_new(<c.lc_backend *>backend.get(), size, <c.lc_buffer **>&self.pointer))
+
+    def write(self, data):
+        cdef Spans pinned = Spans([data])
+        cdef Handle held = self.hold()
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_buffer_write(<c.lc_buffer *>held.pointer, pinned.spans[0])
+        check(status)
+
+    def read(self, out):
+        cdef Spans pinned = Spans([out], True)
+        cdef Handle held = self.hold()
+        cdef c.lc_status status
+        with nogil:
+            status = c.lc_buffer_read(<c.lc_buffer *>held.pointer, pinned.spans[0])
+        check(status)
 
 
 cdef class BufferBytes:
@@ -103,7 +143,9 @@ cdef class Event(Handle):
         c.lc_event_record(<c.lc_event *>self.get())
 
     def done(self):
-        return <bint>c.lc_event_done(<c.lc_event *>self.get())
+        cdef c.flag done
+        check(c.lc_event_done(<c.lc_event *>self.get(), &done))
+        return <bint>done
 
 
 cdef class Tensor(Handle):
@@ -137,6 +179,10 @@ cdef class Tensor(Handle):
         )
 
     @property
+    def on_device(self):
+        return <bint>c.lc_tensor_on_device(<c.lc_tensor *>self.get())
+
+    @property
     def checksum(self):
         return c.lc_tensor_checksum(<c.lc_tensor *>self.get())
 
@@ -144,8 +190,10 @@ cdef class Tensor(Handle):
         cdef Spans pinned = Spans([out], True)
         cdef void *values = pinned.sized(0, 4 * self.n_values)
         cdef Handle held = self.hold()
+        cdef c.lc_status status
         with nogil:
-            c.lc_tensor_read(<c.lc_tensor *>held.pointer, values)
+            status = c.lc_tensor_read(<c.lc_tensor *>held.pointer, values)
+        check(status)
 
     def restore(self, out):
         cdef Spans pinned = Spans([out], True)

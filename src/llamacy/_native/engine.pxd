@@ -36,6 +36,7 @@ cdef extern from "llamacy.h" nogil:
         LC_MAX_PARAMS
         LC_MAX_OPS
         LC_ABSENT
+        LC_NAME_SIZE
 
     ctypedef struct lc_pool
     ctypedef struct lc_file
@@ -61,12 +62,16 @@ cdef extern from "llamacy.h" nogil:
 
     const char *lc_cpu_available(int index)
     lc_status lc_cpu_selected(const char **)
+    flag lc_device_name(int index, char *name)
     lc_status lc_backend_open(const char *name, lc_backend **)
+    const char *lc_backend_description(const lc_backend *)
     lc_status lc_buffer_new(lc_backend *, size_t, lc_buffer **)
     lc_span lc_buffer_span(const lc_buffer *)
+    lc_status lc_buffer_write(lc_buffer *, lc_span)
+    lc_status lc_buffer_read(const lc_buffer *, lc_span)
     lc_status lc_event_new(lc_backend *, lc_event **)
     void lc_event_record(lc_event *)
-    flag lc_event_done(const lc_event *)
+    lc_status lc_event_done(const lc_event *, flag *)
 
     ctypedef struct lc_shape:
         int type
@@ -82,6 +87,7 @@ cdef extern from "llamacy.h" nogil:
     ctypedef struct lc_type_info:
         int id, length, size
         size_t codebook_size
+        flag on_devices
 
     const char *lc_packed_type(int index, lc_type_info *)
     lc_status lc_set_codebook(int type, lc_span)
@@ -89,13 +95,15 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_tensor_size(lc_shape, size_t *)
     lc_status lc_tensor_new(lc_buffer *, size_t offset, lc_shape, lc_tensor **)
     lc_status lc_tensor_fill(lc_tensor *, const lc_source *, lc_pool *, int n_threads)
-    void lc_tensor_read(const lc_tensor *, void *)
+    lc_status lc_tensor_read(const lc_tensor *, void *)
     lc_status lc_tensor_restore(const lc_tensor *, lc_span)
     uint64_t lc_tensor_checksum(const lc_tensor *)
+    flag lc_tensor_on_device(const lc_tensor *)
 
     ctypedef struct lc_call:
         int *operands
         double *params
+        flag on_device
         int *results
         int n_results
 
@@ -109,6 +117,7 @@ cdef extern from "llamacy.h" nogil:
     size_t lc_plan_size(const lc_plan *)
 
     const char *lc_op_name(int index)
+    flag lc_op_on_devices(int index)
 
     ctypedef struct lc_workers:
         lc_pool *pool
@@ -124,16 +133,16 @@ cdef extern from "llamacy.h" nogil:
         const lc_span *outputs
         int n_inputs, n_outputs
 
-    lc_status lc_scheduler_new(lc_backend *, lc_scheduler **)
+    lc_status lc_scheduler_new(lc_backend *, lc_backend *, lc_scheduler **)
     lc_status lc_scheduler_run(lc_scheduler *, lc_graph *, const lc_bindings *, const lc_workers *)
     lc_status lc_scheduler_reserve(lc_scheduler *, lc_graph *, const int64_t *symbols)
     lc_status lc_scheduler_trim(lc_scheduler *)
-    size_t lc_scheduler_size(const lc_scheduler *)
+    size_t lc_scheduler_size(const lc_scheduler *, flag on_device)
 
     ctypedef struct lc_context_params:
         int n_vocab, n_layers, n_kv_heads, head_size, kv_type
         int64_t n_ctx
-        int n_ubatch, n_positions
+        int n_ubatch, n_device_layers, n_positions
         flag has_sources
 
     ctypedef struct lc_batch:
@@ -147,7 +156,7 @@ cdef extern from "llamacy.h" nogil:
 
     ctypedef struct lc_usage:
         int64_t n_tokens, n_source_tokens, n_sequences
-        size_t cache_size, working_size
+        size_t cache_size, device_cache_size, working_size
 
     ctypedef struct lc_sequence_info:
         int64_t length, n_exact

@@ -32,7 +32,7 @@ cdef class Graph(Handle):
         check(c.lc_graph_shape(<c.lc_graph *>self.get(), value, &shape))
         return shape.type, <bint>shape.packed, shape.rows, shape.cols
 
-    def apply(self, str op not None, operands, params):
+    def apply(self, str op not None, operands, params, bint on_device):
         if len(operands) > c.LC_MAX_OPERANDS or len(params) > c.LC_MAX_PARAMS:
             raise ValueError(f"{op}: too many operands or parameters")
         cdef c.lc_call call
@@ -41,6 +41,7 @@ cdef class Graph(Handle):
             call.operands[i] = c.LC_ABSENT if absent else operands[i]
         for i in range(c.LC_MAX_PARAMS):
             call.params[i] = params[i] if i < len(params) else 0
+        call.on_device = on_device
         name = op.encode()
         check(c.lc_graph_apply(<c.lc_graph *>self.get(), name, &call))
         return tuple([call.results[i] for i in range(call.n_results)])
@@ -59,8 +60,11 @@ cdef class Plan(Handle):
 
 
 cdef class Scheduler(Handle):
-    def __cinit__(self, Backend backend not None):
-        check(c.lc_scheduler_new(<c.lc_backend *>backend.get(), <c.lc_scheduler **>&self.pointer))
+    def __cinit__(self, Backend host not None, Backend device):
+        check(c.lc_scheduler_new(
+            <c.lc_backend *>host.get(), NULL if device is None else <c.lc_backend *>device.get(),
+            <c.lc_scheduler **>&self.pointer,
+        ))
 
     def run(self, Graph graph not None, symbols, inputs, outputs, Call call not None):
         cdef Spans sources = Spans(inputs), targets = Spans(outputs, True)
@@ -84,6 +88,5 @@ cdef class Scheduler(Handle):
     def trim(self):
         check(c.lc_scheduler_trim(<c.lc_scheduler *>self.get()))
 
-    @property
-    def size(self):
-        return c.lc_scheduler_size(<c.lc_scheduler *>self.get())
+    def size(self, bint on_device):
+        return c.lc_scheduler_size(<c.lc_scheduler *>self.get(), on_device)

@@ -12,7 +12,7 @@ import numpy as np
 
 from llamacy._cpu import cpu_info, default_threads
 from llamacy.batch import Batch
-from llamacy.cli.options import add_model_options, open_model
+from llamacy.cli.options import add_device_options, add_model_options, open_model
 from llamacy.context import Context
 from llamacy.model import Model
 
@@ -27,6 +27,7 @@ def _counts(text: str) -> list[int]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
+    add_device_options(parser)
     for flags, default, meaning in (
         (("-p", "--n-prompt"), "512", "prompt lengths"),
         (("-n", "--n-gen"), "128", "tokens to generate"),
@@ -90,6 +91,8 @@ def _records(model: Model, arguments: argparse.Namespace) -> Iterator[dict[str, 
         yield {
             "model_filename": str(model._path),
             "isa": cpu_info().isa,
+            "device": model._backend.name,
+            "n_gpu_layers": model._weights.offload.n_device_layers,
             "kv_type": arguments.kv_type,
             **test._asdict(),
             "avg_ts": statistics.fmean(rates),
@@ -103,7 +106,8 @@ def _table_row(record: dict[str, Any]) -> str:
     test += f" @ d{record['n_depth']}" if record["n_depth"] else ""
     test += f" x{record['n_seq']}" if record["n_seq"] > 1 else ""
     rate = f"{record['avg_ts']:.2f} +/- {record['stddev_ts']:.2f}"
-    return f"| {test:16} | {record['isa']:7} | {record['n_threads']:7} | {rate:>20} |"
+    kernels = record["device"].split(":")[0] if record["n_gpu_layers"] else record["isa"]
+    return f"| {test:16} | {kernels:7} | {record['n_threads']:7} | {rate:>20} |"
 
 
 def execute(arguments: argparse.Namespace) -> None:

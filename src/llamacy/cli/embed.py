@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from llamacy.cli.options import add_model_options, add_thread_option
+from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
 from llamacy.cli.table_job import TableJob, add_table_options
 from llamacy.cli.tables import Row
 from llamacy.context import Context
@@ -22,6 +22,7 @@ DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("texts", nargs="*", metavar="TEXT")
     add_model_options(parser, DEFAULT_MODEL)
+    add_device_options(parser)
     add_thread_option(parser)
     add_table_options(parser, "a .npy or JSONL file")
     parser.add_argument("--pooling", choices=("mean", "cls", "last"), help="default: the model's")
@@ -36,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> None:
         TableJob(arguments, arguments.texts, (".npy",)),
         (not arguments.no_normalize, arguments.truncate),
     )
-    with Model(arguments.model or DEFAULT_MODEL, quantize=arguments.quantize) as model:
+    with open_model(arguments, DEFAULT_MODEL) as model:
         context = Context(model, n_threads=arguments.threads, pooling=arguments.pooling)
 
         def work(rows: list[Row]) -> Iterator[tuple[int, str]]:

@@ -20,6 +20,11 @@ def add_model_options(
     parser.add_argument("-q", "--quantize", help=f"convert first, to {', '.join(FILE_TYPES)}")
 
 
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda:N or vulkan:N")
+    parser.add_argument("-ngl", "--n-gpu-layers", type=int, help="on the device (default: all)")
+
+
 def add_thread_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-t", "--threads", type=int, help="default: the cores that may be used")
 
@@ -28,6 +33,6 @@ def model_source(model: str | None, quantize: str | None) -> tuple[str, str | No
     return (DEFAULT_MODEL, quantize or DEFAULT_QUANTIZE) if model is None else (model, quantize)
 
 
-def open_model(arguments: argparse.Namespace) -> Model:
-    source, quantize = model_source(arguments.model, arguments.quantize)
-    return Model(source, quantize=quantize)
+def open_model(arguments: argparse.Namespace, default: str | None = None) -> Model:
+    source, quantize = model_source(arguments.model or default, arguments.quantize)
+    return Model(source, quantize=quantize, device=arguments.device, n_gpu_layers=arguments.n_gpu_layers)

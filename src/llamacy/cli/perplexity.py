@@ -3,7 +3,7 @@
 import argparse
 
 from llamacy import _arguments
-from llamacy.cli.options import add_model_options, add_thread_option, open_model
+from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
 from llamacy.cli.tables import read_text
 from llamacy.context import Context
 from llamacy.tasks.perplexity import perplexity
@@ -12,6 +12,7 @@ from llamacy.tasks.perplexity import perplexity
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--file", required=True, help="the text")
     add_model_options(parser)
+    add_device_options(parser)
     add_thread_option(parser)
     parser.add_argument("-c", "--n-ctx", type=int, default=512, help="a window (default: 512)")
     parser.add_argument("--chunks", type=int, help="score only this many windows")

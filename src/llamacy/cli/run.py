@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from llamacy.cli.options import add_model_options, add_thread_option, open_model
+from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
 from llamacy.cli.table_job import TableJob, add_table_options
 from llamacy.cli.tables import Row, read_text
 from llamacy.context import Context
@@ -20,6 +20,7 @@ from llamacy.tasks.workspace import longest_sequence, task_context
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", help="without one, each line of input is a turn")
     add_model_options(parser)
+    add_device_options(parser)
     add_thread_option(parser)
     parser.add_argument(
         "-c",

@@ -7,6 +7,7 @@ from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.models import architecture_named
 from llamacy.models.dimensions import Dimensions
 from llamacy.models.network import Network
+from llamacy.models.offload import Offload
 from llamacy.models.rope import Rotation
 from llamacy.models.variant import GraphCache, Variant
 from llamacy.models.weights import Weights
@@ -27,7 +28,7 @@ _INERT = {
 class Definition:
     """Making one checks every setting and shape. The weights are empty until they are loaded."""
 
-    def __init__(self, shards: Shards, backend: Backend, long_rope: bool) -> None:
+    def __init__(self, shards: Shards, backend: Backend, n_gpu_layers: int | None, long_rope: bool) -> None:
         metadata = Settings(shards.metadata)
         self.architecture = architecture = architecture_named(metadata.text("general.architecture"))
         if "token_embd.weight" not in shards.tensors:
@@ -53,7 +54,8 @@ class Definition:
                 "decoder_start_token_id", bos, least=0, most=n_vocab - 1
             )
         self.graphs = GraphCache()
-        self.weights = Weights(shards, backend)
+        tied = self.decodes and "output.weight" not in shards.tensors
+        self.weights = Weights(shards, Offload(backend, n_gpu_layers, self.size, tied))
         try:
             self._survey()
         except BaseException:

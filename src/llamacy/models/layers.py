@@ -76,7 +76,7 @@ def attention(
         net.ropes[layer] = rope
         q, k = (net.op("rope", each, rope.table, params=heads) for each in (q, k))
     scale = scale or 1 / math.sqrt(size.head_size)
-    params = (*heads, 0 if net.variant.encoding else layer, scale, window, cap)
+    params = (*heads, layer, scale, window, cap)
     return net.op("attention", q, k, v, *((None, bias) if bias else ()), params=params)
 
 

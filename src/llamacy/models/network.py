@@ -36,6 +36,7 @@ class Network:
         self.variant = variant
         self.long_rope = long_rope
         self.graph = lt.Graph()
+        self.graph._program.n_host_layers = weights.offload.n_host_layers
         self.used: set[str] = set()
         self.adaptable: set[str] = set()
         self.activations: dict[str, Tensor] = {}

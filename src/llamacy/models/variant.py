@@ -24,7 +24,7 @@ class LoRAWeights:
 
     pairs: Mapping[str, LowRank]
     fingerprint: bytes
-    nbytes: int
+    sizes: Mapping[str, int]  # by backend
 
 
 class Variant(NamedTuple):

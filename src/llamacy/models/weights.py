@@ -1,4 +1,4 @@
-"""A model's tensors, in one buffer."""
+"""A model's tensors."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -10,7 +10,8 @@ from llamacy._arguments import Floats
 from llamacy._cpu import default_threads, new_pool
 from llamacy._progress import Report
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.tensor import Backend, QuantizedArray, dequantize, quantize, types
+from llamacy.models.offload import Offload
+from llamacy.tensor import QuantizedArray, dequantize, quantize, types
 from llamacy.tensor.gguf_header import TensorEntry
 from llamacy.tensor.gguf_shards import Shards
 from llamacy.tensor.program import Shape
@@ -35,13 +36,13 @@ def _layout(entry: TensorEntry) -> Shape:
 class Weights:
     """Empty until `load`, so that their shapes can be checked first."""
 
-    def __init__(self, shards: Shards, backend: Backend) -> None:
+    def __init__(self, shards: Shards, offload: Offload) -> None:
         self.entries = dict(shards.tensors)
         for name in _MATRICES:
             if name in self.entries and len(shape := self.entries[name].shape) == 1:
                 self.entries[name] = replace(self.entries[name], shape=(1, *shape))
-        tensors, self.nbytes = backend._place(map(_layout, self.entries.values()))
-        self.tensors = dict(zip(self.entries, tensors, strict=True))
+        self.offload = offload
+        self.tensors, self.sizes = offload.place({n: _layout(e) for n, e in self.entries.items()})
 
     def load(self, shards: Shards, report: Report) -> None:
         done, total = 0, sum(entry.nbytes for entry in self.entries.values())
@@ -77,3 +78,4 @@ class Weights:
     def close(self) -> None:
         for tensor in self.tensors.values():
             tensor.close()
+        self.offload.close()

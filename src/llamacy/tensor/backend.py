@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,24 +13,28 @@ from llamacy import _arguments, _native
 from llamacy._resource import Resource
 
 _WAIT_SECONDS = 0.0005
+# Vulkan promises no larger allocation.
+_DEVICE_BUFFER_BYTES = 1 << 30
 
 
 def devices() -> list[str]:
     """The names that `Backend` and `Model(device=...)` take."""
-    return ["cpu"]
+    return ["cpu", *_native.device_names()]
 
 
 class Backend(Resource):
-    """A device that holds tensors and runs ops."""
+    """The CPU or a GPU, which holds tensors and runs ops. `description` is its driver's name for it."""
 
     _handle: _native.Backend
 
     def __init__(self, name: str = "cpu") -> None:
-        self._handle = _native.Backend(name)
-        self.name = name
+        self.name = f"{name}:0" if name in ("cuda", "vulkan") else name
+        self._handle = _native.Backend(self.name)
+        self.description = self._handle.description or "CPU"
+        self._is_device = name != "cpu"
 
     def synchronize(self) -> None:
-        """Wait for the runs that other threads have begun on this backend."""
+        """Wait for its copies, and for the runs that other threads have begun on it."""
         with Event(self) as event:
             event.record()
             event.synchronize()
@@ -38,14 +42,25 @@ class Backend(Resource):
     def _place(
         self, shapes: Iterable[tuple[int, bool, int, int]]
     ) -> tuple[list[_native.Tensor], int]:
-        """Empty tensors side by side in one buffer, and its size."""
-        shapes = list(shapes)
-        *offsets, size = accumulate(map(_native.tensor_size, shapes), initial=0)
-        buffer = _native.Buffer(self._handle, size)
-        return [_native.Tensor(buffer, *each) for each in zip(offsets, shapes, strict=True)], size
+        """Empty tensors side by side in few buffers, and their size."""
+        groups: list[list[tuple[tuple[int, bool, int, int], int]]] = [[]]
+        ends = [0]
+        for shape in shapes:
+            size = _native.tensor_size(shape)
+            if self._is_device and ends[-1] and ends[-1] + size > _DEVICE_BUFFER_BYTES:
+                groups.append([])
+                ends.append(0)
+            groups[-1].append((shape, ends[-1]))
+            ends[-1] += size
+        # One expression, so that the traceback of a failure keeps none of them.
+        return [
+            _native.Tensor(buffer, offset, shape)
+            for group, buffer in zip(groups, map(partial(_native.Buffer, self._handle), ends), strict=True)
+            for shape, offset in group
+        ], sum(ends)
 
     def _describe(self) -> str:
-        return self.name
+        return f"{self.name}, {self.description}" if self._is_device else self.name
 
 
 def checked_backend(backend: Backend) -> Backend:
@@ -57,7 +72,8 @@ def checked_backend(backend: Backend) -> Backend:
 class Buffer(Resource):
     """An array in a backend's memory, zero at first.
 
-    On the CPU, `numpy()` and DLPack give views of it. A view outlives `close()`.
+    On the CPU, `numpy()` and DLPack give views of it. A view outlives `close()`. On a device,
+    they give a copy in the host's memory.
     """
 
     _handle: _native.Buffer
@@ -84,22 +100,33 @@ class Buffer(Resource):
         return buffer
 
     def write(self, values: ArrayLike) -> None:
+        """On a device, the copy may still be under way; all later work comes after it."""
         if np.shape(values) != self.shape:
             raise ValueError(f"the buffer has shape {self.shape}, not {np.shape(values)}")
-        np.copyto(self.numpy(), values)
+        array = np.asarray(values).astype(self.dtype, "C", "same_kind", copy=False)
+        self._handle.write(array)
 
     def numpy(self) -> NDArray[Any]:
+        if self.backend._is_device:
+            self._handle.read(array := np.empty(self.shape, self.dtype))
+            return array
         memory: Any = _native.BufferBytes(self._handle)
         return np.ndarray(self.shape, self.dtype, memory)
 
+    def _shared(self, copy: bool | None, refusal: type[Exception]) -> NDArray[Any]:
+        if copy is False and self.backend._is_device:
+            raise refusal(f"a buffer on {self.backend.name} can only be copied to the host")
+        return self.numpy()
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return self.numpy().astype(dtype or self.dtype, copy=bool(copy))
+        return self._shared(copy, ValueError).astype(dtype or self.dtype, copy=bool(copy))
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self._shared(options.get("copy"), BufferError).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        self._check_open()
+        return np.empty(0).__dlpack_device__()
 
     def _describe(self) -> str:
         return f"{self.dtype}{list(self.shape)} on {self.backend.name}"
@@ -108,7 +135,7 @@ class Buffer(Resource):
 class Event(Resource):
     """Marks the work that a backend has been given.
 
-    A run on the CPU ends before its call returns, so there an event waits for other threads' runs.
+    That is a device's copies, and other threads' runs: a run ends before its call returns.
     """
 
     _handle: _native.Event

@@ -12,7 +12,9 @@ from llamacy import _arguments, _native
 from llamacy._arguments import Floats
 from llamacy._resource import Resource
 from llamacy.tensor import types
+from llamacy.tensor.backend import Backend
 from llamacy.tensor.fusion import fuse
+from llamacy.tensor.placement import lower
 from llamacy.tensor.program import Node, Program, Shape
 from llamacy.tensor.quantized import QuantizedArray, packed_shape, upload
 
@@ -68,7 +70,7 @@ class Graph(Resource):
         self._handle = _native.Graph()
         self._program = Program()
         self._symbols: list[str | None] = []
-        self._lowered: _native.Graph | None = None
+        self._lowered: dict[str | None, _native.Graph] = {}  # by device
 
     def input(self, name: str, shape: Sequence[Rows], dtype: DTypeLike = "float32") -> Tensor:
         """Declare float32 `(rows, cols)` or `(cols,)`, or int32 `(rows,)`.
@@ -100,11 +102,11 @@ class Graph(Resource):
         """Copy an array into the graph: floats, a vector of integer indices, or a weight."""
         if isinstance(values, QuantizedArray):
             shape = packed_shape(types.supported(values.type), values.shape)
-            return self._adopt(upload(shape, values.data))
+            return self._adopt(upload(shape, values.data), anchored=False)
         values = np.asarray(values)
         array = dense_array(values, values.dtype.kind in "iu" and values.ndim == 1)
         kind = types.I32 if array.dtype == np.int32 else types.F32
-        return self._adopt(upload(Shape(kind.id, False, *array.shape), array))
+        return self._adopt(upload(Shape(kind.id, False, *array.shape), array), anchored=False)
 
     def output(self, name: str, tensor: Tensor) -> None:
         """Have each run return `tensor` under `name`."""
@@ -114,7 +116,7 @@ class Graph(Resource):
         if value in (*program.outputs.values(), *program.inputs.values(), *program.constants):
             tensor = self._apply("copy", (tensor,))
         self._program.outputs[name] = tensor.value
-        self._lowered = None
+        self._lowered = {}
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -134,17 +136,19 @@ class Graph(Resource):
 
     def close(self) -> None:
         super().close()
-        self._lowered = None
+        self._lowered = {}
         self._program = replace(self._program, constants={})
 
     def _track(self, value: int) -> Tensor:
         self._program.shapes[value] = Shape(*self._handle.shape(value))
-        self._lowered = None
+        self._lowered = {}
         return Tensor(self, value)
 
-    def _adopt(self, constant: _native.Tensor) -> Tensor:
+    def _adopt(self, constant: _native.Tensor, *, anchored: bool = True) -> Tensor:
         tensor = self._track(self._handle.constant(constant))
         self._program.constants[tensor.value] = constant
+        if anchored:
+            self._program.anchors.add(tensor.value)
         return tensor
 
     def _value_of(self, tensor: Tensor) -> int:
@@ -158,7 +162,7 @@ class Graph(Resource):
         self, op: str, operands: Sequence[Tensor | None], params: tuple[float, ...] = ()
     ) -> list[Tensor]:
         values = tuple(None if tensor is None else self._value_of(tensor) for tensor in operands)
-        results = self._handle.apply(op, values, params)
+        results = self._handle.apply(op, values, params, False)
         self._program.nodes.append(Node(op, values, params, results))
         return list(map(self._track, results))
 
@@ -172,10 +176,11 @@ class Graph(Resource):
         self._check_open()
         return self._program if os.environ.get("LLAMACY_FUSION") == "0" else fuse(self._program)
 
-    def _lower(self) -> _native.Graph:
-        lowered = self._lowered
+    def _lower(self, device: Backend | None) -> _native.Graph:
+        name = device.name if device else None
+        lowered = self._lowered.get(name)
         if lowered is None:
-            lowered = self._lowered = self._optimised().lower()
+            lowered = self._lowered[name] = lower(self._optimised(), device)
             # Another thread may have closed the graph meanwhile.
             if self.closed:
                 self.close()

@@ -1,4 +1,4 @@
-"""A graph as plain data, which passes rewrite, and its lowering to the engine's form."""
+"""A graph as plain data, which passes rewrite."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -34,6 +34,8 @@ class Program:
     constants: dict[int, _native.Tensor] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)
+    anchors: set[int] = field(default_factory=set)  # the constants that ops must come to
+    n_host_layers: int = 0  # of the cache
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Program":
         """The same program over other nodes, less those whose results no output needs."""
@@ -70,15 +72,3 @@ class Program:
             f"{node.op}({', '.join(map(label, node.operands))})"
             for node in self.nodes
         )
-
-    def lower(self) -> _native.Graph:
-        graph = _native.Graph()
-        numbers = {value: graph.input(self.shapes[value]) for value in self.inputs.values()}
-        numbers.update((value, graph.constant(tensor)) for value, tensor in self.constants.items())
-        for node in self.nodes:
-            operands = [None if value is None else numbers[value] for value in node.operands]
-            results = graph.apply(node.op, operands, node.params)
-            numbers.update(zip(node.results, results, strict=True))
-        for value in self.outputs.values():
-            graph.output(numbers[value])
-        return graph

@@ -1,6 +1,8 @@
 """Planning a graph's memory, and running it."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
@@ -9,6 +11,8 @@ from llamacy import _arguments, _native
 from llamacy._arguments import Floats
 from llamacy._cpu import default_threads, new_pool
 from llamacy._resource import Resource
+from llamacy.errors import UnsupportedError
+from llamacy.tensor.placement import sides
 from llamacy.tensor import types
 from llamacy.tensor.backend import Backend, checked_backend
 from llamacy.tensor.graph import Graph, dense_array
@@ -20,10 +24,10 @@ def thread_count(name: str, count: int | None) -> int:
     return _arguments.integer(name, count, 1, _native.MAX_THREADS)
 
 
-def _lowered(graph: Graph) -> _native.Graph:
+def _checked(graph: Graph) -> Graph:
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, not {type(graph).__name__}")
-    return graph._lower()
+    return graph
 
 
 class GraphAllocator(Resource):
@@ -35,7 +39,7 @@ class GraphAllocator(Resource):
     _handle: _native.Plan
 
     def __init__(self, graph: Graph, /, **shapes: Sequence[int]) -> None:
-        self._handle = _native.Plan(_lowered(graph), graph._symbol_values(shapes))
+        self._handle = _native.Plan(_checked(graph)._lower(None), graph._symbol_values(shapes))
 
     @property
     def size(self) -> int:
@@ -63,17 +67,32 @@ class Scheduler(Resource):
         if not self.backends:
             raise ValueError("a scheduler needs a backend")
         self._n_threads = thread_count("n_threads", n_threads)
-        self._handle = _native.Scheduler(self.backends[0]._handle)
+        if len({backend.name for backend in self.backends if backend._is_device}) > 1:
+            raise UnsupportedError("a scheduler takes one device and the CPU")
+        self._device = self.backends[0] if self.backends[0]._is_device else None
+        hosts = [backend for backend in self.backends if not backend._is_device]
+        self._has_host = bool(hosts)
+        self._handle = _native.Scheduler(
+            (hosts or [Backend("cpu")])[0]._handle, self._device._handle if self._device else None
+        )
         self._pool = new_pool()
+
+    def _lower(self, graph: Graph) -> _native.Graph:
+        for split in [] if self._has_host else self.splits(graph):
+            if split.backend == "cpu":
+                raise UnsupportedError(
+                    f"{self.backends[0].name} cannot run this {split.ops[0]}; add Backend('cpu')"
+                )
+        return _checked(graph)._lower(self._device)
 
     def reserve(self, graph: Graph, /, **shapes: Sequence[int]) -> None:
         """Take the arena for inputs of these shapes now, and not in the first run."""
-        self._handle.reserve(_lowered(graph), graph._symbol_values(shapes))
+        self._handle.reserve(self._lower(graph), graph._symbol_values(shapes))
 
     def run(self, graph: Graph, /, **inputs: ArrayLike) -> dict[str, Floats]:
         """Compute the graph's outputs, by name, from its inputs."""
         self._check_open()
-        lowered, program = _lowered(graph), graph._program
+        lowered, program = self._lower(graph), graph._program
         kinds = {name: program.shapes[value].type for name, value in program.inputs.items()}
         arrays = {
             name: dense_array(values, kinds.get(name) == types.I32.id)
@@ -86,14 +105,19 @@ class Scheduler(Resource):
         return outputs
 
     def splits(self, graph: Graph) -> list[Split]:
-        """Where the graph's ops run. The CPU has every op, so that is one split."""
+        """Where the graph's ops run, in order. Values are copied between one split and the next."""
         self._check_open()
-        return [Split(self.backends[0].name, graph.ops)]
+        program, names = _checked(graph)._optimised(), ("cpu", self.backends[0].name)
+        placed = zip(sides(program, self._device), program.nodes, strict=True)
+        return [
+            Split(names[on_device], tuple(node.op for _, node in nodes))
+            for on_device, nodes in groupby(placed, itemgetter(0))
+        ]
 
     @property
     def size(self) -> int:
-        """The bytes of arena and working memory that it holds."""
-        return self._handle.size
+        """The bytes of arenas and working memory that it holds."""
+        return self._handle.size(False) + self._handle.size(True)
 
     def close(self) -> None:
         super().close()

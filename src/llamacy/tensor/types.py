@@ -23,6 +23,7 @@ BF16 = TensorType(30, "bf16", 1, 2)
 
 _ENGINE_TYPES = _native.packed_types()
 SUPPORTED = {row[1]: TensorType(*row[:4]) for row in _ENGINE_TYPES}
+ON_DEVICES = {row[0] for row in _ENGINE_TYPES if row[5]}
 _BY_ID = {kind.id: kind for kind in (*SUPPORTED.values(), I32)}
 _lacking_codebooks = {row[1] for row in _ENGINE_TYPES if row[4]}
 

@@ -2,8 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/cpu/cpu.h"
+#include "backends/backend.h"
 #include "base/numbers.h"
+#include "base/pool.h"
+#include "quant/types.h"
 
 // A piece is read and packed while it is in the L2 cache.
 enum { PIECE_BYTES = 128 << 10 };
@@ -47,7 +49,7 @@ static void fill_pieces(lc_worker *worker, void *data) {
     }
 }
 
-lc_status lc_cpu_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads) {
+lc_status lc_pack_tensor(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads) {
     if (!tensor->shape.packed) {
         LC_TRY(lc_source_read(source, 0, source->size, tensor->data));
         tensor->checksum =
@@ -65,7 +67,7 @@ lc_status lc_cpu_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool,
     return f.status == LC_OK ? status : lc_fail(f.status, "%s", f.error.message);
 }
 
-void lc_cpu_read(const lc_tensor *tensor, void *values) {
+void lc_unpack_tensor(const lc_tensor *tensor, void *values) {
     lc_shape shape = tensor->shape;
     if (!shape.packed) {
         memcpy(values, tensor->data, lc_dense_size(shape, NULL));
@@ -76,11 +78,11 @@ void lc_cpu_read(const lc_tensor *tensor, void *values) {
                       (float *)values + row * shape.cols);
 }
 
-lc_status lc_cpu_restore(const lc_tensor *tensor, void *bytes) {
+lc_status lc_restore_tensor(const lc_tensor *tensor, void *bytes) {
     lc_shape shape = tensor->shape;
     if (shape.packed)
         return lc_restore_rows(lc_type_find(shape.type), tensor->data, shape.rows, shape.cols,
                                bytes);
-    lc_cpu_read(tensor, bytes);
+    lc_unpack_tensor(tensor, bytes);
     return LC_OK;
 }

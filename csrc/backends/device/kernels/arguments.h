@@ -1,0 +1,105 @@
+// The device kernels and their arguments, as C, CUDA and GLSL all read them.
+//
+// Every kernel runs in `n_groups` groups of LC_GROUP_SIZE threads. Addresses are the device's, and
+// 0 stands for an absent operand. Vulkan promises 128 bytes of arguments and no more.
+#ifndef LC_ARGUMENTS_H
+#define LC_ARGUMENTS_H
+
+#define LC_GROUP_SIZE 256u
+#define LC_DEVICE_MAX_HEAD 256u
+
+// X(name, its arguments). A kernel has variants by a TYPE, which is GGUF's number, and a SIZE.
+#define LC_DEVICE_KERNELS(X) \
+    X(copy, copy) X(map, map) X(take_weights, map) X(norm, norm) X(to_halves, norm) \
+    X(rope_table, rope) X(rope, rope) X(few_product, product) X(tiled_product, product) \
+    X(route, experts) X(mix_experts, experts) X(store, attention) X(attend_rows, attention) \
+    X(attend_tiles, attention) X(merge, attention)
+
+// Moves 16 bytes a thread. With no source, it writes zeros.
+struct lc_copy_arguments {
+    uint32_t n_groups, count;
+    uint64_t result, source;
+};
+
+// What is done with a second operand.
+#define LC_WITH_NOTHING 0u
+#define LC_WITH_ADDEND 1u
+#define LC_WITH_FACTOR 2u
+#define LC_WITH_REPLACEMENT 3u // of the rows whose index is not 0
+
+// result = activation(x * factor), with `other`. Without a replacement, indices pick rows of x;
+// one that is not below `n_table_rows` sets the word at `fault`.
+struct lc_map_arguments {
+    uint32_t n_groups, cols;
+    uint64_t result, x, other, indices, fault;
+    uint32_t x_stride, other_stride, n_table_rows, activation, combination;
+    float factor;
+};
+
+// A group for each run of `cols` values. to_halves pads its rows to whole steps, scales them into
+// float16's range, and writes to `factors` what their products must be multiplied by.
+struct lc_norm_arguments {
+    uint32_t n_groups, cols;
+    uint64_t result, x, weight, bias, factors;
+    uint32_t centered;
+    float epsilon;
+};
+
+// For rope_table, x is the positions and `table` the frequencies.
+struct lc_rope_arguments {
+    uint32_t n_groups, cols;
+    uint64_t result, x, table, divisors;
+    uint32_t head_size, table_cols, interleaved;
+    float magnitude;
+};
+
+// A product's mode is an activation, plus these.
+#define LC_MODE_COMBINATION 4u // the bit at which it starts
+#define LC_MODE_GATED 64u
+#define LC_MODE_WIDE 128u // a group of few_product takes 32 rows of weights, not 16
+// From this bit: if not 0, a weight is a stack of experts, `other` holds a choice for each result
+// row, and so many choices share a row of x.
+#define LC_MODE_CHOICES 16u
+
+#define LC_FEW_TOKENS 4u
+#define LC_TILE_TOKENS 128u
+#define LC_TILE_ROWS 64u
+#define LC_TILE_STEP 64u
+
+// For tiled_product, x and `norm` are the result and the factors of to_halves.
+struct lc_product_arguments {
+    uint32_t n_groups, mode;
+    uint64_t x, norm, other, weights[3], biases[3], results[3];
+    uint32_t rows[3], depth, n_tokens;
+    float epsilon;
+};
+
+// A choice is two words: an expert, and its share as a float.
+struct lc_experts_arguments {
+    uint32_t n_groups, cols;
+    uint64_t result, x, choices;
+    uint32_t n_used, renormalised;
+};
+
+#define LC_QUERY_ROWS 4u
+#define LC_QUERY_TILE 128u
+#define LC_KEY_CHUNK 128u
+
+// `places` starts with four words for each token: the offset from `places` of its sequence's page
+// addresses, its own index, and the first and end index of the keys that it sees. A sequence's
+// positions, if there is a bias, run backwards from its page addresses.
+//
+// Each token has a query row for each of the `group` heads that share a key head. A tile is two
+// words: the first of some rows of one sequence, and their number.
+//
+// With several splits, each takes its turn of the chunks of keys and leaves a summary: for each
+// token, head and split, the weighted values, the largest score and the sum of the weights.
+struct lc_attention_arguments {
+    uint32_t n_groups, n_tokens;
+    uint64_t result, q, k, v, table, bias, places, tiles, summaries;
+    uint32_t layer_offset, head_bytes, head_size, n_heads, group;
+    uint32_t table_cols, interleaved, bias_reach, n_tiles, n_splits;
+    float scale, cap;
+};
+
+#endif

@@ -1,0 +1,30 @@
+// What the two product kernels share.
+#include "weights.h"
+
+// Which of the weights a group works on, and from which of its rows.
+struct share {
+    uint weight, first_row;
+};
+
+FUNCTION share share_of(uint item, uint rows_each) {
+    share own;
+    own.weight = 0u;
+    UNROLL for (uint w = 0u; w < 2u; w++) {
+        uint count = ceil_div(p.rows[w], rows_each);
+        if (own.weight == w && p.rows[w + 1u] != 0u && item >= count) {
+            item -= count;
+            own.weight++;
+        }
+    }
+    own.first_row = item * rows_each;
+    return own;
+}
+
+FUNCTION float biased(uint weight, uint row, float sum) {
+    return p.biases[weight] == 0u ? sum : sum + load_float(p.biases[weight] + 4u * row);
+}
+
+FUNCTION float finished(uint weight, uint token, uint row, float sum) {
+    return combine(p.mode >> LC_MODE_COMBINATION & 3u, activate(p.mode & 15u, biased(weight, row, sum)),
+                   element(p.other, token, p.rows[weight], row));
+}

@@ -1,0 +1,30 @@
+// A group chooses a token's experts from its row of scores.
+
+// Orders every float, NaN too, so that each rank is taken exactly once.
+FUNCTION uint order_of(uint expert) {
+    uint bits = load_word(element(p.x, GROUP, p.cols, expert));
+    return bits >> 31 == 0u ? bits | 0x80000000u : ~bits;
+}
+
+FUNCTION float score_of(uint expert) { return load_float(element(p.x, GROUP, p.cols, expert)); }
+
+FUNCTION uint rank_of(uint expert) {
+    uint own = order_of(expert), rank = 0u;
+    for (uint e = 0u; e < p.cols; e++) rank += uint(order_of(e) > own || (order_of(e) == own && e < expert));
+    return rank;
+}
+
+FUNCTION void run() {
+    float largest = -3e38f, total = 0.f;
+    for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE) largest = max(largest, score_of(e));
+    largest = group_max(largest);
+    for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE)
+        total += exponential(score_of(e) - largest) * float(p.renormalised == 0u || rank_of(e) < p.n_used);
+    total = group_sum(total);
+    for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE) {
+        uint rank = rank_of(e);
+        if (rank < p.n_used)
+            store_words2(element(p.choices, GROUP, 2u * p.n_used, 2u * rank),
+                         uvec2(e, floatBitsToUint(exponential(score_of(e) - largest) / total)));
+    }
+}

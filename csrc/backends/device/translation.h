@@ -1,0 +1,57 @@
+// Turning a graph's nodes into launches.
+//
+// A translation goes ahead whether or not the scratch and the staging are large enough, and notes
+// what it needed. If they were not, they grow and it is made again.
+#pragma once
+
+#include "backends/device/device.h"
+
+// The tables of lc_attention_arguments, which the nodes that see the same keys share.
+typedef struct {
+    const lc_node *node;
+    uint64_t places, tiles;
+    int64_t n_tiles, longest; // the most keys that a token sees
+    bool tiled;
+} lc_key_tables;
+
+typedef struct {
+    const lc_run *run;
+    const lc_node *node;
+    lc_stream *stream;
+    uint64_t scratch;
+    size_t scratch_kept, scratch_used, scratch_needed, staging_needed;
+    lc_key_tables tables[4];
+    int n_tables;
+} lc_translation;
+
+typedef lc_status lc_translator(lc_translation *t);
+
+lc_translator lc_translate_take_rows, lc_translate_map, lc_translate_split, lc_translate_norm;
+lc_translator lc_translate_rope_table, lc_translate_rope;
+lc_translator lc_translate_matmul, lc_translate_experts, lc_translate_attention;
+
+#define LC_LAUNCH(t, kernel, type, size, n_groups, arguments) \
+    lc_stream_add((t)->stream, LC_KERNEL_##kernel, type, size, n_groups, &(arguments), sizeof(arguments))
+
+static inline lc_matrix lc_source_of(const lc_translation *t, int index) { return lc_operand(t->run, t->node, index); }
+
+static inline lc_matrix lc_target_of(const lc_translation *t, int index) { return lc_result(t->run, t->node, index); }
+
+static inline uint64_t lc_address(lc_matrix matrix) { return (uint64_t)matrix.data; }
+
+// For a kernel that gives each row whole groups, and each thread a column.
+static inline int64_t lc_row_groups(int64_t rows, int64_t cols) { return rows * lc_ceil_div(cols, LC_GROUP_SIZE); }
+
+// Lasts to the end of the node.
+static inline uint64_t lc_take_scratch(lc_translation *t, size_t size) {
+    uint64_t start = t->scratch + t->scratch_used;
+    t->scratch_used += lc_round_up(size, LC_ALIGNMENT);
+    t->scratch_needed = lc_max(t->scratch_needed, t->scratch_used);
+    return start;
+}
+
+// Has `size` bytes copied to `to`, from where the caller is to put them; NULL if there is no room.
+lc_status lc_upload(lc_translation *t, uint64_t to, size_t size, void **staged);
+
+// A kernel that meets an index outside its table sets the staging's first word.
+static inline uint64_t lc_fault_address(const lc_translation *t) { return t->stream->staging.address; }

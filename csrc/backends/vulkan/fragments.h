@@ -1,0 +1,41 @@
+// Products of small tiles of `s.halves`, with each thread given the sums that it would have on a
+// tensor core. See cuda/fragments.h.
+
+const uint FRAGMENT_FOURS = 1u;
+
+#define tall_fragment uvec4
+#define short_fragment uvec4
+#define team_barrier barrier
+
+void stage_eight(uint at, uvec4 words) {
+    s.halves[at] = words.xy;
+    s.halves[at + 1u] = words.zw;
+}
+
+uvec4 load_tall(uint at, uint stride) {
+    at += THREAD % 32u / 4u * stride;
+    return uvec4(s.halves[at], s.halves[at + 8u * stride]);
+}
+
+uvec4 load_short(uint at, uint stride) {
+    at += THREAD % 4u * 2u * stride;
+    return uvec4(s.halves[at], s.halves[at + stride]);
+}
+
+vec4 multiply_add(uvec4 a, uvec4 b, vec4 sums) {
+    vec4 upper = from_halves(a.xy), lower = from_halves(a.zw);
+    vec4 left = from_halves(b.xy), right = from_halves(b.zw);
+    UNROLL for (uint k = 0u; k < 4u; k++)
+        sums += vec4(upper[k], upper[k], lower[k], lower[k]) * vec4(left[k], right[k], left[k], right[k]);
+    return sums;
+}
+
+shared vec2 four_parts[LC_GROUP_SIZE];
+
+vec2 across_four(vec2 x, bool largest) {
+    four_parts[THREAD] = x;
+    barrier();
+    UNROLL for (uint i = 1u; i < 4u; i++) x = largest ? max(x, four_parts[THREAD ^ i]) : x + four_parts[THREAD ^ i];
+    barrier();
+    return x;
+}
