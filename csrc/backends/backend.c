@@ -27,7 +27,8 @@ lc_status lc_buffer_new(lc_backend *backend, size_t size, lc_buffer **result) {
     buffer->backend = lc_retain(backend);
     buffer->size = size;
     lc_status status = backend->api->allocate(backend, size, &buffer->data);
-    if (status == LC_OK && backend->is_device) status = backend->api->transfer(backend, LC_CLEAR, buffer->data, NULL, size);
+    if (status == LC_OK && backend->is_device)
+        status = backend->api->transfer(backend, LC_CLEAR, buffer->data, NULL, size);
     if (status == LC_OK) *result = buffer;
     else lc_release(buffer);
     return status;
@@ -52,11 +53,17 @@ lc_span lc_buffer_span(const lc_buffer *buffer) {
     return buffer->backend->is_device ? (lc_span){0} : (lc_span){buffer->data, buffer->size};
 }
 
-static lc_status transfer(const lc_buffer *buffer, lc_transfer kind, void *to, void *from, size_t size) {
-    if (size != buffer->size) return lc_fail(LC_BAD_ARGUMENT, "the buffer has %zu bytes, not %zu", buffer->size, size);
+static lc_status transfer(const lc_buffer *buffer, lc_transfer kind, void *to, void *from,
+                          size_t size) {
+    if (size != buffer->size)
+        return lc_fail(LC_BAD_ARGUMENT, "the buffer has %zu bytes, not %zu", buffer->size, size);
     return buffer->backend->api->transfer(buffer->backend, kind, to, from, size);
 }
 
-lc_status lc_buffer_write(lc_buffer *buffer, lc_span from) { return transfer(buffer, LC_WRITE, buffer->data, from.data, from.size); }
+lc_status lc_buffer_write(lc_buffer *buffer, lc_span from) {
+    return transfer(buffer, LC_WRITE, buffer->data, from.data, from.size);
+}
 
-lc_status lc_buffer_read(const lc_buffer *buffer, lc_span into) { return transfer(buffer, LC_READ, into.data, buffer->data, into.size); }
+lc_status lc_buffer_read(const lc_buffer *buffer, lc_span into) {
+    return transfer(buffer, LC_READ, into.data, buffer->data, into.size);
+}

@@ -44,7 +44,8 @@ typedef struct {
     void (*free)(lc_backend *backend, void *memory, size_t size);
     // A device moves whole multiples of 16 bytes in its own memory. Only reading waits for the end,
     // but all later work comes after it.
-    lc_status (*transfer)(lc_backend *backend, lc_transfer kind, void *to, const void *from, size_t size);
+    lc_status (*transfer)(lc_backend *backend, lc_transfer kind, void *to, const void *from,
+                          size_t size);
     // Returns once the work has finished.
     lc_status (*run)(lc_backend *backend, lc_run run, lc_workspace *workspace);
     // The host has neither of these.

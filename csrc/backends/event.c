@@ -59,5 +59,6 @@ lc_status lc_event_done(const lc_event *event, bool *done) {
     unlock(event->backend);
     *done = !work;
     if (work || !event->backend->is_device) return LC_OK;
-    return event->backend->api->transfers_done(event->backend, atomic_load(&event->n_transfers), done);
+    return event->backend->api->transfers_done(event->backend, atomic_load(&event->n_transfers),
+                                               done);
 }

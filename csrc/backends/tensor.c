@@ -72,7 +72,9 @@ static lc_status open_view(const lc_tensor *tensor, bool with_contents, lc_tenso
     if (!lc_tensor_on_device(tensor)) return LC_OK;
     if (!(view->data = lc_map(size_of(tensor)))) return lc_fail_memory();
     lc_backend *backend = tensor->buffer->backend;
-    return with_contents ? backend->api->transfer(backend, LC_READ, view->data, tensor->data, size_of(tensor)) : LC_OK;
+    return with_contents
+               ? backend->api->transfer(backend, LC_READ, view->data, tensor->data, size_of(tensor))
+               : LC_OK;
 }
 
 static lc_status close_view(const lc_tensor *tensor, lc_tensor *view, lc_status status) {
@@ -87,7 +89,9 @@ lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *po
     lc_tensor view;
     lc_status status = open_view(tensor, false, &view);
     if (status == LC_OK) status = lc_pack_tensor(&view, source, pool, n_threads);
-    if (status == LC_OK && backend->is_device) status = backend->api->transfer(backend, LC_WRITE, tensor->data, view.data, size_of(tensor));
+    if (status == LC_OK && backend->is_device)
+        status =
+            backend->api->transfer(backend, LC_WRITE, tensor->data, view.data, size_of(tensor));
     tensor->checksum = view.checksum;
     return close_view(tensor, &view, status);
 }
@@ -103,7 +107,8 @@ lc_status lc_tensor_restore(const lc_tensor *tensor, lc_span bytes) {
     LC_TRY(check_source_size(tensor, bytes.size));
     lc_tensor view;
     lc_status status = open_view(tensor, true, &view);
-    return close_view(tensor, &view, status == LC_OK ? lc_restore_tensor(&view, bytes.data) : status);
+    return close_view(tensor, &view,
+                      status == LC_OK ? lc_restore_tensor(&view, bytes.data) : status);
 }
 
 uint64_t lc_tensor_checksum(const lc_tensor *tensor) { return tensor->checksum; }

@@ -36,7 +36,8 @@ void *lc_retain(void *pointer) {
 bool lc_retain_if_alive(void *pointer) {
     lc_object *object = pointer;
     long count = atomic_load(&object->references);
-    while (count > 0 && !atomic_compare_exchange_weak(&object->references, &count, count + 1)) {}
+    while (count > 0 && !atomic_compare_exchange_weak(&object->references, &count, count + 1)) {
+    }
     return count > 0;
 }
 

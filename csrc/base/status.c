@@ -20,7 +20,9 @@ lc_status lc_fail_memory(void) { return lc_fail(LC_NO_MEMORY, "out of memory"); 
 
 lc_status lc_fail_aborted(void) { return lc_fail(LC_ABORTED, "the call was aborted"); }
 
-lc_status lc_fail_index(void) { return lc_fail(LC_BAD_ARGUMENT, "take_rows: an index is out of range"); }
+lc_status lc_fail_index(void) {
+    return lc_fail(LC_BAD_ARGUMENT, "take_rows: an index is out of range");
+}
 
 lc_status lc_fail_full(int64_t needed, int64_t free) {
     last_error.needed = needed;

@@ -50,7 +50,9 @@ void lc_unmap(void *memory, size_t size) {
 
 void lc_discard(void *memory, size_t size) {
     size_t head = -(uintptr_t)memory % getpagesize();
-    if (size > head) madvise((char *)memory + head, (size - head) / getpagesize() * getpagesize(), MADV_DONTNEED);
+    if (size > head)
+        madvise((char *)memory + head, (size - head) / getpagesize() * getpagesize(),
+                MADV_DONTNEED);
 }
 
 int64_t lc_nanoseconds(void) {

@@ -84,13 +84,14 @@ lc_status lc_graph_apply(lc_graph *graph, const char *name, lc_call *call) {
     for (int i = 0; i < LC_MAX_OPERANDS; i++) {
         if (call->operands[i] == LC_ABSENT) continue;
         lc_value *operand = &graph->values[call->operands[i]];
-        if (operand->first_use[call->on_device] == LC_ABSENT) operand->first_use[call->on_device] = node;
+        if (operand->first_use[call->on_device] == LC_ABSENT)
+            operand->first_use[call->on_device] = node;
         operand->last_use = node;
     }
     call->n_results = signature.n_results;
     for (int i = 0; i < call->n_results; i++)
-        call->results[i] = add_value(
-            graph, (lc_value){signature.results[i], LC_INTERMEDIATE, .made_on_device = call->on_device});
+        call->results[i] = add_value(graph, (lc_value){signature.results[i], LC_INTERMEDIATE,
+                                                       .made_on_device = call->on_device});
     graph->nodes[node] = (lc_node){op, *call};
     return LC_OK;
 }

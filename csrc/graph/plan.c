@@ -37,7 +37,8 @@ static lc_status place_value(lc_plan *plan, bool on_device, occupancy *live, int
     const lc_value *value = &plan->graph->values[index];
     if (!lc_in_arena(value, on_device)) return LC_OK;
     size_t size = lc_round_up(lc_dense_size(value->shape, plan->symbols), LC_ALIGNMENT);
-    size_t offset = plan->offsets[on_device][index] = place(live, size, lc_max(node, value->last_use));
+    size_t offset = plan->offsets[on_device][index] =
+        place(live, size, lc_max(node, value->last_use));
     plan->sizes[on_device] = lc_max(plan->sizes[on_device], offset + size);
     return plan->sizes[on_device] > INT64_MAX / 2 ? lc_fail_memory() : LC_OK;
 }
@@ -51,7 +52,8 @@ static lc_status place_all(lc_plan *plan, bool on_device, occupancy live) {
     for (int n = 0; n < graph->n_nodes; n++) {
         const lc_call *call = &graph->nodes[n].call;
         free_before(&live, n);
-        for (int i = 0; i < call->n_results; i++) LC_TRY(place_value(plan, on_device, &live, call->results[i], n));
+        for (int i = 0; i < call->n_results; i++)
+            LC_TRY(place_value(plan, on_device, &live, call->results[i], n));
     }
     return LC_OK;
 }

@@ -40,7 +40,8 @@ bool lc_should_stop(lc_control *control) {
 static void trim(lc_scheduler *scheduler) {
     lc_release(scheduler->plan);
     scheduler->plan = NULL;
-    for (int side = 0; side < LC_SIDES; side++) lc_workspace_clear(scheduler->backends[side], &scheduler->workspaces[side]);
+    for (int side = 0; side < LC_SIDES; side++)
+        lc_workspace_clear(scheduler->backends[side], &scheduler->workspaces[side]);
 }
 
 static void destroy_scheduler(void *object) {
@@ -68,7 +69,8 @@ static lc_status enter(lc_scheduler *scheduler) {
 static lc_status leave(lc_scheduler *scheduler, lc_status status) {
     for (int side = 0; side < LC_SIDES; side++) {
         lc_workspace own = scheduler->workspaces[side];
-        atomic_store(&scheduler->sizes[side], (own.arena ? own.arena->size : 0) + (own.scratch ? own.scratch->size : 0));
+        atomic_store(&scheduler->sizes[side],
+                     (own.arena ? own.arena->size : 0) + (own.scratch ? own.scratch->size : 0));
     }
     atomic_store(&scheduler->busy, false);
     return status;
@@ -81,7 +83,8 @@ static lc_status check_device(const lc_scheduler *scheduler, const lc_graph *gra
         const lc_backend *home = value->tensor ? value->tensor->buffer->backend : NULL;
         if ((value->first_use[LC_DEVICE] != LC_ABSENT && (!device || (home && home != device))) ||
             (value->first_use[LC_HOST] != LC_ABSENT && home && home->is_device))
-            return lc_fail(LC_BAD_ARGUMENT, "the graph's ops and constants are not on the scheduler's backends");
+            return lc_fail(LC_BAD_ARGUMENT,
+                           "the graph's ops and constants are not on the scheduler's backends");
     }
     return LC_OK;
 }
@@ -94,7 +97,8 @@ static lc_status prepare(lc_scheduler *scheduler, lc_graph *graph, const int64_t
         lc_release(old);
     }
     for (int side = 0; side < LC_SIDES && scheduler->backends[side]; side++)
-        LC_TRY(lc_buffer_reserve(scheduler->backends[side], &scheduler->workspaces[side].arena, scheduler->plan->sizes[side]));
+        LC_TRY(lc_buffer_reserve(scheduler->backends[side], &scheduler->workspaces[side].arena,
+                                 scheduler->plan->sizes[side]));
     return LC_OK;
 }
 
@@ -104,18 +108,22 @@ static lc_status bind(lc_scheduler *scheduler, const lc_bindings *bindings) {
     if (bindings->n_inputs != graph->n_inputs || bindings->n_outputs != graph->n_outputs)
         return lc_fail(LC_BAD_ARGUMENT, "the graph has %d inputs and %d outputs", graph->n_inputs,
                        graph->n_outputs);
-    LC_TRY(lc_grow(&scheduler->addresses, &scheduler->address_capacity, LC_SIDES * graph->n_values, sizeof(void *)));
+    LC_TRY(lc_grow(&scheduler->addresses, &scheduler->address_capacity, LC_SIDES * graph->n_values,
+                   sizeof(void *)));
     for (int i = 0; i < graph->n_values; i++) {
         const lc_value *value = &graph->values[i];
         for (int side = 0; side < LC_SIDES; side++)
             scheduler->addresses[side * graph->n_values + i] =
                 value->tensor ? value->tensor->data
-                : lc_in_arena(value, side) ? (char *)scheduler->workspaces[side].arena->data + plan->offsets[side][i] : NULL;
+                : lc_in_arena(value, side)
+                    ? (char *)scheduler->workspaces[side].arena->data + plan->offsets[side][i]
+                    : NULL;
         if (value->role != LC_INPUT && value->role != LC_OUTPUT) continue;
         bool input = value->role == LC_INPUT;
         lc_span span = (input ? bindings->inputs : bindings->outputs)[value->slot];
         if (span.size != lc_dense_size(value->shape, plan->symbols))
-            return lc_fail(LC_BAD_ARGUMENT, "%s %d has the wrong size", input ? "input" : "output", value->slot);
+            return lc_fail(LC_BAD_ARGUMENT, "%s %d has the wrong size", input ? "input" : "output",
+                           value->slot);
         scheduler->addresses[i] = span.data;
     }
     return LC_OK;
@@ -130,7 +138,9 @@ static bool fits_cache(const lc_run *run, const lc_node *node, const lc_cache_la
     return (k.cols ? k.rows : q.rows) == run->cache->n_tokens && q.cols % width == 0 &&
            (k.cols == width || !k.cols) &&
            node->call.params[LC_ATTENTION_HEAD_SIZE] == layout->head_size &&
-           layer < layout->n_layers && (node->call.on_device ? layer >= layout->n_host_layers : either_side || layer < layout->n_host_layers);
+           layer < layout->n_layers &&
+           (node->call.on_device ? layer >= layout->n_host_layers
+                                 : either_side || layer < layout->n_host_layers);
 }
 
 static lc_status check_cache(const lc_run *run) {
@@ -153,7 +163,9 @@ static lc_status run_splits(lc_scheduler *scheduler, lc_run run) {
     const lc_graph *graph = run.graph;
     for (; run.first_node < graph->n_nodes; run.first_node = run.end_node) {
         bool on_device = graph->nodes[run.first_node].call.on_device;
-        while (run.end_node < graph->n_nodes && graph->nodes[run.end_node].call.on_device == on_device) run.end_node++;
+        while (run.end_node < graph->n_nodes &&
+               graph->nodes[run.end_node].call.on_device == on_device)
+            run.end_node++;
         run.addresses = run.host_addresses + on_device * graph->n_values;
         if (lc_should_stop(run.control)) return lc_fail_aborted();
         lc_backend *backend = scheduler->backends[on_device];
@@ -194,7 +206,9 @@ lc_status lc_scheduler_trim(lc_scheduler *scheduler) {
     return leave(scheduler, LC_OK);
 }
 
-size_t lc_scheduler_size(const lc_scheduler *scheduler, bool on_device) { return atomic_load(&scheduler->sizes[on_device]); }
+size_t lc_scheduler_size(const lc_scheduler *scheduler, bool on_device) {
+    return atomic_load(&scheduler->sizes[on_device]);
+}
 
 lc_status lc_scheduler_run(lc_scheduler *scheduler, lc_graph *graph, const lc_bindings *bindings,
                            const lc_workers *workers) {

@@ -10,7 +10,7 @@ struct lc_scheduler {
     lc_plan *plan; // of the latest run
     lc_workspace workspaces[LC_SIDES];
     atomic_size_t sizes[LC_SIDES]; // of each one's arena and scratch
-    void **addresses; // of every value on the host, and then on the device
+    void **addresses;              // of every value on the host, and then on the device
     int64_t address_capacity;
 };
 

@@ -190,7 +190,7 @@ lc_status lc_graph_shape(const lc_graph *graph, int value, lc_shape *shape);
 typedef struct {
     int operands[LC_MAX_OPERANDS]; // LC_ABSENT where there is none
     double params[LC_MAX_PARAMS];
-    bool on_device; // where it runs, and where its constants must be
+    bool on_device;                         // where it runs, and where its constants must be
     int results[LC_MAX_RESULTS], n_results; // filled in
 } lc_call;
 
@@ -248,8 +248,8 @@ typedef struct {
     int64_t n_ctx;
     int n_ubatch;
     int n_device_layers; // the cache of so many layers, the last ones, is on the device
-    int n_positions;  // positions must be below this, unless it is 0
-    bool has_sources; // each sequence attends to a source: what an encoder made of other tokens
+    int n_positions;     // positions must be below this, unless it is 0
+    bool has_sources;    // each sequence attends to a source: what an encoder made of other tokens
 } lc_context_params;
 
 typedef struct {
@@ -294,7 +294,7 @@ typedef struct {
     int64_t n_tokens, n_source_tokens; // over all sequences; a shared one counts once
     int64_t n_sequences;               // that have tokens, plus those that have a source
     size_t cache_size;                 // of their pages, and their sources'
-    size_t device_cache_size; // the part of that which is on the device
+    size_t device_cache_size;          // the part of that which is on the device
     size_t working_size; // kept for the next lc_context_encode, on the device if there is one
 } lc_usage;
 

@@ -6,16 +6,20 @@
 
 static void free_page(lc_cache *cache, lc_page *page) {
     lc_unmap(page->data, lc_page_size(&cache->layout));
-    if (page->device_part) cache->device->api->free(cache->device, page->device_part, lc_device_part_size(&cache->layout));
+    if (page->device_part)
+        cache->device->api->free(cache->device, page->device_part,
+                                 lc_device_part_size(&cache->layout));
     free(page);
 }
 
 static lc_status allocate_page(lc_cache *cache, lc_page **result) {
     lc_page *page = lc_allocate(1, sizeof *page);
     if (!page) return lc_fail_memory();
-    lc_status status = (page->data = lc_map(lc_page_size(&cache->layout))) ? LC_OK : lc_fail_memory();
+    lc_status status =
+        (page->data = lc_map(lc_page_size(&cache->layout))) ? LC_OK : lc_fail_memory();
     if (status == LC_OK && cache->device)
-        status = cache->device->api->allocate(cache->device, lc_device_part_size(&cache->layout), &page->device_part);
+        status = cache->device->api->allocate(cache->device, lc_device_part_size(&cache->layout),
+                                              &page->device_part);
     if (status == LC_OK) *result = page;
     else free_page(cache, page);
     return status;
@@ -61,26 +65,33 @@ static lc_status own_page(lc_cache *cache, lc_sequence *sequence, int64_t number
     memcpy(copy->data, shared->data, lc_device_part_start(&cache->layout));
     lc_status status = LC_OK;
     if (cache->device)
-        status = cache->device->api->transfer(cache->device, LC_COPY, copy->device_part, shared->device_part, lc_device_part_size(&cache->layout));
+        status =
+            cache->device->api->transfer(cache->device, LC_COPY, copy->device_part,
+                                         shared->device_part, lc_device_part_size(&cache->layout));
     release_page(cache, status == LC_OK ? shared : copy);
     if (status == LC_OK) sequence->pages[number] = copy;
     return status;
 }
 
-lc_status lc_cache_visit(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end) {
+lc_status lc_cache_visit(const lc_cache *cache, const lc_sequence *sequence, int64_t first,
+                         int64_t end) {
     size_t start = lc_device_part_start(&cache->layout), size = lc_device_part_size(&cache->layout);
     for (int64_t number = first / LC_PAGE; cache->device && number * LC_PAGE < end; number++) {
         const lc_page *page = sequence->pages[number];
-        LC_TRY(cache->device->api->transfer(cache->device, LC_READ, page->data + start, page->device_part, size));
+        LC_TRY(cache->device->api->transfer(cache->device, LC_READ, page->data + start,
+                                            page->device_part, size));
     }
     return LC_OK;
 }
 
-lc_status lc_cache_leave(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end, bool changed) {
+lc_status lc_cache_leave(const lc_cache *cache, const lc_sequence *sequence, int64_t first,
+                         int64_t end, bool changed) {
     size_t start = lc_device_part_start(&cache->layout), size = lc_device_part_size(&cache->layout);
     for (int64_t number = first / LC_PAGE; cache->device && number * LC_PAGE < end; number++) {
         const lc_page *page = sequence->pages[number];
-        if (changed) LC_TRY(cache->device->api->transfer(cache->device, LC_WRITE, page->device_part, page->data + start, size));
+        if (changed)
+            LC_TRY(cache->device->api->transfer(cache->device, LC_WRITE, page->device_part,
+                                                page->data + start, size));
         lc_discard(page->data + start, size);
     }
     return LC_OK;
@@ -155,13 +166,16 @@ int64_t lc_sequence_search(const lc_sequence *sequence, int64_t position) {
     return low;
 }
 
-lc_keys lc_keys_seen(const lc_cache_view *view, const lc_node *node, const lc_stretch *stretch, int t) {
+lc_keys lc_keys_seen(const lc_cache_view *view, const lc_node *node, const lc_stretch *stretch,
+                     int t) {
     if (node->op != LC_OP_ATTENTION) return (lc_keys){0, stretch->source->length};
     const lc_sequence *sequence = stretch->sequence;
     int64_t own = stretch->first_index + t, position = sequence->positions[own];
     int64_t window = node->call.params[LC_ATTENTION_WINDOW];
     return (lc_keys){window ? lc_sequence_search(sequence, position - window + 1) : 0,
-                     view->causal ? own + 1 : window ? lc_sequence_search(sequence, position + window) : sequence->length};
+                     view->causal ? own + 1
+                     : window     ? lc_sequence_search(sequence, position + window)
+                                  : sequence->length};
 }
 
 lc_sequence *lc_cache_find(const lc_cache *cache, int32_t id) {

@@ -107,7 +107,8 @@ struct lc_cache_view {
 
 // The layer of the cache that an attention node uses.
 static inline int lc_cache_layer(const lc_cache_view *view, const lc_node *node) {
-    return view->encoding && node->op == LC_OP_ATTENTION ? 0 : node->call.params[LC_ATTENTION_LAYER];
+    return view->encoding && node->op == LC_OP_ATTENTION ? 0
+                                                         : node->call.params[LC_ATTENTION_LAYER];
 }
 
 typedef struct {
@@ -115,7 +116,8 @@ typedef struct {
 } lc_keys;
 
 // The keys, by index, that an attention node shows to a stretch's token `t`.
-lc_keys lc_keys_seen(const lc_cache_view *view, const lc_node *node, const lc_stretch *stretch, int t);
+lc_keys lc_keys_seen(const lc_cache_view *view, const lc_node *node, const lc_stretch *stretch,
+                     int t);
 
 // NULL if there is none.
 lc_sequence *lc_cache_find(const lc_cache *cache, int32_t id);
@@ -147,9 +149,11 @@ void lc_cache_keep(lc_cache *cache, int32_t id);
 // Readies tokens [first, end) to be written. The sequence reads the same afterwards.
 lc_status lc_cache_own_pages(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
 // Brings the device's part of tokens [first, end) to the host, for lc_slot_read and lc_slot_write.
-lc_status lc_cache_visit(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end);
+lc_status lc_cache_visit(const lc_cache *cache, const lc_sequence *sequence, int64_t first,
+                         int64_t end);
 // Ends such a visit, or the writing of new pages. If `changed`, the device gets the host's copy.
-lc_status lc_cache_leave(const lc_cache *cache, const lc_sequence *sequence, int64_t first, int64_t end, bool changed);
+lc_status lc_cache_leave(const lc_cache *cache, const lc_sequence *sequence, int64_t first,
+                         int64_t end, bool changed);
 // Stops counting tokens [first, end) as shared, if the quota allows.
 lc_status lc_cache_own_cells(lc_cache *cache, lc_sequence *sequence, int64_t first, int64_t end);
 // Counts a token as the same one that `cell` stands for.

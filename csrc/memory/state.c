@@ -80,7 +80,8 @@ typedef struct {
 } writer;
 
 static lc_status write_sequence(writer *w, const lc_sequence *sequence) {
-    sequence_header about = {sequence->n_exact ? sequence->origin : 0, sequence->id, sequence->length, sequence->n_exact, 0};
+    sequence_header about = {sequence->n_exact ? sequence->origin : 0, sequence->id,
+                             sequence->length, sequence->n_exact, 0};
     w->at = put(w->at, &about, sizeof about);
     for (int64_t first = 0; first < sequence->length; first += LC_PAGE) {
         int64_t end = lc_min(first + LC_PAGE, sequence->length);

@@ -22,26 +22,26 @@
 // block that has a scale of its own.
 //
 // X(name, number, weights in a unit, its halves, its words, groups in a block, mins)
-#define LC_SCALING_LIST(X) \
-    /* No codes: the elements are the weights. */ \
-    X(LC_FLOATS, 0, 1, 0, 0, 1, false) \
-    /* Known only to the type's decoder. */ \
-    X(LC_OPAQUE, 1, 0, 0, 0, 0, false) \
-    /* A float16 scale a block. */ \
-    X(LC_BLOCK_SCALES, 2, 32, 1, 0, 1, false) \
-    /* A float16 scale and negated min a block. */ \
-    X(LC_BLOCK_OFFSETS, 3, 32, 2, 0, 1, true) \
-    /* A 6-bit signed scale a block, times a factor. */ \
-    X(LC_SHORT_SCALES, 4, 256, 2, 1, 1, false) \
-    /* A 6-bit scale and min a block, times factors. */ \
-    X(LC_SCALES_AND_MINS, 5, 256, 2, 3, 1, true) \
-    /* An 8-bit signed scale each half block, times a factor. */ \
-    X(LC_HALF_SCALES, 6, 256, 1, 4, 2, false) \
-    /* The same with 6 bits. */ \
-    X(LC_SHORT_HALF_SCALES, 7, 256, 1, 3, 2, false) \
-    /* A 4-bit scale and min each half block, times factors. */ \
-    X(LC_HALF_SCALES_AND_MINS, 8, 256, 2, 4, 2, true) \
-    /* A float32 scale each half block. */ \
+#define LC_SCALING_LIST(X)                                                                         \
+    /* No codes: the elements are the weights. */                                                  \
+    X(LC_FLOATS, 0, 1, 0, 0, 1, false)                                                             \
+    /* Known only to the type's decoder. */                                                        \
+    X(LC_OPAQUE, 1, 0, 0, 0, 0, false)                                                             \
+    /* A float16 scale a block. */                                                                 \
+    X(LC_BLOCK_SCALES, 2, 32, 1, 0, 1, false)                                                      \
+    /* A float16 scale and negated min a block. */                                                 \
+    X(LC_BLOCK_OFFSETS, 3, 32, 2, 0, 1, true)                                                      \
+    /* A 6-bit signed scale a block, times a factor. */                                            \
+    X(LC_SHORT_SCALES, 4, 256, 2, 1, 1, false)                                                     \
+    /* A 6-bit scale and min a block, times factors. */                                            \
+    X(LC_SCALES_AND_MINS, 5, 256, 2, 3, 1, true)                                                   \
+    /* An 8-bit signed scale each half block, times a factor. */                                   \
+    X(LC_HALF_SCALES, 6, 256, 1, 4, 2, false)                                                      \
+    /* The same with 6 bits. */                                                                    \
+    X(LC_SHORT_HALF_SCALES, 7, 256, 1, 3, 2, false)                                                \
+    /* A 4-bit scale and min each half block, times factors. */                                    \
+    X(LC_HALF_SCALES_AND_MINS, 8, 256, 2, 4, 2, true)                                              \
+    /* A float32 scale each half block. */                                                         \
     X(LC_FLOAT_HALF_SCALES, 9, 32, 0, 2, 2, false)
 
 #define LC_NONLINEAR_LIST 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241

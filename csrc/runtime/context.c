@@ -37,7 +37,8 @@ lc_status lc_context_new(lc_scheduler *scheduler, const lc_context_params *param
     context->params = *params;
     context->cache = context->sources = (lc_cache){
         .device = params->n_device_layers ? device : NULL,
-        .layout = {params->kv_type, params->n_layers, params->n_kv_heads, params->head_size, params->n_layers - params->n_device_layers},
+        .layout = {params->kv_type, params->n_layers, params->n_kv_heads, params->head_size,
+                   params->n_layers - params->n_device_layers},
         .quota = params->n_ctx,
     };
     context->passing = (lc_cache){

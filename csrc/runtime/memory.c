@@ -7,8 +7,12 @@ lc_status lc_memory_used(lc_context *context, lc_usage *usage) {
     LC_TRY(lc_context_enter_to_read(context));
     const lc_cache *cache = &context->cache;
     int64_t n_pages = cache->n_pages + context->sources.n_pages;
-    *usage = (lc_usage){cache->n_used, context->sources.n_used, cache->n_sequences + context->sources.n_sequences,
-                        n_pages * lc_page_size(&cache->layout), n_pages * lc_device_part_size(&cache->layout), context->passing.spare_size};
+    *usage = (lc_usage){cache->n_used,
+                        context->sources.n_used,
+                        cache->n_sequences + context->sources.n_sequences,
+                        n_pages * lc_page_size(&cache->layout),
+                        n_pages * lc_device_part_size(&cache->layout),
+                        context->passing.spare_size};
     return lc_context_leave(context, LC_OK);
 }
 

@@ -1,7 +1,20 @@
+import os
+
 import pytest
 
 import llamacy
 from llamacy import tensor as lt
+
+# Vulkan reads these as it starts. Without the layers installed, it goes on without them.
+os.environ["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+os.environ["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+
+
+@pytest.fixture(autouse=True)
+def silence(capfd):
+    """The validation layers print what they find."""
+    yield
+    assert capfd.readouterr().out == ""
 
 
 @pytest.fixture(scope="session", params=llamacy.devices()[1:])

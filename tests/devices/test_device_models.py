@@ -55,29 +55,55 @@ def prompt_and_steps(context):
 )
 def test_attention(device, tmp_path, n_head, n_kv_head, head_size, kv_type, window):
     path = tiny.write_llama(
-        tmp_path / "model.gguf", n_layer=1, n_embd=24, n_ff=8, n_head=n_head, n_kv_head=n_kv_head, head_size=head_size,
-        metadata={"llama.attention.sliding_window": window or None, "llama.rope.dimension_count": head_size - 2},
+        tmp_path / "model.gguf",
+        n_layer=1,
+        n_embd=24,
+        n_ff=8,
+        n_head=n_head,
+        n_kv_head=n_kv_head,
+        head_size=head_size,
+        metadata={
+            "llama.attention.sliding_window": window or None,
+            "llama.rope.dimension_count": head_size - 2,
+        },
     )
     compare(prompt_and_steps, both(path, device), SHARES[kv_type], kv_type=kv_type)
 
 
 @pytest.mark.parametrize("kv_type", ["f32", "f16"])
 def test_capped_scores_and_no_causality(device, tmp_path, kv_type):
-    sizes = {"block_count": 1, "context_length": 99, "embedding_length": 24, "feed_forward_length": 8,
-             "attention.head_count": 2, "attention.layer_norm_rms_epsilon": 1e-5, "attention.sliding_window": 9,
-             "attn_logit_softcapping": 0.7, "final_logit_softcapping": 30.0}
+    sizes = {
+        "block_count": 1,
+        "context_length": 99,
+        "embedding_length": 24,
+        "feed_forward_length": 8,
+        "attention.head_count": 2,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "attention.sliding_window": 9,
+        "attn_logit_softcapping": 0.7,
+        "final_logit_softcapping": 30.0,
+    }
     shapes = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (24, 24))
-    shapes |= dict.fromkeys(("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"), (24,))
+    shapes |= dict.fromkeys(
+        ("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"), (24,)
+    )
     shapes |= {"ffn_gate": (8, 24), "ffn_up": (8, 24), "ffn_down": (24, 8)}
-    shapes = {f"blk.0.{name}": shape for name, shape in shapes.items()} | {"token_embd": (261, 24), "output_norm": (24,)}
+    shapes = {f"blk.0.{name}": shape for name, shape in shapes.items()} | {
+        "token_embd": (261, 24),
+        "output_norm": (24,),
+    }
     path = tiny.write(
         tmp_path / "model.gguf",
-        {"general.architecture": "gemma2"} | {f"gemma2.{key}": value for key, value in sizes.items()},
+        {"general.architecture": "gemma2"}
+        | {f"gemma2.{key}": value for key, value in sizes.items()},
         {f"{name}.weight": tiny.floats(name, *shape) / 2 for name, shape in shapes.items()},
     )
     compare(
         lambda context: [context.decode(Batch(some_tokens(40), output="all")).logits],
-        both(path, device), SHARES[kv_type], kv_type=kv_type, causal_attn=False,
+        both(path, device),
+        SHARES[kv_type],
+        kv_type=kv_type,
+        causal_attn=False,
     )
 
 
@@ -89,7 +115,11 @@ def test_a_model_of_every_common_type(device, mixed_path, tmp_path):
         assert llamacy.Model(tmp_path / "saved.gguf").fingerprint == model.fingerprint
         exact = llamacy.Model(mixed_path, quantize="f32")
         for count in (3, 26):
-            assert_close(all_logits(model, some_tokens(count)), all_logits(exact, some_tokens(count)), SHARES["f16"])
+            assert_close(
+                all_logits(model, some_tokens(count)),
+                all_logits(exact, some_tokens(count)),
+                SHARES["f16"],
+            )
 
 
 def test_the_layers_are_where_they_were_put(device, tiny_path, tmp_path):
@@ -97,7 +127,9 @@ def test_the_layers_are_where_they_were_put(device, tiny_path, tmp_path):
         context = llamacy.Context(llamacy.Model(path, device=device, n_gpu_layers=n_gpu_layers))
         context.decode([1])
         splits = context.scheduler.splits(context.graph)
-        return [(split.backend, split.ops.count("attention")) for split in splits], context.memory_usage()["cache"]
+        return [
+            (split.backend, split.ops.count("attention")) for split in splits
+        ], context.memory_usage()["cache"]
 
     page = 2 * 32 * 2 * (20 + 32)
     assert places(tiny_path, 0) == ([("cpu", 2)], {"cpu": 2 * page})
@@ -142,7 +174,11 @@ def test_state_moves_between_a_device_and_the_cpu(offloaded, model, kv_type):
 
 
 def test_adapters_and_activations(offloaded, model, tmp_path):
-    shapes = {"blk.0.attn_k.weight": (40, 72), "blk.1.ffn_up.weight": (100, 72), "output.weight": (261, 72)}
+    shapes = {
+        "blk.0.attn_k.weight": (40, 72),
+        "blk.1.ffn_up.weight": (100, 72),
+        "output.weight": (261, 72),
+    }
     path = tiny.write_lora(tmp_path / "lora.gguf", tiny.lora_factors(shapes))
 
     def script(context):
@@ -160,23 +196,46 @@ def test_adapters_and_activations(offloaded, model, tmp_path):
     compare(script, (offloaded, model), output_embeddings=True, pooling="mean")
 
 
-@pytest.mark.parametrize(("n_gpu_layers", "kv_type"), [(None, "f16"), (1, "f32")])
-def test_an_encoder_and_a_decoder(device, t5_path, n_gpu_layers, kv_type):
+@pytest.mark.parametrize("n_gpu_layers", [None, 1])
+def test_an_encoder_and_a_decoder(device, t5_path, n_gpu_layers):
     def script(context):
-        yield context.encode(Batch.from_sequences([some_tokens(45), [7, 8]], output="all")).embeddings
+        yield context.encode(
+            Batch.from_sequences([some_tokens(45), [7, 8]], output="all")
+        ).embeddings
         yield context.decode(Batch(some_tokens(30), output="all")).logits
         context.set_state(context.get_state())
         yield context.decode(Batch([1, 2], seq_id=[0, 1])).logits
 
-    compare(script, both(t5_path, device, n_gpu_layers=n_gpu_layers), SHARES[kv_type], kv_type=kv_type)
+    model, on_cpu = models = both(t5_path, device, n_gpu_layers=n_gpu_layers)
+    compare(script, models)
+    # T5 does not scale its scores, so a float16 cache moves these logits by 2% on the CPU too.
+    exact, rounded, ours = (
+        list(script(llamacy.Context(each, kv_type=kv_type)))[1]
+        for each, kv_type in ((on_cpu, "f32"), (on_cpu, "f16"), (model, "f16"))
+    )
+    assert np.abs(ours - exact).max() <= 2 * np.abs(rounded - exact).max()
 
 
 def test_tasks(device, bert_path, tiny_path):
     texts = ["one", "and two more"]
-    assert_close(*(llamacy.embed(llamacy.Context(m, pooling="mean"), texts) for m in both(bert_path, device)), 1e-4)
+    assert_close(
+        *(
+            llamacy.embed(llamacy.Context(m, pooling="mean"), texts)
+            for m in both(bert_path, device)
+        ),
+        1e-4,
+    )
     model, on_cpu = both(tiny_path, device)
     copy = pickle.loads(pickle.dumps(model))
-    assert len({str([reply.tokens for reply in llamacy.generate(m, texts, max_tokens=4)]) for m in (copy, on_cpu)}) == 1
+    assert (
+        len(
+            {
+                str([reply.tokens for reply in llamacy.generate(m, texts, max_tokens=4)])
+                for m in (copy, on_cpu)
+            }
+        )
+        == 1
+    )
 
 
 def test_an_aborted_call_changes_nothing(offloaded):

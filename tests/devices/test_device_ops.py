@@ -55,7 +55,11 @@ def test_ops_on_rows(backend, shape):
         yield from (x + y, x * y, x + row, x * row, op("copy", x), op("scale", x, params=(-1.5,)))
         yield from (op(name, x) for name in ("silu", "gelu", "gelu_tanh", "relu", "tanh"))
         yield op("replace_rows", x, y, flags)
-        yield from (lt.rms_norm(x, row), lt.layer_norm(x, row, row, eps=0.1), lt.take_rows(x, indices))
+        yield from (
+            lt.rms_norm(x, row),
+            lt.layer_norm(x, row, row, eps=0.1),
+            lt.take_rows(x, indices),
+        )
         if shape[1] > 1:
             yield lt.rms_norm(x, constant(tiny.floats("part", 5)))
             yield op("layer_norm", x, row, params=(0,))
@@ -104,7 +108,9 @@ def test_weights_of_each_type(backend, kind):
 def test_fused_products(backend, kinds, n_tokens):
     def build(constant, x, residual):
         def linear(x, i, rows):
-            return lt.matmul(x, constant(weight(f"{i} {rows}", kinds[i], rows, 96))) + constant(tiny.floats(f"bias {i}", rows))
+            return lt.matmul(x, constant(weight(f"{i} {rows}", kinds[i], rows, 96))) + constant(
+                tiny.floats(f"bias {i}", rows)
+            )
 
         def normed(label):
             return lt.rms_norm(x, constant(tiny.floats(label, 96)), eps=0.5)
@@ -115,7 +121,10 @@ def test_fused_products(backend, kinds, n_tokens):
         yield residual + op("relu", linear(x, 2, 7))
 
     inputs = {"x": tiny.floats("x", n_tokens, 96), "residual": tiny.floats("r", n_tokens, 7)}
-    assert compare(backend, build, ROUNDED if n_tokens > MOST_FEW_TOKENS else REORDERED, **inputs) == ("matmul",) * 3
+    assert (
+        compare(backend, build, ROUNDED if n_tokens > MOST_FEW_TOKENS else REORDERED, **inputs)
+        == ("matmul",) * 3
+    )
 
 
 def test_a_tall_weight_and_tokens_beyond_float16(backend):
@@ -129,7 +138,11 @@ def test_a_tall_weight_and_tokens_beyond_float16(backend):
 
 @pytest.mark.parametrize(
     ("kinds", "width", "n_ff", "renormalised"),
-    [(("Q4_0", "Q4_0", "Q8_0"), 32, 64, True), (("F16", "F32", "BF16"), 19, 33, False), (("F16",) * 3, 30, 15, True)],
+    [
+        (("Q4_0", "Q4_0", "Q8_0"), 32, 64, True),
+        (("F16", "F32", "BF16"), 19, 33, False),
+        (("F16",) * 3, 30, 15, True),
+    ],
 )
 def test_experts(backend, kinds, width, n_ff, renormalised):
     def build(constant, x, scores):
@@ -145,7 +158,17 @@ def test_experts(backend, kinds, width, n_ff, renormalised):
 def test_every_op_of_a_device_is_in_this_suite():
     assert _native.device_ops() == {
         *("take_rows", "copy", "replace_rows", "add", "mul", "scale", "silu", "gelu", "gelu_tanh"),
-        *("relu", "tanh", "rms_norm", "layer_norm", "split", "matmul", "experts", "rope_table", "rope"),
+        *(
+            "relu",
+            "tanh",
+            "rms_norm",
+            "layer_norm",
+            "split",
+            "matmul",
+            "experts",
+            "rope_table",
+            "rope",
+        ),
         *("attention", "store_source", "cross_attention"),  # in test_device_models.py
     }
 
@@ -162,13 +185,23 @@ def test_an_index_outside_the_table(backend, table, index):
 
 
 def test_an_op_that_the_device_lacks_shows_in_the_splits(backend):
-    x, rare, usual = tiny.floats("x", 2, 256), weight("a", "IQ2_S", 256, 256), weight("b", "F16", 9, 256)
+    x, rare, usual = (
+        tiny.floats("x", 2, 256),
+        weight("a", "IQ2_S", 256, 256),
+        weight("b", "F16", 9, 256),
+    )
     with lt.Graph() as g, lt.Scheduler([backend, lt.Backend("cpu")]) as scheduler:
         early = op("relu", g.input("x", (None, 256)))
         g.output("y", lt.matmul(early * lt.matmul(early, rare), usual))
-        assert scheduler.splits(g) == [(backend.name, ("relu",)), ("cpu", ("matmul",)), (backend.name, ("mul", "matmul"))]
+        assert scheduler.splits(g) == [
+            (backend.name, ("relu",)),
+            ("cpu", ("matmul",)),
+            (backend.name, ("mul", "matmul")),
+        ]
         early = np.maximum(x, 0)
-        assert_close(scheduler.run(g, x=x)["y"], lt.matmul(early * lt.matmul(early, rare), usual), REORDERED)
+        assert_close(
+            scheduler.run(g, x=x)["y"], lt.matmul(early * lt.matmul(early, rare), usual), REORDERED
+        )
         with pytest.raises(llamacy.UnsupportedError, match="cannot run this matmul"):
             lt.Scheduler([backend]).run(g, x=x)
         assert lt.Scheduler([lt.Backend("cpu"), backend]).splits(g) == [("cpu", g.ops)]

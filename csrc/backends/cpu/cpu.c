@@ -94,10 +94,12 @@ static lc_status run_graph(lc_backend *backend, lc_run run, lc_workspace *worksp
 
 static lc_status allocate(lc_backend *backend, size_t size, void **memory) {
     (void)backend;
-    return (*memory = lc_map(size)) ? LC_OK : lc_fail(LC_NO_MEMORY, "cannot allocate %zu bytes", size);
+    return (*memory = lc_map(size)) ? LC_OK
+                                    : lc_fail(LC_NO_MEMORY, "cannot allocate %zu bytes", size);
 }
 
-static lc_status transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from, size_t size) {
+static lc_status transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from,
+                          size_t size) {
     (void)backend;
     if (kind == LC_CLEAR) memset(to, 0, size);
     else memmove(to, from, size);

@@ -40,10 +40,9 @@ void lc_cpu_replace_rows(const lc_task *task) {
 
 void lc_cpu_map(const lc_task *task) {
     lc_op op = task->node->op;
-    lc_mapping f = {lc_op_activation(op),
-                    op == LC_OP_ADD   ? LC_ADD
-                    : op == LC_OP_MUL ? LC_MUL
-                                      : LC_ALONE};
+    lc_mapping f = {lc_op_activation(op), op == LC_OP_ADD   ? LC_ADD
+                                          : op == LC_OP_MUL ? LC_MUL
+                                                            : LC_ALONE};
     lc_matrix a = lc_task_operand(task, 0), b = lc_task_operand(task, 1),
               out = lc_task_result(task, 0);
     if (!b.data) b = a;

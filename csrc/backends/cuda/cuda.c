@@ -9,18 +9,23 @@
 
 #include "kernels_image.h"
 
-#define FUNCTIONS(X) \
-    X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) \
-    X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) \
-    X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuMemAlloc) X(cuMemFree) \
-    X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemHostGetDevicePointer) X(cuStreamCreate) X(cuStreamDestroy) \
-    X(cuStreamQuery) X(cuStreamSynchronize) X(cuLaunchKernelEx) X(cuStreamBeginCapture) X(cuStreamEndCapture) \
-    X(cuGraphInstantiateWithFlags) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphLaunch)
+#define FUNCTIONS(X)                                                                               \
+    X(cuInit)                                                                                      \
+    X(cuDriverGetVersion)                                                                          \
+    X(cuGetErrorString) X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName)                      \
+        X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)           \
+            X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleUnload)           \
+                X(cuModuleGetFunction) X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc)                \
+                    X(cuMemFreeHost) X(cuMemHostGetDevicePointer) X(cuStreamCreate)                \
+                        X(cuStreamDestroy) X(cuStreamQuery) X(cuStreamSynchronize)                 \
+                            X(cuLaunchKernelEx) X(cuStreamBeginCapture) X(cuStreamEndCapture)      \
+                                X(cuGraphInstantiateWithFlags) X(cuGraphDestroy)                   \
+                                    X(cuGraphExecDestroy) X(cuGraphLaunch)
 
 // cuda.h renames a function to its current version, and these macros follow it.
 #define DECLARE(name) __typeof__(name) *name;
 #define SPELLED(name) #name
-#define FIND(name) && (*(void **)&driver.name = dlsym(library, SPELLED(name)))
+#define FIND(name) &&(*(void **)&driver.name = dlsym(library, SPELLED(name)))
 static struct {
     FUNCTIONS(DECLARE)
 } driver;
@@ -47,13 +52,16 @@ static lc_status checked(CUresult result) {
     if (result == CUDA_SUCCESS) return LC_OK;
     const char *text = NULL;
     driver.cuGetErrorString(result, &text);
-    return lc_fail(result == CUDA_ERROR_OUT_OF_MEMORY ? LC_NO_MEMORY : LC_BACKEND_FAILED, "CUDA: %s (%d)", text ? text : "unknown error", result);
+    return lc_fail(result == CUDA_ERROR_OUT_OF_MEMORY ? LC_NO_MEMORY : LC_BACKEND_FAILED,
+                   "CUDA: %s (%d)", text ? text : "unknown error", result);
 }
 
 #define CU_TRY(call) LC_TRY(checked(driver.call))
 
 // The calling thread's own context, such as PyTorch's, is put back afterwards.
-static lc_status enter(const cuda_gpu *gpu) { return checked(driver.cuCtxPushCurrent(gpu->context)); }
+static lc_status enter(const cuda_gpu *gpu) {
+    return checked(driver.cuCtxPushCurrent(gpu->context));
+}
 
 static lc_status leave(lc_status status) {
     driver.cuCtxPopCurrent(&(CUcontext){0});
@@ -63,7 +71,9 @@ static lc_status leave(lc_status status) {
 static lc_status count_devices(int *count) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, find_driver);
-    if (!driver_found) return lc_fail(LC_BACKEND_FAILED, "CUDA: libcuda.so.1 is missing, or is older than CUDA 12");
+    if (!driver_found)
+        return lc_fail(LC_BACKEND_FAILED,
+                       "CUDA: libcuda.so.1 is missing, or is older than CUDA 12");
     CU_TRY(cuInit(0));
     return checked(driver.cuDeviceGetCount(count));
 }
@@ -104,8 +114,11 @@ static lc_status allocate(void *gpu, size_t size, bool mapped, lc_block *block) 
     LC_TRY(enter(gpu));
     CUdeviceptr address = 0;
     void *host = NULL;
-    CUresult result = mapped ? driver.cuMemHostAlloc(&host, size, CU_MEMHOSTALLOC_DEVICEMAP) : driver.cuMemAlloc(&address, size);
-    if (mapped && result == CUDA_SUCCESS && (result = driver.cuMemHostGetDevicePointer(&address, host, 0))) driver.cuMemFreeHost(host);
+    CUresult result = mapped ? driver.cuMemHostAlloc(&host, size, CU_MEMHOSTALLOC_DEVICEMAP)
+                             : driver.cuMemAlloc(&address, size);
+    if (mapped && result == CUDA_SUCCESS &&
+        (result = driver.cuMemHostGetDevicePointer(&address, host, 0)))
+        driver.cuMemFreeHost(host);
     if (result == CUDA_SUCCESS) *block = (lc_block){address, host, size, {0}};
     return leave(checked(result));
 }
@@ -117,13 +130,15 @@ static void free_block(void *gpu, lc_block block) {
     leave(LC_OK);
 }
 
-static lc_status program_new(void *gpu, lc_kernel kernel, uint32_t type, uint32_t size, void **program) {
+static lc_status program_new(void *gpu, lc_kernel kernel, uint32_t type, uint32_t size,
+                             void **program) {
 #define NAME(name, kind) #name,
     static const char *const NAMES[] = {LC_DEVICE_KERNELS(NAME)};
     char name[64];
     snprintf(name, sizeof name, "%s_%u_%u", NAMES[kernel], type, size);
     LC_TRY(enter(gpu));
-    return leave(checked(driver.cuModuleGetFunction((CUfunction *)program, ((cuda_gpu *)gpu)->module, name)));
+    return leave(checked(
+        driver.cuModuleGetFunction((CUfunction *)program, ((cuda_gpu *)gpu)->module, name)));
 }
 
 // It goes with the module.
@@ -132,7 +147,9 @@ static void program_free(void *gpu, void *program) { (void)gpu, (void)program; }
 static lc_status queue_new(void *gpu, void **result) {
     LC_TRY(enter(gpu));
     cuda_queue *queue = lc_allocate(1, sizeof *queue);
-    lc_status status = queue ? checked(driver.cuStreamCreate(&queue->stream, CU_STREAM_NON_BLOCKING)) : lc_fail_memory();
+    lc_status status = queue
+                           ? checked(driver.cuStreamCreate(&queue->stream, CU_STREAM_NON_BLOCKING))
+                           : lc_fail_memory();
     if (status == LC_OK) *result = queue;
     else free(queue);
     return leave(status);
@@ -154,34 +171,44 @@ static void queue_free(void *gpu, void *object) {
     free(queue);
 }
 
-static lc_status launch_all(const cuda_gpu *gpu, CUstream stream, const lc_launch *launches, int64_t count) {
-    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, .value.programmaticStreamSerializationAllowed = 1};
+static lc_status launch_all(const cuda_gpu *gpu, CUstream stream, const lc_launch *launches,
+                            int64_t count) {
+    CUlaunchAttribute overlap = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                 .value.programmaticStreamSerializationAllowed = 1};
     for (const lc_launch *launch = launches; launch < launches + count; launch++) {
-        CUlaunchConfig shape = {launch->arguments.n_groups, 1, 1, LC_GROUP_SIZE, 1, 1, 0, stream, &overlap, gpu->overlaps && launch > launches};
-        CU_TRY(cuLaunchKernelEx(&shape, launch->program, (void *[]){(void *)&launch->arguments}, NULL));
+        CUlaunchConfig shape = {
+            launch->arguments.n_groups,        1, 1, LC_GROUP_SIZE, 1, 1, 0, stream, &overlap,
+            gpu->overlaps && launch > launches};
+        CU_TRY(cuLaunchKernelEx(&shape, launch->program, (void *[]){(void *)&launch->arguments},
+                                NULL));
     }
     return LC_OK;
 }
 
-static lc_status capture(const cuda_gpu *gpu, cuda_queue *queue, const lc_launch *launches, int64_t count) {
+static lc_status capture(const cuda_gpu *gpu, cuda_queue *queue, const lc_launch *launches,
+                         int64_t count) {
     CU_TRY(cuStreamBeginCapture(queue->stream, CU_STREAM_CAPTURE_MODE_RELAXED));
     lc_status status = launch_all(gpu, queue->stream, launches, count);
     CUgraph graph = NULL;
     CUresult ended = driver.cuStreamEndCapture(queue->stream, &graph);
     if (status == LC_OK) status = checked(ended);
-    if (status == LC_OK) status = checked(driver.cuGraphInstantiateWithFlags(&queue->graph, graph, 0));
+    if (status == LC_OK)
+        status = checked(driver.cuGraphInstantiateWithFlags(&queue->graph, graph, 0));
     if (graph) driver.cuGraphDestroy(graph);
     return status;
 }
 
 // Making a graph costs more than launching its kernels, so it waits until they come again.
-static lc_status submit(void *gpu, void *object, const lc_launch *launches, int64_t count, bool again) {
+static lc_status submit(void *gpu, void *object, const lc_launch *launches, int64_t count,
+                        bool again) {
     cuda_queue *queue = object;
     LC_TRY(enter(gpu));
     if (!again) drop_graph(queue);
-    lc_status status = again && count > 1 && !queue->graph ? capture(gpu, queue, launches, count) : LC_OK;
+    lc_status status =
+        again && count > 1 && !queue->graph ? capture(gpu, queue, launches, count) : LC_OK;
     if (status == LC_OK)
-        status = queue->graph ? checked(driver.cuGraphLaunch(queue->graph, queue->stream)) : launch_all(gpu, queue->stream, launches, count);
+        status = queue->graph ? checked(driver.cuGraphLaunch(queue->graph, queue->stream))
+                              : launch_all(gpu, queue->stream, launches, count);
     // Some may have been launched, and their memory is about to be reused.
     if (status != LC_OK) driver.cuStreamSynchronize(queue->stream);
     return leave(status);
@@ -194,4 +221,6 @@ static lc_status poll(void *gpu, void *queue, bool *idle) {
     return leave(*idle ? checked(result) : LC_OK);
 }
 
-const lc_platform lc_cuda_platform = {"cuda", count_devices, open_gpu, close_gpu, allocate, free_block, program_new, program_free, queue_new, queue_free, submit, poll};
+const lc_platform lc_cuda_platform = {"cuda",    count_devices, open_gpu,    close_gpu,
+                                      allocate,  free_block,    program_new, program_free,
+                                      queue_new, queue_free,    submit,      poll};

@@ -10,26 +10,30 @@ typedef uint64_t address;
 #define THREAD threadIdx.x
 #define GROUP blockIdx.x
 // A kernel's source is the body of a class, whose members are then one thread's variables.
-#define SHARED(members) \
-    struct alignas(16) shared_memory { members }; \
-    static FUNCTION shared_memory &group_memory() { \
-        __shared__ shared_memory memory; \
-        return memory; \
-    } \
+#define SHARED(members)                                                                            \
+    struct alignas(16) shared_memory {                                                             \
+        members                                                                                    \
+    };                                                                                             \
+    static FUNCTION shared_memory &group_memory() {                                                \
+        __shared__ shared_memory memory;                                                           \
+        return memory;                                                                             \
+    }                                                                                              \
     shared_memory &s = group_memory();
 
 template <class T, int N> struct alignas(sizeof(T) * N) vec {
     T v[N];
     vec() = default;
-    explicit FUNCTION vec(T x) { UNROLL for (int i = 0; i < N; i++) v[i] = x; }
+    explicit FUNCTION vec(T x) {
+        for_unrolled (int i = 0; i < N; i++) v[i] = x;
+    }
     FUNCTION vec(T x, T y) : v{x, y} {}
     FUNCTION vec(T x, T y, T z, T w) : v{x, y, z, w} {}
     FUNCTION T &operator[](uint i) { return v[i]; }
     FUNCTION T operator[](uint i) const { return v[i]; }
-#define LC_OPERATOR(op) \
-    FUNCTION vec operator op(vec other) const { \
-        UNROLL for (int i = 0; i < N; i++) other.v[i] = v[i] op other.v[i]; \
-        return other; \
+#define LC_OPERATOR(op)                                                                            \
+    FUNCTION vec operator op(vec other) const {                                                    \
+        for_unrolled (int i = 0; i < N; i++) other.v[i] = v[i] op other.v[i];                      \
+        return other;                                                                              \
     }
     LC_OPERATOR(+)
     LC_OPERATOR(-)
@@ -79,21 +83,28 @@ FUNCTION vec2 unpackHalf2x16(uint word) {
 }
 
 // Each nibble of `choice` picks one of the eight bytes.
-FUNCTION uint pick_bytes(uint low, uint high, uint choice) { return __byte_perm(low, high, choice); }
+FUNCTION uint pick_bytes(uint low, uint high, uint choice) {
+    return __byte_perm(low, high, choice);
+}
 
 // Converting an integer is slow, so a byte is put straight into a float's mantissa. One below 128
 // fits so high up that the bias can stay, and be taken off a whole block's sum.
 #define SMALL_BYTE_BIAS 128.f
-FUNCTION float small_byte_value(uint word, uint i) { return __uint_as_float(__byte_perm(word, 0x43000000u, 0x7044u | i << 8)); }
+FUNCTION float small_byte_value(uint word, uint i) {
+    return __uint_as_float(__byte_perm(word, 0x43000000u, 0x7044u | i << 8));
+}
 
-FUNCTION float byte_value(uint word, uint i) { return __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7440u | i)) - 8388608.f; }
+FUNCTION float byte_value(uint word, uint i) {
+    return __uint_as_float(__byte_perm(word, 0x4b000000u, 0x7440u | i)) - 8388608.f;
+}
 
 FUNCTION float join(bool largest, float a, float b) { return largest ? max(a, b) : a + b; }
 
 // Over each `width` neighbouring threads.
 template <int N> FUNCTION vec<float, N> across(uint width, vec<float, N> x, bool largest) {
-    UNROLL for (uint step = 1; step < width; step *= 2)
-        UNROLL for (int i = 0; i < N; i++) x[i] = join(largest, x[i], __shfl_xor_sync(~0u, x[i], step));
+    for_unrolled (uint step = 1; step < width; step *= 2)
+        for_unrolled (int i = 0; i < N; i++)
+            x[i] = join(largest, x[i], __shfl_xor_sync(~0u, x[i], step));
     return x;
 }
 
@@ -104,8 +115,8 @@ template <int N> FUNCTION vec<float, N> group_fold(vec<float, N> x, bool largest
     if (THREAD % 32 == 0) parts[THREAD / 32] = x;
     barrier();
     x = parts[0];
-    UNROLL for (uint warp = 1; warp < LC_GROUP_SIZE / 32; warp++)
-        UNROLL for (int i = 0; i < N; i++) x[i] = join(largest, x[i], parts[warp][i]);
+    for_unrolled (uint warp = 1; warp < LC_GROUP_SIZE / 32; warp++)
+        for_unrolled (int i = 0; i < N; i++) x[i] = join(largest, x[i], parts[warp][i]);
     barrier();
     return x;
 }

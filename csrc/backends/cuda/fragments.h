@@ -11,7 +11,9 @@ typedef uvec2 short_fragment;
 FUNCTION void team_barrier() { __syncwarp(); }
 
 // `at` is even.
-FUNCTION void stage_eight(uint at, uvec4 words) { *reinterpret_cast<uvec4 *>(&s.halves[at]) = words; }
+FUNCTION void stage_eight(uint at, uvec4 words) {
+    *reinterpret_cast<uvec4 *>(&s.halves[at]) = words;
+}
 
 FUNCTION uvec4 load_tall(uint at, uint stride) {
     uvec4 x;

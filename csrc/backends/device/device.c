@@ -21,7 +21,8 @@ static lc_device *open_devices;
 static atomic_int drivers_started_in;
 
 static lc_status fail_inherited(void) {
-    return lc_fail(LC_BACKEND_FAILED, "a device cannot be used in a process that was forked after its driver started; use multiprocessing's spawn method");
+    return lc_fail(LC_BACKEND_FAILED, "a device cannot be used in a process that was forked after "
+                                      "its driver started; use multiprocessing's spawn method");
 }
 
 static lc_status start_drivers(void) {
@@ -31,7 +32,8 @@ static lc_status start_drivers(void) {
 }
 
 bool lc_device_name(int index, char name[LC_NAME_SIZE]) {
-    for (const lc_platform *const *platform = PLATFORMS; *platform && start_drivers() == LC_OK; platform++) {
+    for (const lc_platform *const *platform = PLATFORMS; *platform && start_drivers() == LC_OK;
+         platform++) {
         int count;
         if ((*platform)->count(&count) != LC_OK) continue;
         if (index < count) return snprintf(name, LC_NAME_SIZE, "%s:%d", (*platform)->name, index);
@@ -62,21 +64,29 @@ static void destroy_device(void *object) {
         while (*link && *link != device) link = &(*link)->next_open;
         if (*link) *link = device->next_open;
         pthread_mutex_unlock(&registry_lock);
-        for (int64_t i = 0; i < device->n_programs; i++) device->platform->program_free(device->gpu, device->programs[i].program);
+        for (int64_t i = 0; i < device->n_programs; i++)
+            device->platform->program_free(device->gpu, device->programs[i].program);
         if (device->gpu) device->platform->close(device->gpu);
         pthread_mutex_destroy(&device->lock);
     }
     free(device->programs);
 }
 
-static void free_stream(lc_backend *backend, lc_stream *stream) { lc_stream_free((lc_device *)backend, stream); }
+static void free_stream(lc_backend *backend, lc_stream *stream) {
+    lc_stream_free((lc_device *)backend, stream);
+}
 
 // Leaves what it has made in *result, after a failure too.
-static lc_status open_anew(const lc_platform *platform, int index, const char *name, lc_device **result) {
-    static const lc_backend_api API = {lc_device_allocate, lc_device_free, lc_device_transfer, lc_device_run, lc_device_transfers_done, free_stream};
+static lc_status open_anew(const lc_platform *platform, int index, const char *name,
+                           lc_device **result) {
+    static const lc_backend_api API = {lc_device_allocate,       lc_device_free,
+                                       lc_device_transfer,       lc_device_run,
+                                       lc_device_transfers_done, free_stream};
     int count;
     LC_TRY(platform->count(&count));
-    if (index >= count) return lc_fail(LC_BACKEND_FAILED, "there is no device '%s': %s has %d that can be used", name, platform->name, count);
+    if (index >= count)
+        return lc_fail(LC_BACKEND_FAILED, "there is no device '%s': %s has %d that can be used",
+                       name, platform->name, count);
     lc_device *device = *result = lc_object_new(sizeof *device, LC_KIND_BACKEND, destroy_device);
     if (!device) return lc_fail_memory();
     device->base.api = &API;
@@ -92,11 +102,14 @@ static lc_status open_anew(const lc_platform *platform, int index, const char *n
     return LC_OK;
 }
 
-static lc_status open_on(const lc_platform *platform, int index, const char *name, lc_backend **backend) {
+static lc_status open_on(const lc_platform *platform, int index, const char *name,
+                         lc_backend **backend) {
     LC_TRY(start_drivers());
     pthread_mutex_lock(&registry_lock);
     lc_device *device = open_devices;
-    while (device && (strcmp(device->name, name) || atomic_load(&device->lost) || !lc_retain_if_alive(device))) device = device->next_open;
+    while (device && (strcmp(device->name, name) || atomic_load(&device->lost) ||
+                      !lc_retain_if_alive(device)))
+        device = device->next_open;
     lc_status status = device ? LC_OK : open_anew(platform, index, name, &device);
     pthread_mutex_unlock(&registry_lock);
     if (status == LC_OK) *backend = &device->base;
@@ -113,5 +126,8 @@ lc_status lc_device_open(const char *name, lc_backend **backend) {
         if (strcmp(name, spelled) == 0) return open_on(*platform, index, name, backend);
         strcat(strcat(strcat(built, ", "), (*platform)->name), ":N");
     }
-    return lc_fail(LC_BACKEND_FAILED, "there is no device '%.64s'; this build has: %s. GPUs need a build with -Dcuda=enabled or -Dvulkan=enabled", name, built);
+    return lc_fail(LC_BACKEND_FAILED,
+                   "there is no device '%.64s'; this build has: %s. GPUs need a build with "
+                   "-Dcuda=enabled or -Dvulkan=enabled",
+                   name, built);
 }

@@ -44,7 +44,9 @@ typedef struct lc_device {
 } lc_device;
 
 // A driver does not survive a fork: the child leaves what it inherited alone.
-static inline bool lc_device_inherited(const lc_device *device) { return device->fork_count != lc_fork_count(); }
+static inline bool lc_device_inherited(const lc_device *device) {
+    return device->fork_count != lc_fork_count();
+}
 
 // Fails if the device is lost or inherited. Otherwise lc_device_unlock must follow.
 lc_status lc_device_lock(lc_device *device);
@@ -57,7 +59,8 @@ void lc_stream_free(lc_device *device, lc_stream *stream);
 // Makes an idle stream's staging at least `size` bytes. If it must grow, its contents are lost.
 lc_status lc_stream_reserve(lc_device *device, lc_stream *stream, size_t size);
 // `arguments` is the kernel's own kind, whose n_groups is set from the one given here.
-lc_status lc_stream_add(lc_stream *stream, lc_kernel kernel, uint32_t type, uint32_t size, int64_t n_groups, const void *arguments, size_t arguments_size);
+lc_status lc_stream_add(lc_stream *stream, lc_kernel kernel, uint32_t type, uint32_t size,
+                        int64_t n_groups, const void *arguments, size_t arguments_size);
 lc_status lc_stream_add_copy(lc_stream *stream, uint64_t to, uint64_t from, size_t size);
 // Finds the launches' programs. The device must be locked.
 lc_status lc_stream_compile(lc_device *device, lc_stream *stream);
@@ -70,6 +73,7 @@ lc_status lc_stream_wait(lc_device *device, lc_stream *stream, lc_control *contr
 
 lc_status lc_device_allocate(lc_backend *backend, size_t size, void **memory);
 void lc_device_free(lc_backend *backend, void *memory, size_t size);
-lc_status lc_device_transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from, size_t size);
+lc_status lc_device_transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from,
+                             size_t size);
 lc_status lc_device_transfers_done(lc_backend *backend, uint64_t count, bool *done);
 lc_status lc_device_run(lc_backend *backend, lc_run run, lc_workspace *workspace);

@@ -4,7 +4,12 @@
 
 #include "backends/device/device.h"
 
-enum { SLAB_BYTES = 64 << 20, FIRST_SLAB_BYTES = 1 << 20, STAGED_BYTES = 8 << 20, PIECE_ALIGNMENT = 256 };
+enum {
+    SLAB_BYTES = 64 << 20,
+    FIRST_SLAB_BYTES = 1 << 20,
+    STAGED_BYTES = 8 << 20,
+    PIECE_ALIGNMENT = 256
+};
 
 // Slabs of a size double, so that no more is spare than has been in use.
 static lc_status add_slab(lc_device *device, size_t size, int64_t n_in_use) {
@@ -13,7 +18,10 @@ static lc_status add_slab(lc_device *device, size_t size, int64_t n_in_use) {
     lc_slab *slab = lc_allocate(1, sizeof *slab);
     if (!slab) return lc_fail_memory();
     lc_status status;
-    while ((status = device->platform->allocate(device->gpu, count * size, false, &slab->block)) == LC_NO_MEMORY && count > 1) count /= 2;
+    while ((status = device->platform->allocate(device->gpu, count * size, false, &slab->block)) ==
+               LC_NO_MEMORY &&
+           count > 1)
+        count /= 2;
     if (status != LC_OK) {
         free(slab);
         return status;
@@ -41,8 +49,12 @@ static lc_status take_piece(lc_device *device, size_t size, void **memory) {
 lc_status lc_device_allocate(lc_backend *backend, size_t size, void **memory) {
     lc_device *device = (lc_device *)backend;
     LC_TRY(lc_device_lock(device));
-    lc_status status = size > INT64_MAX / 2 ? LC_NO_MEMORY : take_piece(device, lc_round_up(lc_max(size, 1), PIECE_ALIGNMENT), memory);
-    if (status == LC_NO_MEMORY) lc_fail(status, "cannot allocate %zu bytes on %s", size, device->name);
+    lc_status status =
+        size > INT64_MAX / 2
+            ? LC_NO_MEMORY
+            : take_piece(device, lc_round_up(lc_max(size, 1), PIECE_ALIGNMENT), memory);
+    if (status == LC_NO_MEMORY)
+        lc_fail(status, "cannot allocate %zu bytes on %s", size, device->name);
     return lc_device_unlock(device, status);
 }
 
@@ -65,7 +77,8 @@ void lc_device_free(lc_backend *backend, void *memory, size_t size) {
     pthread_mutex_unlock(&device->lock);
 }
 
-static lc_status transfer_piece(lc_device *device, lc_transfer kind, char *to, const char *from, size_t size) {
+static lc_status transfer_piece(lc_device *device, lc_transfer kind, char *to, const char *from,
+                                size_t size) {
     lc_stream *stream = device->transfers;
     LC_TRY(lc_stream_wait(device, stream, NULL));
     if (kind == LC_WRITE || kind == LC_READ) LC_TRY(lc_stream_reserve(device, stream, size));
@@ -82,12 +95,15 @@ static lc_status transfer_piece(lc_device *device, lc_transfer kind, char *to, c
     return LC_OK;
 }
 
-lc_status lc_device_transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from, size_t size) {
+lc_status lc_device_transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from,
+                             size_t size) {
     lc_device *device = (lc_device *)backend;
     size_t most = kind == LC_WRITE || kind == LC_READ ? STAGED_BYTES : size;
     for (size_t done = 0; done < size; done += most) {
         LC_TRY(lc_device_lock(device));
-        LC_TRY(lc_device_unlock(device, transfer_piece(device, kind, (char *)to + done, from ? (const char *)from + done : NULL, lc_min(size - done, most))));
+        LC_TRY(lc_device_unlock(device, transfer_piece(device, kind, (char *)to + done,
+                                                       from ? (const char *)from + done : NULL,
+                                                       lc_min(size - done, most))));
     }
     return LC_OK;
 }

@@ -44,13 +44,15 @@ typedef struct {
     void (*close)(void *gpu);
     lc_status (*allocate)(void *gpu, size_t size, bool mapped, lc_block *block);
     void (*free)(void *gpu, lc_block block);
-    lc_status (*program_new)(void *gpu, lc_kernel kernel, uint32_t type, uint32_t size, void **program);
+    lc_status (*program_new)(void *gpu, lc_kernel kernel, uint32_t type, uint32_t size,
+                             void **program);
     void (*program_free)(void *gpu, void *program);
     lc_status (*queue_new)(void *gpu, void **queue);
     void (*queue_free)(void *gpu, void *queue);
     // To an idle queue. Each launch sees all that came before it. If `again`, they are those of the
     // queue's last submission.
-    lc_status (*submit)(void *gpu, void *queue, const lc_launch *launches, int64_t count, bool again);
+    lc_status (*submit)(void *gpu, void *queue, const lc_launch *launches, int64_t count,
+                        bool again);
     // Once it is idle, the host sees what was written to mapped memory.
     lc_status (*poll)(void *gpu, void *queue, bool *idle);
 } lc_platform;

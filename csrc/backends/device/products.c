@@ -21,21 +21,24 @@ typedef struct {
 } product;
 
 static bool is_tiled(const product *p, factor f) {
-    return p->common.n_tokens > MOST_FEW_TOKENS && f.weight.type != LC_F32 && !(p->common.mode >> LC_MODE_CHOICES);
+    return p->common.n_tokens > MOST_FEW_TOKENS && f.weight.type != LC_F32 &&
+           !(p->common.mode >> LC_MODE_CHOICES);
 }
 
 static lc_status launch_tiled(product *p, int type, struct lc_product_arguments a) {
     if (!p->halves) {
         p->halves = lc_take_scratch(p->t, a.n_tokens * lc_round_up(a.depth, LC_TILE_STEP) * 2);
         p->factors = lc_take_scratch(p->t, a.n_tokens * sizeof(float));
-        struct lc_norm_arguments n = {0, a.depth, p->halves, a.x, a.norm, 0, p->factors, 0, a.epsilon};
+        struct lc_norm_arguments n = {0, a.depth,    p->halves, a.x,      a.norm,
+                                      0, p->factors, 0,         a.epsilon};
         LC_TRY(LC_LAUNCH(p->t, to_halves, 0, 0, a.n_tokens, n));
     }
     a.x = p->halves;
     a.norm = p->factors;
     int64_t n_items = 0;
     for (int i = 0; i < LC_MAX_RESULTS; i++) n_items += lc_ceil_div(a.rows[i], LC_TILE_ROWS);
-    return LC_LAUNCH(p->t, tiled_product, type, 0, n_items * lc_ceil_div(a.n_tokens, LC_TILE_TOKENS), a);
+    return LC_LAUNCH(p->t, tiled_product, type, 0,
+                     n_items * lc_ceil_div(a.n_tokens, LC_TILE_TOKENS), a);
 }
 
 static lc_status launch_few(product *p, int type, struct lc_product_arguments a) {
@@ -49,8 +52,10 @@ static lc_status launch_few(product *p, int type, struct lc_product_arguments a)
     return LC_LAUNCH(p->t, few_product, type, size, n_items * lc_ceil_div(a.n_tokens, size), a);
 }
 
-// The factors have one type. Each result has `rows` of them, or if that is 0, as many as its weight.
-static lc_status launch(product *p, const factor *factors, int count, int64_t rows, uint32_t mode, uint64_t other) {
+// The factors have one type. Each result has `rows` of them, or if that is 0, as many as its
+// weight.
+static lc_status launch(product *p, const factor *factors, int count, int64_t rows, uint32_t mode,
+                        uint64_t other) {
     struct lc_product_arguments a = p->common;
     a.mode |= mode;
     if (other) a.other = other;
@@ -74,12 +79,18 @@ static lc_status launch_gated(product *p, const factor *factors, lc_activation a
 lc_status lc_translate_matmul(lc_translation *t) {
     const double *params = t->node->call.params;
     lc_matrix x = lc_source_of(t, LC_MATMUL_X);
-    product p = {t, .common = {.x = lc_address(x), .norm = lc_address(lc_source_of(t, LC_MATMUL_NORM)), .depth = x.cols, .n_tokens = x.rows, .epsilon = params[LC_MATMUL_EPSILON]}};
+    product p = {t, .common = {.x = lc_address(x),
+                               .norm = lc_address(lc_source_of(t, LC_MATMUL_NORM)),
+                               .depth = x.cols,
+                               .n_tokens = x.rows,
+                               .epsilon = params[LC_MATMUL_EPSILON]}};
     bool gated = params[LC_MATMUL_GATED] != 0;
     int count = t->node->call.n_results + gated;
     factor factors[LC_MAX_RESULTS];
     for (int i = 0; i < count; i++)
-        factors[i] = (factor){lc_source_of(t, LC_MATMUL_WEIGHTS + i), lc_address(lc_source_of(t, LC_MATMUL_BIASES + i)), lc_address(lc_target_of(t, gated ? 0 : i))};
+        factors[i] = (factor){lc_source_of(t, LC_MATMUL_WEIGHTS + i),
+                              lc_address(lc_source_of(t, LC_MATMUL_BIASES + i)),
+                              lc_address(lc_target_of(t, gated ? 0 : i))};
     uint32_t mode = params[LC_MATMUL_ACTIVATION];
     if (gated) return launch_gated(&p, factors, mode);
     uint64_t residual = lc_address(lc_source_of(t, LC_MATMUL_RESIDUAL));
@@ -93,28 +104,43 @@ lc_status lc_translate_matmul(lc_translation *t) {
 
 // Each of a token's choices is a product of its own with one expert.
 lc_status lc_translate_experts(lc_translation *t) {
-    lc_matrix x = lc_source_of(t, LC_EXPERTS_X), scores = lc_source_of(t, LC_EXPERTS_SCORES), down = lc_source_of(t, LC_EXPERTS_DOWN);
+    lc_matrix x = lc_source_of(t, LC_EXPERTS_X), scores = lc_source_of(t, LC_EXPERTS_SCORES),
+              down = lc_source_of(t, LC_EXPERTS_DOWN);
     uint32_t n_used = t->node->call.params[LC_EXPERTS_USED];
     int64_t n_choices = x.rows * n_used;
     uint64_t choices = lc_take_scratch(t, n_choices * 2 * sizeof(uint32_t));
     uint64_t hidden = lc_take_scratch(t, n_choices * down.cols * sizeof(float));
     uint64_t outputs = lc_take_scratch(t, n_choices * lc_max(x.cols, down.cols) * sizeof(float));
-    struct lc_experts_arguments routing = {0, scores.cols, 0, lc_address(scores), choices, n_used, t->node->call.params[LC_EXPERTS_RENORMALISED] != 0};
+    struct lc_experts_arguments routing = {0,
+                                           scores.cols,
+                                           0,
+                                           lc_address(scores),
+                                           choices,
+                                           n_used,
+                                           t->node->call.params[LC_EXPERTS_RENORMALISED] != 0};
     LC_TRY(LC_LAUNCH(t, route, 0, 0, x.rows, routing));
 
-    product p = {t, .common = {.mode = n_used << LC_MODE_CHOICES, .x = lc_address(x), .other = choices, .depth = x.cols, .n_tokens = n_choices}};
-    factor pair[] = {{lc_source_of(t, LC_EXPERTS_GATE), 0, hidden}, {lc_source_of(t, LC_EXPERTS_UP), 0, outputs}};
+    product p = {t, .common = {.mode = n_used << LC_MODE_CHOICES,
+                               .x = lc_address(x),
+                               .other = choices,
+                               .depth = x.cols,
+                               .n_tokens = n_choices}};
+    factor pair[] = {{lc_source_of(t, LC_EXPERTS_GATE), 0, hidden},
+                     {lc_source_of(t, LC_EXPERTS_UP), 0, outputs}};
     if (pair[0].weight.type == pair[1].weight.type) {
         LC_TRY(launch(&p, pair, 2, down.cols, LC_SILU | LC_MODE_GATED, 0));
     } else {
         for (int i = 0; i < 2; i++) LC_TRY(launch(&p, pair + i, 1, down.cols, LC_IDENTITY, 0));
-        struct lc_map_arguments gating = {0, down.cols, hidden, hidden, outputs, 0, 0, down.cols, down.cols, n_choices, LC_SILU, LC_WITH_FACTOR, 1};
+        struct lc_map_arguments gating = {
+            0,         down.cols, hidden,    hidden,  outputs,        0, 0,
+            down.cols, down.cols, n_choices, LC_SILU, LC_WITH_FACTOR, 1};
         LC_TRY(LC_LAUNCH(t, map, 0, 0, lc_row_groups(n_choices, down.cols), gating));
     }
     p.common.mode = 1 << LC_MODE_CHOICES;
     p.common.x = hidden;
     p.common.depth = down.cols;
     LC_TRY(launch(&p, &(factor){down, 0, outputs}, 1, x.cols, LC_IDENTITY, 0));
-    struct lc_experts_arguments mixing = {0, x.cols, lc_address(lc_target_of(t, 0)), outputs, choices, n_used, 0};
+    struct lc_experts_arguments mixing = {
+        0, x.cols, lc_address(lc_target_of(t, 0)), outputs, choices, n_used, 0};
     return LC_LAUNCH(t, mix_experts, 0, 0, lc_row_groups(x.rows, x.cols), mixing);
 }

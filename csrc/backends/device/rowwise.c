@@ -3,7 +3,12 @@
 
 // A copy of x, to be changed as an op needs.
 static struct lc_map_arguments copying(lc_matrix x, lc_matrix out) {
-    return (struct lc_map_arguments){.cols = out.cols, .result = lc_address(out), .x = lc_address(x), .x_stride = x.cols, .n_table_rows = x.rows, .factor = 1};
+    return (struct lc_map_arguments){.cols = out.cols,
+                                     .result = lc_address(out),
+                                     .x = lc_address(x),
+                                     .x_stride = x.cols,
+                                     .n_table_rows = x.rows,
+                                     .factor = 1};
 }
 
 lc_status lc_translate_take_rows(lc_translation *t) {
@@ -12,7 +17,8 @@ lc_status lc_translate_take_rows(lc_translation *t) {
     a.indices = lc_address(lc_source_of(t, 1));
     a.fault = lc_fault_address(t);
     int64_t n_groups = lc_row_groups(out.rows, out.cols);
-    return table.packed ? LC_LAUNCH(t, take_weights, table.type, 0, n_groups, a) : LC_LAUNCH(t, map, 0, 0, n_groups, a);
+    return table.packed ? LC_LAUNCH(t, take_weights, table.type, 0, n_groups, a)
+                        : LC_LAUNCH(t, map, 0, 0, n_groups, a);
 }
 
 lc_status lc_translate_map(lc_translation *t) {
@@ -23,7 +29,10 @@ lc_status lc_translate_map(lc_translation *t) {
     a.other_stride = other.rows == 1 ? 0 : other.cols;
     a.indices = lc_address(lc_source_of(t, 2));
     a.activation = lc_op_activation(op);
-    a.combination = op == LC_OP_ADD ? LC_WITH_ADDEND : op == LC_OP_MUL ? LC_WITH_FACTOR : op == LC_OP_REPLACE_ROWS ? LC_WITH_REPLACEMENT : LC_WITH_NOTHING;
+    a.combination = op == LC_OP_ADD            ? LC_WITH_ADDEND
+                    : op == LC_OP_MUL          ? LC_WITH_FACTOR
+                    : op == LC_OP_REPLACE_ROWS ? LC_WITH_REPLACEMENT
+                                               : LC_WITH_NOTHING;
     if (op == LC_OP_SCALE) a.factor = t->node->call.params[0];
     return LC_LAUNCH(t, map, 0, 0, lc_row_groups(out.rows, out.cols), a);
 }

@@ -31,9 +31,13 @@ bool lc_op_on_devices(int index) { return index >= 0 && index < LC_OP_COUNT && T
 // The staging holds the fault word, then the downloads in order, and then the uploads.
 enum { DOWNLOADS_START = LC_ALIGNMENT };
 
-static size_t bytes_of(const lc_run *run, int value) { return lc_dense_size(run->graph->values[value].shape, run->symbols); }
+static size_t bytes_of(const lc_run *run, int value) {
+    return lc_dense_size(run->graph->values[value].shape, run->symbols);
+}
 
-static bool goes_to_host(const lc_value *value) { return value->role == LC_OUTPUT || value->first_use[LC_HOST] != LC_ABSENT; }
+static bool goes_to_host(const lc_value *value) {
+    return value->role == LC_OUTPUT || value->first_use[LC_HOST] != LC_ABSENT;
+}
 
 // Returns where the downloads end. With `staged`, it hands them over.
 static size_t collect(const lc_run *run, const char *staged) {
@@ -65,8 +69,11 @@ static lc_status fetch_operands(lc_translation *t) {
         if (index == LC_ABSENT) continue;
         const lc_value *value = &graph->values[index];
         if (value->shape.packed && lc_type_find(value->shape.type)->format.scaling == LC_OPAQUE)
-            return lc_fail(LC_UNSUPPORTED, "a device has no kernels for %s", lc_type_find(value->shape.type)->name);
-        if (value->tensor || value->made_on_device || value->first_use[LC_DEVICE] != t->node - graph->nodes) continue;
+            return lc_fail(LC_UNSUPPORTED, "a device has no kernels for %s",
+                           lc_type_find(value->shape.type)->name);
+        if (value->tensor || value->made_on_device ||
+            value->first_use[LC_DEVICE] != t->node - graph->nodes)
+            continue;
         void *staged;
         size_t size = bytes_of(t->run, index);
         LC_TRY(lc_upload(t, (uint64_t)t->run->addresses[index], size, &staged));
@@ -82,13 +89,16 @@ static lc_status translate(lc_translation *t) {
     t->staging_needed = collect(run, NULL);
     for (int n = run->first_node; n < run->end_node; n++) {
         const lc_node *node = t->node = &run->graph->nodes[n];
-        if (!TRANSLATORS[node->op]) return lc_fail(LC_UNSUPPORTED, "a device has no kernel for %s", lc_op_name(node->op));
+        if (!TRANSLATORS[node->op])
+            return lc_fail(LC_UNSUPPORTED, "a device has no kernel for %s", lc_op_name(node->op));
         LC_TRY(fetch_operands(t));
         t->scratch_used = t->scratch_kept;
         if (lc_node_rows(run, node)) LC_TRY(TRANSLATORS[node->op](t));
-        for (const int *value = node->call.results; value < node->call.results + node->call.n_results; value++) {
+        for (const int *value = node->call.results;
+             value < node->call.results + node->call.n_results; value++) {
             if (!goes_to_host(&run->graph->values[*value])) continue;
-            LC_TRY(lc_stream_add_copy(t->stream, download, (uint64_t)run->addresses[*value], bytes_of(run, *value)));
+            LC_TRY(lc_stream_add_copy(t->stream, download, (uint64_t)run->addresses[*value],
+                                      bytes_of(run, *value)));
             download += lc_round_up(bytes_of(run, *value), LC_ALIGNMENT);
         }
     }
@@ -99,7 +109,8 @@ static lc_status translate_to_fit(lc_device *device, const lc_run *run, lc_works
     for (size_t scratch = 0, staging = DOWNLOADS_START;;) {
         LC_TRY(lc_buffer_reserve(&device->base, &workspace->scratch, scratch));
         LC_TRY(lc_stream_reserve(device, workspace->stream, staging));
-        lc_translation t = {run, .stream = workspace->stream, .scratch = (uint64_t)workspace->scratch->data};
+        lc_translation t = {run, .stream = workspace->stream,
+                            .scratch = (uint64_t)workspace->scratch->data};
         LC_TRY(translate(&t));
         scratch = t.scratch_needed;
         staging = t.staging_needed;
@@ -125,7 +136,8 @@ static lc_status run_nodes(lc_device *device, const lc_run *run, lc_workspace *w
 lc_status lc_device_run(lc_backend *backend, lc_run run, lc_workspace *workspace) {
     lc_device *device = (lc_device *)backend;
     LC_TRY(lc_device_lock(device));
-    LC_TRY(lc_device_unlock(device, workspace->stream ? LC_OK : lc_stream_new(device, &workspace->stream)));
+    LC_TRY(lc_device_unlock(device,
+                            workspace->stream ? LC_OK : lc_stream_new(device, &workspace->stream)));
     int64_t *times = run.control->workers.op_nanoseconds;
     if (!times) return run_nodes(device, &run, workspace);
     // To be timed, each node is a submission of its own.

@@ -32,13 +32,16 @@ lc_status lc_stream_reserve(lc_device *device, lc_stream *stream, size_t size) {
     if (stream->staging.size >= size) return LC_OK;
     if (stream->staging.size) device->platform->free(device->gpu, stream->staging);
     stream->staging = (lc_block){0};
-    return device->platform->allocate(device->gpu, lc_round_up(size + size / 8, 1 << 16), true, &stream->staging);
+    return device->platform->allocate(device->gpu, lc_round_up(size + size / 8, 1 << 16), true,
+                                      &stream->staging);
 }
 
-lc_status lc_stream_add(lc_stream *stream, lc_kernel kernel, uint32_t type, uint32_t size, int64_t n_groups, const void *arguments, size_t arguments_size) {
+lc_status lc_stream_add(lc_stream *stream, lc_kernel kernel, uint32_t type, uint32_t size,
+                        int64_t n_groups, const void *arguments, size_t arguments_size) {
     if (n_groups == 0) return LC_OK;
     if (n_groups > 1 << 30) return lc_fail(LC_UNSUPPORTED, "an op is too large for the device");
-    LC_TRY(lc_grow(&stream->launches, &stream->capacity, stream->n_launches + 1, sizeof(lc_launch)));
+    LC_TRY(
+        lc_grow(&stream->launches, &stream->capacity, stream->n_launches + 1, sizeof(lc_launch)));
     lc_launch *launch = memset(&stream->launches[stream->n_launches++], 0, sizeof *launch);
     launch->kernel = kernel;
     launch->type = type;
@@ -51,8 +54,10 @@ lc_status lc_stream_add(lc_stream *stream, lc_kernel kernel, uint32_t type, uint
 lc_status lc_stream_add_copy(lc_stream *stream, uint64_t to, uint64_t from, size_t size) {
     const size_t most = 1 << 30;
     for (size_t done = 0; done < size; done += most) {
-        struct lc_copy_arguments a = {0, lc_ceil_div(lc_min(size - done, most), 16), to + done, from ? from + done : 0};
-        LC_TRY(lc_stream_add(stream, LC_KERNEL_copy, 0, 0, lc_ceil_div(a.count, LC_GROUP_SIZE), &a, sizeof a));
+        struct lc_copy_arguments a = {0, lc_ceil_div(lc_min(size - done, most), 16), to + done,
+                                      from ? from + done : 0};
+        LC_TRY(lc_stream_add(stream, LC_KERNEL_copy, 0, 0, lc_ceil_div(a.count, LC_GROUP_SIZE), &a,
+                             sizeof a));
     }
     return LC_OK;
 }
@@ -60,18 +65,24 @@ lc_status lc_stream_add_copy(lc_stream *stream, uint64_t to, uint64_t from, size
 static lc_status find_program(lc_device *device, lc_launch *launch) {
     for (int64_t i = 0; i < device->n_programs; i++) {
         const struct lc_program *known = &device->programs[i];
-        if (known->kernel != launch->kernel || known->type != launch->type || known->size != launch->size) continue;
+        if (known->kernel != launch->kernel || known->type != launch->type ||
+            known->size != launch->size)
+            continue;
         launch->program = known->program;
         return LC_OK;
     }
-    LC_TRY(lc_grow(&device->programs, &device->program_capacity, device->n_programs + 1, sizeof(struct lc_program)));
-    LC_TRY(device->platform->program_new(device->gpu, launch->kernel, launch->type, launch->size, &launch->program));
-    device->programs[device->n_programs++] = (struct lc_program){launch->kernel, launch->type, launch->size, launch->program};
+    LC_TRY(lc_grow(&device->programs, &device->program_capacity, device->n_programs + 1,
+                   sizeof(struct lc_program)));
+    LC_TRY(device->platform->program_new(device->gpu, launch->kernel, launch->type, launch->size,
+                                         &launch->program));
+    device->programs[device->n_programs++] =
+        (struct lc_program){launch->kernel, launch->type, launch->size, launch->program};
     return LC_OK;
 }
 
 lc_status lc_stream_compile(lc_device *device, lc_stream *stream) {
-    for (int64_t i = 0; i < stream->n_launches; i++) LC_TRY(find_program(device, &stream->launches[i]));
+    for (int64_t i = 0; i < stream->n_launches; i++)
+        LC_TRY(find_program(device, &stream->launches[i]));
     return LC_OK;
 }
 
@@ -83,10 +94,12 @@ static lc_status noting_loss(lc_device *device, lc_status status) {
 lc_status lc_stream_submit(lc_device *device, lc_stream *stream) {
     int64_t count = stream->n_launches;
     if (count == 0) return LC_OK;
-    bool again = count == stream->n_submitted && memcmp(stream->launches, stream->submitted, count * sizeof(lc_launch)) == 0;
+    bool again = count == stream->n_submitted &&
+                 memcmp(stream->launches, stream->submitted, count * sizeof(lc_launch)) == 0;
     stream->n_launches = stream->n_submitted = 0;
     LC_TRY(lc_grow(&stream->submitted, &stream->submitted_capacity, count, sizeof(lc_launch)));
-    LC_TRY(noting_loss(device, device->platform->submit(device->gpu, stream->queue, stream->launches, count, again)));
+    LC_TRY(noting_loss(device, device->platform->submit(device->gpu, stream->queue,
+                                                        stream->launches, count, again)));
     memcpy(stream->submitted, stream->launches, count * sizeof(lc_launch));
     stream->n_submitted = count;
     stream->busy = true;
@@ -95,7 +108,8 @@ lc_status lc_stream_submit(lc_device *device, lc_stream *stream) {
 
 lc_status lc_stream_poll(lc_device *device, lc_stream *stream) {
     bool idle = true;
-    lc_status status = stream->busy ? device->platform->poll(device->gpu, stream->queue, &idle) : LC_OK;
+    lc_status status =
+        stream->busy ? device->platform->poll(device->gpu, stream->queue, &idle) : LC_OK;
     stream->busy = status == LC_OK && !idle;
     return noting_loss(device, status);
 }

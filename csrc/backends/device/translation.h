@@ -30,17 +30,24 @@ lc_translator lc_translate_take_rows, lc_translate_map, lc_translate_split, lc_t
 lc_translator lc_translate_rope_table, lc_translate_rope;
 lc_translator lc_translate_matmul, lc_translate_experts, lc_translate_attention;
 
-#define LC_LAUNCH(t, kernel, type, size, n_groups, arguments) \
-    lc_stream_add((t)->stream, LC_KERNEL_##kernel, type, size, n_groups, &(arguments), sizeof(arguments))
+#define LC_LAUNCH(t, kernel, type, size, n_groups, arguments)                                      \
+    lc_stream_add((t)->stream, LC_KERNEL_##kernel, type, size, n_groups, &(arguments),             \
+                  sizeof(arguments))
 
-static inline lc_matrix lc_source_of(const lc_translation *t, int index) { return lc_operand(t->run, t->node, index); }
+static inline lc_matrix lc_source_of(const lc_translation *t, int index) {
+    return lc_operand(t->run, t->node, index);
+}
 
-static inline lc_matrix lc_target_of(const lc_translation *t, int index) { return lc_result(t->run, t->node, index); }
+static inline lc_matrix lc_target_of(const lc_translation *t, int index) {
+    return lc_result(t->run, t->node, index);
+}
 
 static inline uint64_t lc_address(lc_matrix matrix) { return (uint64_t)matrix.data; }
 
 // For a kernel that gives each row whole groups, and each thread a column.
-static inline int64_t lc_row_groups(int64_t rows, int64_t cols) { return rows * lc_ceil_div(cols, LC_GROUP_SIZE); }
+static inline int64_t lc_row_groups(int64_t rows, int64_t cols) {
+    return rows * lc_ceil_div(cols, LC_GROUP_SIZE);
+}
 
 // Lasts to the end of the node.
 static inline uint64_t lc_take_scratch(lc_translation *t, size_t size) {
@@ -54,4 +61,6 @@ static inline uint64_t lc_take_scratch(lc_translation *t, size_t size) {
 lc_status lc_upload(lc_translation *t, uint64_t to, size_t size, void **staged);
 
 // A kernel that meets an index outside its table sets the staging's first word.
-static inline uint64_t lc_fault_address(const lc_translation *t) { return t->stream->staging.address; }
+static inline uint64_t lc_fault_address(const lc_translation *t) {
+    return t->stream->staging.address;
+}

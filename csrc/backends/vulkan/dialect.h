@@ -4,13 +4,17 @@
 #define address uint64_t
 #define FUNCTION
 #define CONSTANT const
-#define UNROLL [[unroll]]
-#define SHARED(members) struct shared_memory { members }; shared shared_memory s;
+#define for_unrolled [[unroll]] for
+#define SHARED(members)                                                                            \
+    struct shared_memory {                                                                         \
+        members                                                                                    \
+    };                                                                                             \
+    shared shared_memory s;
 #define THREAD gl_LocalInvocationID.x
 // A dispatch may be only 65,535 groups wide.
 #define GROUP (gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)
 
-#define REFERENCE(name, type, size) \
+#define REFERENCE(name, type, size)                                                                \
     layout(buffer_reference, std430, buffer_reference_align = size) buffer name { type value; };
 REFERENCE(byte_at, uint8_t, 1)
 REFERENCE(short_at, uint16_t, 2)
@@ -36,7 +40,8 @@ float exponential(float x) { return x < -87.f ? 0.f : exp(x); }
 // Each nibble of `choice` picks one of the eight bytes.
 uint pick_bytes(uint low, uint high, uint choice) {
     uvec4 picks = uvec4(choice) >> uvec4(0, 4, 8, 12);
-    uvec4 bytes = mix(uvec4(high), uvec4(low), equal(picks & 4u, uvec4(0))) >> (picks & 3u) * 8u & 255u;
+    uvec4 bytes =
+        mix(uvec4(high), uvec4(low), equal(picks & 4u, uvec4(0))) >> (picks & 3u) * 8u & 255u;
     return bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24;
 }
 
@@ -45,19 +50,19 @@ float byte_value(uint word, uint i) { return float(word >> 8u * i & 255u); }
 #define small_byte_value byte_value
 
 // Each of these is also a barrier.
-#define GROUP_FOLD(name, type, parts, join) \
-    type name(type x) { \
-        parts[THREAD] = x; \
-        barrier(); \
-        if (THREAD < 16u) { \
-            for (uint i = 16u; i < LC_GROUP_SIZE; i += 16u) x = join(x, parts[THREAD + i]); \
-            parts[THREAD] = x; \
-        } \
-        barrier(); \
-        x = parts[0]; \
-        for (uint i = 1u; i < 16u; i++) x = join(x, parts[i]); \
-        barrier(); \
-        return x; \
+#define GROUP_FOLD(name, type, parts, join)                                                        \
+    type name(type x) {                                                                            \
+        parts[THREAD] = x;                                                                         \
+        barrier();                                                                                 \
+        if (THREAD < 16u) {                                                                        \
+            for (uint i = 16u; i < LC_GROUP_SIZE; i += 16u) x = join(x, parts[THREAD + i]);        \
+            parts[THREAD] = x;                                                                     \
+        }                                                                                          \
+        barrier();                                                                                 \
+        x = parts[0];                                                                              \
+        for (uint i = 1u; i < 16u; i++) x = join(x, parts[i]);                                     \
+        barrier();                                                                                 \
+        return x;                                                                                  \
     }
 #define PLUS(a, b) (a + b)
 shared float group_parts[LC_GROUP_SIZE];

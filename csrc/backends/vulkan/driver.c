@@ -16,9 +16,12 @@ static const char *fault;
 
 lc_status lc_vulkan_checked(VkResult result, const char *call) {
     if (result >= VK_SUCCESS) return LC_OK;
-    if (result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY || result == VK_ERROR_TOO_MANY_OBJECTS)
+    if (result == VK_ERROR_OUT_OF_HOST_MEMORY || result == VK_ERROR_OUT_OF_DEVICE_MEMORY ||
+        result == VK_ERROR_TOO_MANY_OBJECTS)
         return lc_fail(LC_NO_MEMORY, "Vulkan: out of memory in vk%s", call);
-    return lc_fail(LC_BACKEND_FAILED, "Vulkan: %s in vk%s (%d)", result == VK_ERROR_DEVICE_LOST ? "the device was lost" : "a failure", call, result);
+    return lc_fail(LC_BACKEND_FAILED, "Vulkan: %s in vk%s (%d)",
+                   result == VK_ERROR_DEVICE_LOST ? "the device was lost" : "a failure", call,
+                   result);
 }
 
 typedef struct {
@@ -35,7 +38,9 @@ static void chain(features *f) {
     };
 }
 
-#define NEEDED_FEATURES(X) X(core.features.shaderInt64) X(v11.storageBuffer16BitAccess) X(v12.storageBuffer8BitAccess) X(v12.bufferDeviceAddress)
+#define NEEDED_FEATURES(X)                                                                         \
+    X(core.features.shaderInt64)                                                                   \
+    X(v11.storageBuffer16BitAccess) X(v12.storageBuffer8BitAccess) X(v12.bufferDeviceAddress)
 
 // MOST_FAMILIES if there is none. One without graphics does not queue behind the desktop.
 static uint32_t compute_family(VkPhysicalDevice device) {
@@ -43,7 +48,9 @@ static uint32_t compute_family(VkPhysicalDevice device) {
     uint32_t count = MOST_FAMILIES, best = MOST_FAMILIES;
     lc_vk.GetPhysicalDeviceQueueFamilyProperties(device, &count, families);
     for (uint32_t i = 0; i < count; i++)
-        if (families[i].queueFlags & VK_QUEUE_COMPUTE_BIT && (best == MOST_FAMILIES || families[best].queueFlags & VK_QUEUE_GRAPHICS_BIT)) best = i;
+        if (families[i].queueFlags & VK_QUEUE_COMPUTE_BIT &&
+            (best == MOST_FAMILIES || families[best].queueFlags & VK_QUEUE_GRAPHICS_BIT))
+            best = i;
     return best;
 }
 
@@ -51,7 +58,8 @@ static bool is_usable(VkPhysicalDevice device, VkPhysicalDeviceType type) {
     VkPhysicalDeviceProperties properties;
     lc_vk.GetPhysicalDeviceProperties(device, &properties);
     if (properties.deviceType != type || properties.apiVersion < VK_API_VERSION_1_2 ||
-        properties.limits.maxComputeWorkGroupInvocations < LC_GROUP_SIZE || properties.limits.maxComputeWorkGroupSize[0] < LC_GROUP_SIZE ||
+        properties.limits.maxComputeWorkGroupInvocations < LC_GROUP_SIZE ||
+        properties.limits.maxComputeWorkGroupSize[0] < LC_GROUP_SIZE ||
         properties.limits.maxComputeSharedMemorySize < SHARED_BYTES)
         return false;
     features has;
@@ -64,18 +72,27 @@ static bool is_usable(VkPhysicalDevice device, VkPhysicalDeviceType type) {
 static const char *start(void) {
     void *library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) return "libvulkan.so.1 is missing";
-    PFN_vkGetInstanceProcAddr find = (PFN_vkGetInstanceProcAddr)dlsym(library, "vkGetInstanceProcAddr");
-    VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO, .pApplicationName = "llamacy", .apiVersion = VK_API_VERSION_1_2};
-    VkInstanceCreateInfo wanted = {VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .pApplicationInfo = &application};
+    PFN_vkGetInstanceProcAddr find =
+        (PFN_vkGetInstanceProcAddr)dlsym(library, "vkGetInstanceProcAddr");
+    VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO,
+                                     .pApplicationName = "llamacy",
+                                     .apiVersion = VK_API_VERSION_1_2};
+    VkInstanceCreateInfo wanted = {VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                                   .pApplicationInfo = &application};
     VkInstance instance;
-    if (!find || ((PFN_vkCreateInstance)find(NULL, "vkCreateInstance"))(&wanted, NULL, &instance) != VK_SUCCESS) return "no driver is installed";
+    if (!find || ((PFN_vkCreateInstance)find(NULL, "vkCreateInstance"))(&wanted, NULL, &instance) !=
+                     VK_SUCCESS)
+        return "no driver is installed";
 #define FIND(name) &&(lc_vk.name = (PFN_vk##name)find(instance, "vk" #name))
     if (!(true LC_VULKAN_FUNCTIONS(FIND))) return "the loader is older than Vulkan 1.2";
 
     VkPhysicalDevice all[MOST_DEVICES];
     uint32_t count = MOST_DEVICES;
     if (lc_vk.EnumeratePhysicalDevices(instance, &count, all) < VK_SUCCESS) count = 0;
-    static const VkPhysicalDeviceType ORDER[] = {VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU, VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU, VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU, VK_PHYSICAL_DEVICE_TYPE_OTHER, VK_PHYSICAL_DEVICE_TYPE_CPU};
+    static const VkPhysicalDeviceType ORDER[] = {
+        VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU, VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
+        VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU, VK_PHYSICAL_DEVICE_TYPE_OTHER,
+        VK_PHYSICAL_DEVICE_TYPE_CPU};
     for (int rank = 0; rank < LC_COUNT(ORDER); rank++)
         for (uint32_t i = 0; i < count; i++)
             if (is_usable(all[i], ORDER[rank])) usable[n_usable++] = all[i];
@@ -100,8 +117,10 @@ void lc_vulkan_close(void *object) {
 }
 
 static lc_status set_up(lc_vulkan_gpu *gpu, VkPhysicalDevice physical, char description[256]) {
-    VkPhysicalDeviceVulkan11Properties limits = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
-    VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &limits};
+    VkPhysicalDeviceVulkan11Properties limits = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
+    VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2,
+                                              .pNext = &limits};
     lc_vk.GetPhysicalDeviceProperties2(physical, &properties);
     memcpy(description, properties.properties.deviceName, 256);
     gpu->largest_allocation = limits.maxMemoryAllocationSize;
@@ -112,13 +131,18 @@ static lc_status set_up(lc_vulkan_gpu *gpu, VkPhysicalDevice physical, char desc
     chain(&needed);
 #define NEED(feature) needed.feature = VK_TRUE;
     NEEDED_FEATURES(NEED)
-    VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO, .queueFamilyIndex = gpu->family, .queueCount = 1, .pQueuePriorities = &(float){1}};
-    VkDeviceCreateInfo device = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &needed.core, .queueCreateInfoCount = 1, .pQueueCreateInfos = &queue};
+    VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                     .queueFamilyIndex = gpu->family, .queueCount = 1,
+                                     .pQueuePriorities = &(float){1}};
+    VkDeviceCreateInfo device = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &needed.core,
+                                 .queueCreateInfoCount = 1, .pQueueCreateInfos = &queue};
     VkDevice made;
     LC_TRY(LC_VK(CreateDevice, physical, &device, NULL, &made));
     lc_vk.GetDeviceQueue(gpu->device = made, gpu->family, 0, &gpu->queue);
     VkPushConstantRange arguments = {VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(lc_arguments)};
-    VkPipelineLayoutCreateInfo layout = {VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .pushConstantRangeCount = 1, .pPushConstantRanges = &arguments};
+    VkPipelineLayoutCreateInfo layout = {VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                         .pushConstantRangeCount = 1,
+                                         .pPushConstantRanges = &arguments};
     return LC_VK(CreatePipelineLayout, gpu->device, &layout, NULL, &gpu->layout);
 }
 

@@ -25,8 +25,9 @@ uvec4 load_short(uint at, uint stride) {
 vec4 multiply_add(uvec4 a, uvec4 b, vec4 sums) {
     vec4 upper = from_halves(a.xy), lower = from_halves(a.zw);
     vec4 left = from_halves(b.xy), right = from_halves(b.zw);
-    UNROLL for (uint k = 0u; k < 4u; k++)
-        sums += vec4(upper[k], upper[k], lower[k], lower[k]) * vec4(left[k], right[k], left[k], right[k]);
+    for_unrolled (uint k = 0u; k < 4u; k++)
+        sums += vec4(upper[k], upper[k], lower[k], lower[k]) *
+                vec4(left[k], right[k], left[k], right[k]);
     return sums;
 }
 
@@ -35,7 +36,8 @@ shared vec2 four_parts[LC_GROUP_SIZE];
 vec2 across_four(vec2 x, bool largest) {
     four_parts[THREAD] = x;
     barrier();
-    UNROLL for (uint i = 1u; i < 4u; i++) x = largest ? max(x, four_parts[THREAD ^ i]) : x + four_parts[THREAD ^ i];
+    for_unrolled (uint i = 1u; i < 4u; i++)
+        x = largest ? max(x, four_parts[THREAD ^ i]) : x + four_parts[THREAD ^ i];
     barrier();
     return x;
 }

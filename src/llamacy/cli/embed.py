@@ -13,7 +13,6 @@ from llamacy.cli.table_job import TableJob, add_table_options
 from llamacy.cli.tables import Row
 from llamacy.context import Context
 from llamacy.formats.files import replacing
-from llamacy.model import Model
 from llamacy.tasks.embedding import embeddings_in_batches
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

@@ -35,4 +35,6 @@ def model_source(model: str | None, quantize: str | None) -> tuple[str, str | No
 
 def open_model(arguments: argparse.Namespace, default: str | None = None) -> Model:
     source, quantize = model_source(arguments.model or default, arguments.quantize)
-    return Model(source, quantize=quantize, device=arguments.device, n_gpu_layers=arguments.n_gpu_layers)
+    return Model(
+        source, quantize=quantize, device=arguments.device, n_gpu_layers=arguments.n_gpu_layers
+    )

@@ -28,7 +28,9 @@ _INERT = {
 class Definition:
     """Making one checks every setting and shape. The weights are empty until they are loaded."""
 
-    def __init__(self, shards: Shards, backend: Backend, n_gpu_layers: int | None, long_rope: bool) -> None:
+    def __init__(
+        self, shards: Shards, backend: Backend, n_gpu_layers: int | None, long_rope: bool
+    ) -> None:
         metadata = Settings(shards.metadata)
         self.architecture = architecture = architecture_named(metadata.text("general.architecture"))
         if "token_embd.weight" not in shards.tensors:

@@ -17,7 +17,9 @@ MAX_DEVICE_HEAD_SIZE = 256
 class Offload:
     """The last `n_layers` layers and the head are on the device, as in llama.cpp."""
 
-    def __init__(self, backend: Backend, n_layers: int | None, size: Dimensions, tied: bool) -> None:
+    def __init__(
+        self, backend: Backend, n_layers: int | None, size: Dimensions, tied: bool
+    ) -> None:
         self.host = Backend("cpu") if backend._is_device else backend
         self.device = backend if backend._is_device and n_layers != 0 else None
         wanted = size.n_layer if n_layers is None or n_layers < 0 else min(n_layers, size.n_layer)
@@ -38,7 +40,11 @@ class Offload:
         if layer := re.match(r"(?:enc\.|dec\.)?blk\.([0-9]{1,9})\.", name):
             return int(layer[1]) >= self.n_host_layers
         comes_last = "output" in name or name.startswith("cls.")
-        return comes_last or not self.n_host_layers or (self._tied and name.startswith("token_embd.weight"))
+        return (
+            comes_last
+            or not self.n_host_layers
+            or (self._tied and name.startswith("token_embd.weight"))
+        )
 
     def place(self, shapes: Mapping[str, Shape]) -> tuple[dict[str, _native.Tensor], Counter[str]]:
         """Empty tensors for these GGUF names, and their bytes by backend."""

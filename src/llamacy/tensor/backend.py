@@ -23,7 +23,7 @@ def devices() -> list[str]:
 
 
 class Backend(Resource):
-    """The CPU or a GPU, which holds tensors and runs ops. `description` is its driver's name for it."""
+    """The CPU or a GPU: it holds tensors and runs ops. `description` is its driver's name."""
 
     _handle: _native.Backend
 
@@ -55,7 +55,9 @@ class Backend(Resource):
         # One expression, so that the traceback of a failure keeps none of them.
         return [
             _native.Tensor(buffer, offset, shape)
-            for group, buffer in zip(groups, map(partial(_native.Buffer, self._handle), ends), strict=True)
+            for group, buffer in zip(
+                groups, map(partial(_native.Buffer, self._handle), ends), strict=True
+            )
             for shape, offset in group
         ], sum(ends)
 

@@ -12,10 +12,10 @@ from llamacy._arguments import Floats
 from llamacy._cpu import default_threads, new_pool
 from llamacy._resource import Resource
 from llamacy.errors import UnsupportedError
-from llamacy.tensor.placement import sides
 from llamacy.tensor import types
 from llamacy.tensor.backend import Backend, checked_backend
 from llamacy.tensor.graph import Graph, dense_array
+from llamacy.tensor.placement import sides
 
 
 def thread_count(name: str, count: int | None) -> int:

@@ -39,8 +39,8 @@ thread_local int n_pushed;
 CUresult sticky;
 const launch *current;
 
-#define CALL \
-    std::lock_guard<std::mutex> guard(lock); \
+#define CALL                                                                                       \
+    std::lock_guard<std::mutex> guard(lock);                                                       \
     if (!n_pushed) return CUDA_ERROR_INVALID_CONTEXT
 
 template <class Handle, class T> CUresult create(Handle *handle, T *object) {
@@ -57,7 +57,9 @@ template <class T, class Handle> CUresult destroy(Handle handle) {
 
 CUresult finish(stream *s) {
     for (const launch &each : s->waiting)
-        if (current = &each; !sticky && !run_grid([] { current->kernel(current->given); }, each.n_blocks)) sticky = CUDA_ERROR_LAUNCH_FAILED;
+        if (current = &each;
+            !sticky && !run_grid([] { current->kernel(current->given); }, each.n_blocks))
+            sticky = CUDA_ERROR_LAUNCH_FAILED;
     s->waiting.clear();
     s->asked = false;
     return sticky;
@@ -70,7 +72,8 @@ CUresult allocate(uint64_t *address, size_t size) {
     if (sticky) return sticky;
     if (size > size_t(1) << 32 || allocations_left == 0) return CUDA_ERROR_OUT_OF_MEMORY;
     allocations_left -= allocations_left > 0;
-    char *start = (char *)mmap(NULL, whole_pages(size) + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *start =
+        (char *)mmap(NULL, whole_pages(size) + PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(start, whole_pages(size), PROT_READ | PROT_WRITE);
     *address = uint64_t(memset(start + whole_pages(size) - size, 0xff, size));
     allocations[*address] = size;
@@ -97,8 +100,12 @@ CUresult cuDriverGetVersion(int *version) { return *version = CUDA_VERSION, CUDA
 CUresult cuGetErrorString(CUresult, const char **text) { return *text = "a failure", CUDA_SUCCESS; }
 CUresult cuDeviceGetCount(int *count) { return *count = 1, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int index) { return *device = index, CUDA_SUCCESS; }
-CUresult cuDeviceGetName(char *name, int size, CUdevice) { return snprintf(name, size, "stand-in"), CUDA_SUCCESS; }
-CUresult cuDeviceGetAttribute(int *major, CUdevice_attribute, CUdevice) { return *major = 9, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char *name, int size, CUdevice) {
+    return snprintf(name, size, "stand-in"), CUDA_SUCCESS;
+}
+CUresult cuDeviceGetAttribute(int *major, CUdevice_attribute, CUdevice) {
+    return *major = 9, CUDA_SUCCESS;
+}
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) { return create(context, &lock); }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return n_objects--, CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext) { return n_pushed++, CUDA_SUCCESS; }
@@ -119,11 +126,17 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule, const char *name) {
     return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
-CUresult cuMemAlloc(CUdeviceptr *address, size_t size) { return allocate((uint64_t *)address, size); }
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+    return allocate((uint64_t *)address, size);
+}
 CUresult cuMemFree(CUdeviceptr address) { return release(address); }
-CUresult cuMemHostAlloc(void **memory, size_t size, unsigned) { return allocate((uint64_t *)memory, size); }
+CUresult cuMemHostAlloc(void **memory, size_t size, unsigned) {
+    return allocate((uint64_t *)memory, size);
+}
 CUresult cuMemFreeHost(void *memory) { return release(uint64_t(memory)); }
-CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *memory, unsigned) { return *address = uint64_t(memory), CUDA_SUCCESS; }
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *address, void *memory, unsigned) {
+    return *address = uint64_t(memory), CUDA_SUCCESS;
+}
 
 CUresult cuStreamCreate(CUstream *handle, unsigned) {
     CALL;
@@ -152,7 +165,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *shape, CUfunction kernel, void *
     CALL;
     stream *s = (stream *)shape->hStream;
     if (shape->blockDimX != 256 || !shape->gridDimX) return CUDA_ERROR_INVALID_VALUE;
-    (s->capturing ? s->captured : s->waiting).push_back({(void (*)(arguments))kernel, shape->gridDimX, *(arguments *)given[0]});
+    (s->capturing ? s->captured : s->waiting)
+        .push_back({(void (*)(arguments))kernel, shape->gridDimX, *(arguments *)given[0]});
     return sticky;
 }
 
@@ -184,7 +198,8 @@ CUresult cuGraphExecDestroy(CUgraphExec ready) { return cuGraphDestroy((CUgraph)
 CUresult cuGraphLaunch(CUgraphExec ready, CUstream handle) {
     CALL;
     n_graph_launches++;
-    for (const launch &each : *(std::vector<launch> *)ready) ((stream *)handle)->waiting.push_back(each);
+    for (const launch &each : *(std::vector<launch> *)ready)
+        ((stream *)handle)->waiting.push_back(each);
     return sticky;
 }
 }

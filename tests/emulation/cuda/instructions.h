@@ -7,7 +7,7 @@
 #include "threads.h"
 
 #define FUNCTION inline
-#define UNROLL
+#define for_unrolled for
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -35,7 +35,9 @@ template <class T> T *pointer_to(uint64_t at) {
     return reinterpret_cast<T *>(at / sizeof(T) * sizeof(T));
 }
 
-template <int N> void load_constant(uint64_t at, uint32_t (&x)[N]) { memcpy(x, pointer_to<uint32_t[N]>(at), sizeof x); }
+template <int N> void load_constant(uint64_t at, uint32_t (&x)[N]) {
+    memcpy(x, pointer_to<uint32_t[N]>(at), sizeof x);
+}
 
 inline uint32_t pack_halves(float low, float high) {
     _Float16 halves[] = {_Float16(low), _Float16(high)};
@@ -58,7 +60,9 @@ template <class T> const T *exchange(const T &own) {
     return all + threadIdx.x / 32 * 32;
 }
 
-inline float __shfl_xor_sync(uint32_t, float x, uint32_t mask) { return exchange(x)[threadIdx.x % 32 ^ mask]; }
+inline float __shfl_xor_sync(uint32_t, float x, uint32_t mask) {
+    return exchange(x)[threadIdx.x % 32 ^ mask];
+}
 
 template <int N> void load_matrices(const void *row, uint32_t (&x)[N]) {
     if (uintptr_t(row) % 16) report_fault();
@@ -80,5 +84,6 @@ inline void multiply_matrices(const uint32_t (&a)[4], const uint32_t (&b)[2], fl
     uint32_t row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
     for (int i = 0; i < 4; i++)
         for (int k = 0; k < 16; k++)
-            sums[i] += lanes[4 * row + k % 8 / 2].a[k / 8 * 2 + i / 2][k % 2] * lanes[4 * (column + i % 2) + k % 8 / 2].b[k / 8][k % 2];
+            sums[i] += lanes[4 * row + k % 8 / 2].a[k / 8 * 2 + i / 2][k % 2] *
+                       lanes[4 * (column + i % 2) + k % 8 / 2].b[k / 8][k % 2];
 }

@@ -11,15 +11,16 @@ SHARED(vec4 queries[LC_DEVICE_MAX_HEAD]; vec4 weights[LC_KEY_CHUNK]; vec4 parts[
 FUNCTION void score_chunk() {
     address head = s.heads[THREAD % 32u / 8u];
     vec4 scores[4];
-    UNROLL for (uint i = 0u; i < 4u; i++) scores[i] = vec4(0.f);
+    for_unrolled (uint i = 0u; i < 4u; i++) scores[i] = vec4(0.f);
     for (uint first = THREAD / 32u; first < p.head_size; first += 8u * BATCH) {
         vec4 keys[BATCH];
-        UNROLL for (uint b = 0u; b < BATCH; b++)
+        for_unrolled (uint b = 0u; b < BATCH; b++)
             keys[b] = load_keys(head, THREAD % 8u * 4u, min(first + 8u * b, p.head_size - 1u));
-        UNROLL for (uint b = 0u; b < BATCH; b++)
-            UNROLL for (uint i = 0u; i < 4u; i++) scores[i] += s.queries[first + 8u * b] * keys[b][i];
+        for_unrolled (uint b = 0u; b < BATCH; b++)
+            for_unrolled (uint i = 0u; i < 4u; i++)
+                scores[i] += s.queries[first + 8u * b] * keys[b][i];
     }
-    UNROLL for (uint i = 0u; i < 4u; i++) s.parts[i * LC_GROUP_SIZE + THREAD] = scores[i];
+    for_unrolled (uint i = 0u; i < 4u; i++) s.parts[i * LC_GROUP_SIZE + THREAD] = scores[i];
 }
 
 vec4 sums[4];
@@ -27,16 +28,16 @@ vec4 sums[4];
 // A thread has four dimensions, and its turn of the chunk's keys [first, end).
 FUNCTION void add_values(uint first, uint end, vec4 kept) {
     uint n_fours = value_width() / 4u, n_turns = LC_GROUP_SIZE / n_fours, turn = THREAD / n_fours;
-    UNROLL for (uint i = 0u; i < 4u; i++) sums[i] = sums[i] * kept;
+    for_unrolled (uint i = 0u; i < 4u; i++) sums[i] = sums[i] * kept;
     for (first += turn; first < end && turn < n_turns; first += n_turns * BATCH) {
         vec4 values[BATCH];
-        UNROLL for (uint b = 0u; b < BATCH; b++) {
+        for_unrolled (uint b = 0u; b < BATCH; b++) {
             uint key = min(first + n_turns * b, end - 1u);
             values[b] = load_values(s.heads[key / PAGE], key % PAGE, THREAD % n_fours * 4u);
         }
-        UNROLL for (uint b = 0u; b < BATCH; b++) {
+        for_unrolled (uint b = 0u; b < BATCH; b++) {
             vec4 weight = first + n_turns * b < end ? s.weights[first + n_turns * b] : vec4(0.f);
-            UNROLL for (uint i = 0u; i < 4u; i++) sums[i] += weight * values[b][i];
+            for_unrolled (uint i = 0u; i < 4u; i++) sums[i] += weight * values[b][i];
         }
     }
 }
@@ -48,7 +49,7 @@ FUNCTION void run() {
     uint rows[4];
     place at[4];
     vec4 query = vec4(0.f);
-    UNROLL for (uint r = 0u; r < 4u; r++) {
+    for_unrolled (uint r = 0u; r < 4u; r++) {
         rows[r] = tile[0] + min(r, tile[1] - 1u);
         at[r] = place_of(rows[r] / p.group);
         if (THREAD < p.head_size) query[r] = load_query(rows[r], head, THREAD);
@@ -58,21 +59,24 @@ FUNCTION void run() {
 
     uint first = at[0].first, end = at[3].end, own_key = THREAD % 32u * 4u + THREAD / 32u;
     vec4 largest = vec4(NO_SCORE), total = vec4(0.f);
-    for (uint base = (first / LC_KEY_CHUNK + split) * LC_KEY_CHUNK; base < end; base += p.n_splits * LC_KEY_CHUNK) {
-        if (THREAD < LC_KEY_CHUNK / PAGE) s.heads[THREAD] = head_at(at[0], min(base + THREAD * PAGE, end - 1u), head);
+    for (uint base = (first / LC_KEY_CHUNK + split) * LC_KEY_CHUNK; base < end;
+         base += p.n_splits * LC_KEY_CHUNK) {
+        if (THREAD < LC_KEY_CHUNK / PAGE)
+            s.heads[THREAD] = head_at(at[0], min(base + THREAD * PAGE, end - 1u), head);
         barrier();
         score_chunk();
         barrier();
         vec4 scores = vec4(0.f), kept, weight;
-        UNROLL for (uint i = 0u; i < 8u; i++) scores += s.parts[THREAD / 32u % 4u * LC_GROUP_SIZE + 32u * i + THREAD % 32u];
+        for_unrolled (uint i = 0u; i < 8u; i++)
+            scores += s.parts[THREAD / 32u % 4u * LC_GROUP_SIZE + 32u * i + THREAD % 32u];
         bool seen[4];
-        UNROLL for (uint r = 0u; r < 4u; r++) {
+        for_unrolled (uint r = 0u; r < 4u; r++) {
             uint key = base + own_key;
             seen[r] = THREAD < LC_KEY_CHUNK && key >= at[r].first && key < at[r].end;
             scores[r] = seen[r] ? adjusted(scores[r], at[r], key, rows[r], head) : NO_SCORE;
         }
         vec4 highest = group_max4(scores);
-        UNROLL for (uint r = 0u; r < 4u; r++) {
+        for_unrolled (uint r = 0u; r < 4u; r++) {
             highest[r] = max(highest[r], largest[r]);
             kept[r] = exponential(largest[r] - highest[r]);
             weight[r] = seen[r] ? exponential(scores[r] - highest[r]) : 0.f;
@@ -85,12 +89,13 @@ FUNCTION void run() {
         barrier();
     }
 
-    UNROLL for (uint i = 0u; i < 4u; i++) s.parts[4u * THREAD + i] = sums[i];
+    for_unrolled (uint i = 0u; i < 4u; i++) s.parts[4u * THREAD + i] = sums[i];
     total = group_sum4(total);
     if (THREAD >= p.head_size) return;
     vec4 sum = vec4(0.f);
-    for (uint start = 0u; start + value_width() <= 4u * LC_GROUP_SIZE; start += value_width()) sum += s.parts[start + THREAD];
-    UNROLL for (uint r = 0u; r < 4u; r++) {
+    for (uint start = 0u; start + value_width() <= 4u * LC_GROUP_SIZE; start += value_width())
+        sum += s.parts[start + THREAD];
+    for_unrolled (uint r = 0u; r < 4u; r++) {
         if (r >= tile[1]) continue;
         uint number = query_of(rows[r], head);
         if (p.n_splits == 1u) {

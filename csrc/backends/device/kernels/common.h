@@ -23,7 +23,7 @@ FUNCTION void store_float(address at, float x) { store_word(at, floatBitsToUint(
 
 FUNCTION vec4 as_floats(uvec4 words) {
     vec4 x;
-    UNROLL for (uint i = 0u; i < 4u; i++) x[i] = uintBitsToFloat(words[i]);
+    for_unrolled (uint i = 0u; i < 4u; i++) x[i] = uintBitsToFloat(words[i]);
     return x;
 }
 
@@ -37,7 +37,9 @@ FUNCTION uvec2 as_halves(vec4 x) {
 }
 
 // Indexing by a variable would move the vector out of registers.
-FUNCTION float pick(vec4 x, uint i) { return i == 0u ? x[0] : i == 1u ? x[1] : i == 2u ? x[2] : x[3]; }
+FUNCTION float pick(vec4 x, uint i) {
+    return i == 0u ? x[0] : i == 1u ? x[1] : i == 2u ? x[2] : x[3];
+}
 
 FUNCTION float sum_of(vec4 x) { return x[0] + x[1] + (x[2] + x[3]); }
 
@@ -52,9 +54,10 @@ FUNCTION float activate(uint f, float x) {
     if (f == LC_IDENTITY) return x;
     if (f == LC_RELU) return x < 0.f ? 0.f : x;
     if (f == LC_TANH) return hyperbolic_tangent(x);
-    const float exact[LC_GELU_TERMS] = {LC_GELU_COEFFICIENTS}, by_tanh[2] = {LC_GELU_TANH_COEFFICIENTS};
+    const float exact[LC_GELU_TERMS] = {LC_GELU_COEFFICIENTS},
+                by_tanh[2] = {LC_GELU_TANH_COEFFICIENTS};
     float square = min(x * x, LC_GELU_LIMIT), slope = 0.f;
-    UNROLL for (int i = 0; i < LC_GELU_TERMS; i++) slope = slope * square + exact[i];
+    for_unrolled (int i = 0; i < LC_GELU_TERMS; i++) slope = slope * square + exact[i];
     if (f == LC_GELU_TANH) slope = by_tanh[0] * square + by_tanh[1];
     return x * sigmoid(f == LC_SILU ? x : x * slope);
 }

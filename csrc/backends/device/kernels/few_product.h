@@ -19,7 +19,7 @@ FUNCTION float stage(uint t, address row, uint first_block, uint n_slices) {
     if (part >= 4u * n_slices) return 0.f;
     uint at = (t * MOST_SLICES + part / 4u) * STAGED;
     vec4 squares = vec4(0.f), sums = vec4(0.f);
-    UNROLL for (uint i = 0u; i < 2u; i++) {
+    for_unrolled (uint i = 0u; i < 2u; i++) {
         vec4 x = load_four(row, column + 4u * i, p.depth);
         squares += x * x;
         if (p.norm != 0u) x = x * load_four(p.norm, column + 4u * i, p.depth);
@@ -37,26 +37,28 @@ vec4 sums[SIZE];
 FUNCTION void fetch(four_rows rows, uint block) {
     if (block * BLOCK >= p.depth) return;
     block_header = fetch_header(rows, block);
-    UNROLL for (uint i = 0u; i < BITS; i++) planes[i] = fetch_plane(rows, block, i);
+    for_unrolled (uint i = 0u; i < BITS; i++) planes[i] = fetch_plane(rows, block, i);
 }
 
 FUNCTION void multiply(uint block, uint slice) {
-    UNROLL for (uint group = 0u; group < GROUPS; group++) {
+    for_unrolled (uint group = 0u; group < GROUPS; group++) {
         vec4 dots[SIZE];
-        UNROLL for (uint t = 0u; t < SIZE; t++) dots[t] = vec4(0.f);
-        UNROLL for (uint i = 0u; i < 8u / GROUPS; i++) {
+        for_unrolled (uint t = 0u; t < SIZE; t++) dots[t] = vec4(0.f);
+        for_unrolled (uint i = 0u; i < 8u / GROUPS; i++) {
             uint q = group * 4u + i;
             vec4 x[SIZE];
-            UNROLL for (uint t = 0u; t < SIZE; t++) x[t] = s.staged[(t * MOST_SLICES + slice) * STAGED + q];
-            UNROLL for (uint j = 0u; j < 4u; j++) {
+            for_unrolled (uint t = 0u; t < SIZE; t++)
+                x[t] = s.staged[(t * MOST_SLICES + slice) * STAGED + q];
+            for_unrolled (uint j = 0u; j < 4u; j++) {
                 vec4 codes = column_codes(planes[low_plane(q, j)], planes[high_plane(q, j)], q, j);
-                UNROLL for (uint t = 0u; t < SIZE; t++) dots[t] += codes * x[t][j];
+                for_unrolled (uint t = 0u; t < SIZE; t++) dots[t] += codes * x[t][j];
             }
         }
         scaling f = scaling_of(block_header, block, group);
-        UNROLL for (uint t = 0u; t < SIZE; t++) {
+        for_unrolled (uint t = 0u; t < SIZE; t++) {
             vec4 quarters = s.staged[(t * MOST_SLICES + slice) * STAGED + 8u];
-            float total = GROUPS == 1u ? sum_of(quarters) : quarters[2u * group] + quarters[2u * group + 1u];
+            float total =
+                GROUPS == 1u ? sum_of(quarters) : quarters[2u * group] + quarters[2u * group + 1u];
             sums[t] += FLOATS ? dots[t] : f.scale * dots[t] - f.offset * total;
         }
     }
@@ -65,7 +67,8 @@ FUNCTION void multiply(uint block, uint slice) {
 FUNCTION float total_of(uint t, uint row, uint n_quads) {
     vec4 totals = vec4(0.f);
     for (uint thread = row / 4u; thread < LC_GROUP_SIZE; thread += 4u * n_quads)
-        UNROLL for (uint i = 0u; i < 4u; i++) totals[i] += s.staged[t * LC_GROUP_SIZE + thread + i * n_quads][row % 4u];
+        for_unrolled (uint i = 0u; i < 4u; i++)
+            totals[i] += s.staged[t * LC_GROUP_SIZE + thread + i * n_quads][row % 4u];
     return sum_of(totals);
 }
 
@@ -81,20 +84,22 @@ FUNCTION void run() {
         start = load_word(element(p.other, first_token, 2u, 0u)) * all_rows;
     }
     // An expert's rows need not start at a quad.
-    uint first_row = (start & ~3u) + own.first_row, quad = THREAD % n_quads, slice = THREAD / n_quads;
-    four_rows rows = rows_at(p.weights[own.weight + 4u * quad / n_rows],
-                             min(first_row + 4u * quad % n_rows, (start + all_rows - 1u) & ~3u), p.depth);
+    uint first_row = (start & ~3u) + own.first_row, quad = THREAD % n_quads,
+         slice = THREAD / n_quads;
+    four_rows rows =
+        rows_at(p.weights[own.weight + 4u * quad / n_rows],
+                min(first_row + 4u * quad % n_rows, (start + all_rows - 1u) & ~3u), p.depth);
     // No kernel writes weights, so these can be on their way while the one before finishes.
     fetch(rows, slice);
     wait_for_inputs();
 
     float squares[SIZE];
-    UNROLL for (uint t = 0u; t < SIZE; t++) {
+    for_unrolled (uint t = 0u; t < SIZE; t++) {
         sums[t] = vec4(0.f);
         squares[t] = 0.f;
     }
     for (uint first = 0u; first * BLOCK < p.depth; first += n_slices) {
-        UNROLL for (uint t = 0u; t < SIZE; t++) {
+        for_unrolled (uint t = 0u; t < SIZE; t++) {
             uint token = min(first_token + t, p.n_tokens - 1u) / max(n_choices, 1u);
             squares[t] += stage(t, element(p.x, token, p.depth, 0u), first, n_slices);
         }
@@ -106,7 +111,7 @@ FUNCTION void run() {
 
     uint own_token = THREAD / n_rows, row = THREAD % n_rows;
     float scale = 1.f;
-    UNROLL for (uint t = 0u; t < SIZE; t++) {
+    for_unrolled (uint t = 0u; t < SIZE; t++) {
         s.staged[t * LC_GROUP_SIZE + THREAD] = sums[t];
         if (p.norm == 0u) continue;
         float total = group_sum(squares[t]);

@@ -10,6 +10,7 @@ FUNCTION void run() {
         store_word(p.fault, 1u);
         return;
     }
-    store_float(element(p.result, row, p.cols, column),
-                combine(p.combination, activate(p.activation, load_float(source) * p.factor), other));
+    store_float(
+        element(p.result, row, p.cols, column),
+        combine(p.combination, activate(p.activation, load_float(source) * p.factor), other));
 }

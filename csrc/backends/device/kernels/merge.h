@@ -15,6 +15,7 @@ FUNCTION void run() {
     s.weights[THREAD] = weight;
     total = group_sum(total * weight);
     if (THREAD >= p.head_size) return;
-    for (uint split = 0u; split < p.n_splits; split++) sum += s.weights[split] * summary(split, THREAD);
+    for (uint split = 0u; split < p.n_splits; split++)
+        sum += s.weights[split] * summary(split, THREAD);
     store_float(element(p.result, GROUP, p.head_size, THREAD), sum / total);
 }

@@ -9,7 +9,7 @@ struct share {
 FUNCTION share share_of(uint item, uint rows_each) {
     share own;
     own.weight = 0u;
-    UNROLL for (uint w = 0u; w < 2u; w++) {
+    for_unrolled (uint w = 0u; w < 2u; w++) {
         uint count = ceil_div(p.rows[w], rows_each);
         if (own.weight == w && p.rows[w + 1u] != 0u && item >= count) {
             item -= count;
@@ -25,6 +25,7 @@ FUNCTION float biased(uint weight, uint row, float sum) {
 }
 
 FUNCTION float finished(uint weight, uint token, uint row, float sum) {
-    return combine(p.mode >> LC_MODE_COMBINATION & 3u, activate(p.mode & 15u, biased(weight, row, sum)),
+    return combine(p.mode >> LC_MODE_COMBINATION & 3u,
+                   activate(p.mode & 15u, biased(weight, row, sum)),
                    element(p.other, token, p.rows[weight], row));
 }

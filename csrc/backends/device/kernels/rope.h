@@ -2,5 +2,7 @@ FUNCTION void run() {
     uint row = own_row(p.cols), column = own_column(p.cols), d = column % p.head_size;
     if (column >= p.cols) return;
     store_float(element(p.result, row, p.cols, column),
-                rotated(element(p.x, row, p.cols, column - d), d, element(p.table, row, p.table_cols, 0u), p.table_cols, p.interleaved != 0u));
+                rotated(element(p.x, row, p.cols, column - d), d,
+                        element(p.table, row, p.table_cols, 0u), p.table_cols,
+                        p.interleaved != 0u));
 }

@@ -13,7 +13,7 @@ FUNCTION float sine_of(uint turns) {
     // Folded into a quarter turn either side of 0, where the series is short.
     if (turns + 0x40000000u > 0x80000000u) turns = 0x80000000u - turns;
     float x = float(int(turns)) * (6.28318531f / 4294967296.f), sum = 1.f;
-    UNROLL for (int n = 12; n > 0; n -= 2) sum = 1.f - sum * x * x * (1.f / float(n * (n + 1)));
+    for_unrolled (int n = 12; n > 0; n -= 2) sum = 1.f - sum * x * x * (1.f / float(n * (n + 1)));
     return x * sum;
 }
 

@@ -10,7 +10,8 @@ FUNCTION float score_of(uint expert) { return load_float(element(p.x, GROUP, p.c
 
 FUNCTION uint rank_of(uint expert) {
     uint own = order_of(expert), rank = 0u;
-    for (uint e = 0u; e < p.cols; e++) rank += uint(order_of(e) > own || (order_of(e) == own && e < expert));
+    for (uint e = 0u; e < p.cols; e++)
+        rank += uint(order_of(e) > own || (order_of(e) == own && e < expert));
     return rank;
 }
 
@@ -19,7 +20,8 @@ FUNCTION void run() {
     for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE) largest = max(largest, score_of(e));
     largest = group_max(largest);
     for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE)
-        total += exponential(score_of(e) - largest) * float(p.renormalised == 0u || rank_of(e) < p.n_used);
+        total += exponential(score_of(e) - largest) *
+                 float(p.renormalised == 0u || rank_of(e) < p.n_used);
     total = group_sum(total);
     for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE) {
         uint rank = rank_of(e);

@@ -10,7 +10,8 @@ FUNCTION float byte_scale(float x) {
     barrier();
     uint largest = 0u;
     for (uint i = 0u; i < BLOCK; i++)
-        largest = max(largest, floatBitsToUint(s.magnitudes[THREAD / BLOCK * BLOCK + i]) & 0x7fffffffu);
+        largest =
+            max(largest, floatBitsToUint(s.magnitudes[THREAD / BLOCK * BLOCK + i]) & 0x7fffffffu);
     return uintBitsToFloat(largest) / 127.f;
 }
 

@@ -11,6 +11,8 @@ FUNCTION void run() {
     four_rows rows = rows_at(p.x, index & ~3u, p.cols);
     uint block = column / BLOCK, q = column % BLOCK / 4u, j = column % 4u;
     scaling f = scaling_of(fetch_header(rows, block), block, q * GROUPS / 8u);
-    vec4 codes = column_codes(fetch_plane(rows, block, low_plane(q, j)), fetch_plane(rows, block, high_plane(q, j)), q, j);
-    store_float(element(p.result, row, p.cols, column), pick(f.scale * codes - f.offset, index % 4u));
+    vec4 codes = column_codes(fetch_plane(rows, block, low_plane(q, j)),
+                              fetch_plane(rows, block, high_plane(q, j)), q, j);
+    store_float(element(p.result, row, p.cols, column),
+                pick(f.scale * codes - f.offset, index % 4u));
 }

@@ -13,13 +13,16 @@ uvec4 tokens[4], low, high;
 header block_header;
 
 // Past the end of the depth the tokens are 0, and any block will do.
-FUNCTION uint block_at(uint step) { return min(2u * step + THREAD % 16u / 8u, (p.depth - 1u) / BLOCK); }
+FUNCTION uint block_at(uint step) {
+    return min(2u * step + THREAD % 16u / 8u, (p.depth - 1u) / BLOCK);
+}
 
 FUNCTION void fetch(four_rows rows, uint first_token, uint step) {
     uint stride = ceil_div(p.depth, LC_TILE_STEP) * LC_TILE_STEP / 2u, block = block_at(step);
-    UNROLL for (uint i = 0u; i < 4u; i++) {
+    for_unrolled (uint i = 0u; i < 4u; i++) {
         uint token = min(first_token + 32u * i + THREAD / 8u, p.n_tokens - 1u);
-        tokens[i] = load_words4(element(p.x, token, stride, step * LC_TILE_STEP / 2u + THREAD % 8u * 4u));
+        tokens[i] =
+            load_words4(element(p.x, token, stride, step * LC_TILE_STEP / 2u + THREAD % 8u * 4u));
     }
     block_header = fetch_header(rows, block);
     low = fetch_plane(rows, block, low_plane(THREAD % 8u, 0u));
@@ -27,50 +30,56 @@ FUNCTION void fetch(four_rows rows, uint first_token, uint step) {
 }
 
 FUNCTION void stage(uint step) {
-    UNROLL for (uint i = 0u; i < 4u; i++)
+    for_unrolled (uint i = 0u; i < 4u; i++)
         stage_eight((32u * i + THREAD / 8u) * STRIDE + THREAD % 8u * 2u, tokens[i]);
     uint q = THREAD % 8u;
     scaling f = scaling_of(block_header, block_at(step), q * GROUPS / 8u);
     vec4 columns[4];
-    UNROLL for (uint j = 0u; j < 4u; j++) {
+    for_unrolled (uint j = 0u; j < 4u; j++) {
         columns[j] = column_codes(low, high, q, j);
         if (!FLOATS) columns[j] = f.scale * columns[j] - f.offset;
     }
-    UNROLL for (uint r = 0u; r < 4u; r++)
+    for_unrolled (uint r = 0u; r < 4u; r++)
         s.halves[WEIGHTS_START + (THREAD / 16u * 4u + r) * STRIDE + THREAD % 16u] =
             as_halves(vec4(columns[0][r], columns[1][r], columns[2][r], columns[3][r]));
 }
 
 FUNCTION void run() {
-    uint n_ranges = ceil_div(p.n_tokens, LC_TILE_TOKENS), first_token = GROUP % n_ranges * LC_TILE_TOKENS;
+    uint n_ranges = ceil_div(p.n_tokens, LC_TILE_TOKENS),
+         first_token = GROUP % n_ranges * LC_TILE_TOKENS;
     share own = share_of(GROUP / n_ranges, LC_TILE_ROWS);
     uint all_rows = p.rows[own.weight], n_steps = ceil_div(p.depth, LC_TILE_STEP);
-    four_rows rows = rows_at(p.weights[own.weight], min(own.first_row + THREAD / 16u * 4u, (all_rows - 1u) & ~3u), p.depth);
+    four_rows rows =
+        rows_at(p.weights[own.weight],
+                min(own.first_row + THREAD / 16u * 4u, (all_rows - 1u) & ~3u), p.depth);
     // Each team of 32 threads has 32 tokens and 32 rows.
     uint team_token = THREAD / 64u * 32u, team_row = THREAD / 32u % 2u * 32u;
     vec4 sums[2][4];
-    UNROLL for (uint i = 0u; i < 8u; i++) sums[i / 4u][i % 4u] = vec4(0.f);
+    for_unrolled (uint i = 0u; i < 8u; i++) sums[i / 4u][i % 4u] = vec4(0.f);
 
     fetch(rows, first_token, 0u);
     for (uint step = 0u; step < n_steps; step++) {
         stage(step);
         barrier();
         if (step + 1u < n_steps) fetch(rows, first_token, step + 1u);
-        UNROLL for (uint k = 0u; k < LC_TILE_STEP / 4u; k += FRAGMENT_FOURS) {
+        for_unrolled (uint k = 0u; k < LC_TILE_STEP / 4u; k += FRAGMENT_FOURS) {
             tall_fragment a[2];
-            UNROLL for (uint m = 0u; m < 2u; m++) a[m] = load_tall((team_token + 16u * m) * STRIDE + k, STRIDE);
-            UNROLL for (uint n = 0u; n < 4u; n++) {
-                short_fragment b = load_short(WEIGHTS_START + (team_row + 8u * n) * STRIDE + k, STRIDE);
-                UNROLL for (uint m = 0u; m < 2u; m++) sums[m][n] = multiply_add(a[m], b, sums[m][n]);
+            for_unrolled (uint m = 0u; m < 2u; m++)
+                a[m] = load_tall((team_token + 16u * m) * STRIDE + k, STRIDE);
+            for_unrolled (uint n = 0u; n < 4u; n++) {
+                short_fragment b =
+                    load_short(WEIGHTS_START + (team_row + 8u * n) * STRIDE + k, STRIDE);
+                for_unrolled (uint m = 0u; m < 2u; m++)
+                    sums[m][n] = multiply_add(a[m], b, sums[m][n]);
             }
         }
         barrier();
     }
 
     // The sums leave through shared memory, so that a team writes whole runs of a row.
-    UNROLL for (uint m = 0u; m < 2u; m++) {
+    for_unrolled (uint m = 0u; m < 2u; m++) {
         uint team_start = THREAD / 32u * 16u * 20u, lane = THREAD % 32u;
-        UNROLL for (uint i = 0u; i < 8u; i++) {
+        for_unrolled (uint i = 0u; i < 8u; i++) {
             vec4 four = sums[m][i / 2u];
             s.halves[team_start + (i % 2u * 8u + lane / 4u) * 20u + i / 2u * 4u + lane % 4u] =
                 uvec2(floatBitsToUint(four[i % 2u * 2u]), floatBitsToUint(four[i % 2u * 2u + 1u]));
@@ -79,8 +88,9 @@ FUNCTION void run() {
         uint token = first_token + team_token + 16u * m, row = own.first_row + team_row + lane;
         for (uint t = 0u; t < 16u && token + t < p.n_tokens && row < all_rows; t++) {
             float sum = uintBitsToFloat(s.halves[team_start + t * 20u + lane / 2u][lane % 2u]);
-            store_float(element(p.results[own.weight], token + t, all_rows, row),
-                        finished(own.weight, token + t, row, sum * load_float(p.norm + 4u * (token + t))));
+            store_float(
+                element(p.results[own.weight], token + t, all_rows, row),
+                finished(own.weight, token + t, row, sum * load_float(p.norm + 4u * (token + t))));
         }
         team_barrier();
     }

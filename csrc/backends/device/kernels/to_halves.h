@@ -1,6 +1,8 @@
 #include "rows.h"
 
-FUNCTION vec4 weighted(vec4 x, uint column) { return p.weight == 0u ? x : x * load_four(p.weight, column, p.cols); }
+FUNCTION vec4 weighted(vec4 x, uint column) {
+    return p.weight == 0u ? x : x * load_four(p.weight, column, p.cols);
+}
 
 FUNCTION void run() {
     address row = element(p.x, GROUP, p.cols, 0u);
@@ -9,7 +11,7 @@ FUNCTION void run() {
         vec4 x = load_four(row, column, p.cols);
         squares += sum_of(x * x);
         x = weighted(x, column);
-        UNROLL for (uint i = 0u; i < 4u; i++) largest = max(largest, max(x[i], -x[i]));
+        for_unrolled (uint i = 0u; i < 4u; i++) largest = max(largest, max(x[i], -x[i]));
     }
     float factor = group_max(largest) / 16384.f, inverse = 1.f / factor;
     if (p.weight != 0u) factor *= inversesqrt(group_sum(squares) / float(p.cols) + p.epsilon);

@@ -6,7 +6,8 @@
 #define LC_BITS_IF(name, number, bits, scaling, nonlinear) TYPE == number ? bits:
 #define LC_SCALING_IF(name, number, bits, scaling, nonlinear) TYPE == number ? scaling:
 #define LC_NONLINEAR_IF(name, number, bits, scaling, nonlinear) TYPE == number ? nonlinear:
-#define LC_SCALING_CONSTANT(name, number, length, halves, words, groups, mins) CONSTANT uint name = number;
+#define LC_SCALING_CONSTANT(name, number, length, halves, words, groups, mins)                     \
+    CONSTANT uint name = number;
 #define LC_LENGTH_IF(name, number, length, halves, words, groups, mins) SCALING == name ? length:
 #define LC_HALVES_IF(name, number, length, halves, words, groups, mins) SCALING == name ? halves:
 #define LC_WORDS_IF(name, number, length, halves, words, groups, mins) SCALING == name ? words:
@@ -14,9 +15,12 @@
 #define LC_MINS_IF(name, number, length, halves, words, groups, mins) SCALING == name ? mins:
 
 LC_SCALING_LIST(LC_SCALING_CONSTANT)
-CONSTANT uint BITS = LC_TUNED_TYPES(LC_BITS_IF) TYPE == F32 ? 32 : 16;
-CONSTANT uint SCALING = LC_TUNED_TYPES(LC_SCALING_IF) LC_FLOATS;
-CONSTANT bool NONLINEAR = LC_TUNED_TYPES(LC_NONLINEAR_IF) false;
+CONSTANT uint BITS = LC_TUNED_TYPES(LC_BITS_IF)
+TYPE == F32 ? 32 : 16;
+CONSTANT uint SCALING = LC_TUNED_TYPES(LC_SCALING_IF)
+LC_FLOATS;
+CONSTANT bool NONLINEAR = LC_TUNED_TYPES(LC_NONLINEAR_IF)
+false;
 CONSTANT uint UNIT_LENGTH = LC_SCALING_LIST(LC_LENGTH_IF) 0;
 CONSTANT uint HALVES = LC_SCALING_LIST(LC_HALVES_IF) 0;
 CONSTANT uint WORDS = LC_SCALING_LIST(LC_WORDS_IF) 0;
@@ -27,7 +31,10 @@ CONSTANT bool FLOATS = SCALING == LC_FLOATS;
 CONSTANT uint UNIT_BLOCKS = FLOATS ? 1u : UNIT_LENGTH / BLOCK;
 CONSTANT uint UNIT_BYTES = 2u * HALVES + 4u * WORDS + UNIT_LENGTH * BITS / 8u;
 CONSTANT uint CODE_BITS = NONLINEAR ? 8u : BITS;
-CONSTANT uint LOW_BITS = BITS < 4u ? 2u : BITS < 8u ? 4u : 8u, HIGH_BITS = FLOATS ? 0u : BITS - LOW_BITS;
+CONSTANT uint LOW_BITS = BITS < 4u   ? 2u
+                         : BITS < 8u ? 4u
+                                     : 8u,
+              HIGH_BITS = FLOATS ? 0u : BITS - LOW_BITS;
 
 struct four_rows {
     address panel;
@@ -49,7 +56,8 @@ FUNCTION address unit_at(four_rows rows, uint block) {
 
 // Counting from the unit's first word, which follows its halves.
 FUNCTION uvec4 fetch_word(four_rows rows, uint block, uint word) {
-    return load_constant4(unit_at(rows, block) + (2u * HALVES + 4u * word) * PANEL + 4u * rows.lane);
+    return load_constant4(unit_at(rows, block) + (2u * HALVES + 4u * word) * PANEL +
+                          4u * rows.lane);
 }
 
 // Past the end of a row of floats, its last column comes again.
@@ -66,7 +74,9 @@ FUNCTION uvec4 fetch_plane(four_rows rows, uint block, uint plane) {
 }
 
 // The two planes that hold column j of quad q. Only with F32 do they depend on j.
-FUNCTION uint low_plane(uint q, uint j) { return BITS == 32u ? 4u * q + j : FLOATS ? 2u * q : q % LOW_BITS; }
+FUNCTION uint low_plane(uint q, uint j) {
+    return BITS == 32u ? 4u * q + j : FLOATS ? 2u * q : q % LOW_BITS;
+}
 
 FUNCTION uint high_plane(uint q, uint j) {
     if (BITS == 16u) return 2u * q + 1u;
@@ -81,9 +91,10 @@ FUNCTION uint byte_bits(uint word, uint first, uint count) {
 FUNCTION uint nonlinear_codes(uint quad) {
     const uint codes[16] = {LC_NONLINEAR_LIST};
     uvec4 table = uvec4(0u);
-    UNROLL for (uint i = 0u; i < 16u; i++) table[i / 4u] |= codes[i] << i % 4u * 8u;
+    for_unrolled (uint i = 0u; i < 16u; i++) table[i / 4u] |= codes[i] << i % 4u * 8u;
     uint nibbles = pick_bytes(quad | quad >> 4, 0u, 0x4420u), within = nibbles & 0x7777u;
-    return pick_bytes(pick_bytes(table[0], table[1], within), pick_bytes(table[2], table[3], within), 0x3210u | (nibbles ^ within) >> 1);
+    return pick_bytes(pick_bytes(table[0], table[1], within),
+                      pick_bytes(table[2], table[3], within), 0x3210u | (nibbles ^ within) >> 1);
 }
 
 // What column_codes adds to each code.
@@ -92,13 +103,14 @@ FUNCTION float code_bias() { return CODE_BITS < 8u ? SMALL_BYTE_BIAS : 0.f; }
 FUNCTION vec4 float_column(uvec4 low, uvec4 high, uint j) {
     uvec4 both = j < 2u ? low : high;
     uvec2 words = j % 2u == 0u ? uvec2(both[0], both[1]) : uvec2(both[2], both[3]);
-    uvec4 widened = uvec4(words[0] << 16, words[0] & 0xffff0000u, words[1] << 16, words[1] & 0xffff0000u);
+    uvec4 widened =
+        uvec4(words[0] << 16, words[0] & 0xffff0000u, words[1] << 16, words[1] & 0xffff0000u);
     return TYPE == F16 ? from_halves(words) : as_floats(TYPE == BF16 ? widened : low);
 }
 
 FUNCTION vec4 coded_column(uvec4 low, uvec4 high, uint q, uint j) {
     vec4 codes;
-    UNROLL for (uint r = 0u; r < 4u; r++) {
+    for_unrolled (uint r = 0u; r < 4u; r++) {
         uint quad = byte_bits(low[r], q / LOW_BITS * LOW_BITS, LOW_BITS) |
                     byte_bits(high[r], q * HIGH_BITS % 8u, HIGH_BITS) << LOW_BITS;
         if (NONLINEAR) quad = nonlinear_codes(quad);
@@ -132,7 +144,8 @@ FUNCTION header fetch_header(four_rows rows, uint block) {
 }
 
 FUNCTION float six_bit_value(uint own, uint nibbles, uint b) {
-    uint four = b < 4u ? byte_bits(own, 0u, 6u) : byte_bits(nibbles, 0u, 4u) | byte_bits(own, 6u, 2u) << 4;
+    uint four =
+        b < 4u ? byte_bits(own, 0u, 6u) : byte_bits(nibbles, 0u, 4u) | byte_bits(own, 6u, 2u) << 4;
     return byte_value(four >> b % 4u * 8u, 0u);
 }
 
@@ -146,7 +159,7 @@ FUNCTION scaling scaling_of(header h, uint block, uint group) {
     f.scale = FLOATS ? vec4(1.f) : from_halves(h.halves[0]);
     f.offset = MINS ? from_halves(h.halves[1]) : vec4(0.f);
     uint g = block % UNIT_BLOCKS * GROUPS + group;
-    UNROLL for (uint r = 0u; r < 4u; r++) {
+    for_unrolled (uint r = 0u; r < 4u; r++) {
         uint word = h.words[0][r], last = h.words[2][r], own = word >> g % 4u * 8u;
         if (SCALING == LC_BLOCK_OFFSETS) {
             f.offset[r] = -f.offset[r];
