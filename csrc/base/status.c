@@ -21,7 +21,7 @@ lc_status lc_fail_memory(void) { return lc_fail(LC_NO_MEMORY, "out of memory"); 
 lc_status lc_fail_aborted(void) { return lc_fail(LC_ABORTED, "the call was aborted"); }
 
 lc_status lc_fail_index(void) {
-    return lc_fail(LC_BAD_ARGUMENT, "take_rows: an index is out of range");
+    return lc_fail(LC_BAD_ARGUMENT, "an index or a label is out of range");
 }
 
 lc_status lc_fail_full(int64_t needed, int64_t free) {

@@ -43,7 +43,12 @@ static const char *replace_rows(lc_signature *s) {
     return like_first(s);
 }
 
+static bool is_activation(double param, lc_activation least) {
+    return is_whole(param, least) && param <= LC_TANH;
+}
+
 static const char *binary(lc_signature *s) {
+    if (!is_activation(s->params[0], LC_IDENTITY)) return "there is no such activation";
     const lc_shape *a = s->operands[0], *b = s->operands[1];
     if (a && !has_shape(b, a->rows, a->cols) && !has_shape(b, 1, a->cols))
         return "the second operand must be float32, of the first one's shape or one row of it";
@@ -95,7 +100,7 @@ static const char *matmul(lc_signature *s) {
         result(s, x->rows, weight->rows);
     }
     if (s->n_results == 0) return "a weight is missing";
-    if (!is_whole(s->params[LC_MATMUL_ACTIVATION], 0) || s->params[LC_MATMUL_ACTIVATION] > LC_TANH)
+    if (!is_activation(s->params[LC_MATMUL_ACTIVATION], LC_IDENTITY))
         return "there is no such activation";
     if (s->params[LC_MATMUL_GATED] != 0) {
         if (s->n_results != 2 || s->results[0].cols != s->results[1].cols || residual)
@@ -196,6 +201,82 @@ static const char *cross_attention(lc_signature *s) {
     return fault ? fault : like_first(s);
 }
 
+static const char *product(lc_signature *s) {
+    const lc_shape *a = s->operands[0], *b = s->operands[1], *addend = s->operands[2];
+    if (!is_floats(a) || !b || b->type == LC_I32)
+        return "the operands must be float32, or the second a weight";
+    bool turn_a = s->params[0] != 0, turn_b = s->params[1] != 0;
+    int64_t rows = turn_a ? a->cols : a->rows, cols = turn_b ? b->rows : b->cols;
+    if ((turn_a ? a->rows : a->cols) != (turn_b ? b->cols : b->rows))
+        return "the inner sizes differ";
+    if (cols < 1) return "the weight must have a fixed number of rows";
+    if (addend && !has_shape(addend, rows, cols)) return "the addend must have the result's shape";
+    return result(s, rows, cols);
+}
+
+static const char *cross_entropy(lc_signature *s) {
+    const lc_shape *logits = s->operands[0], *labels = s->operands[1];
+    if (!is_floats(logits) || !is_indices(labels) || labels->rows != logits->rows)
+        return "each row of logits needs an int32 label";
+    return result(s, logits->rows, 1);
+}
+
+static const char *const UNLIKE = "the gradient must have the shape of the result";
+
+static bool is_like(const lc_shape *x, const lc_shape *y) {
+    return y && has_shape(x, y->rows, y->cols);
+}
+
+static const char *cross_entropy_backward(lc_signature *s) {
+    const char *fault = cross_entropy(s);
+    s->n_results = 0;
+    return fault ? fault : is_like(s->operands[2], s->results) ? like_first(s) : UNLIKE;
+}
+
+static const char *activation_backward(lc_signature *s) {
+    const lc_shape *x = s->operands[0], *factor = s->operands[2];
+    if (!is_activation(s->params[0], LC_SILU)) return "there is no such activation";
+    return is_like(s->operands[1], x) && (!factor || is_like(factor, x)) ? like_first(s) : UNLIKE;
+}
+
+static const char *norm_backward(lc_signature *s) {
+    return is_like(s->operands[2], s->operands[0]) ? rms_norm(s) : UNLIKE;
+}
+
+static const char *attention_backward(lc_signature *s) {
+    if (!is_like(s->operands[3], s->operands[0])) return UNLIKE;
+    s->operands[3] = NULL;
+    const char *fault = attention(s);
+    for (int i = LC_ATTENTION_K; !fault && i <= LC_ATTENTION_V; i++)
+        result(s, s->operands[i]->rows, s->operands[i]->cols);
+    return fault;
+}
+
+static const char *sum_rows(lc_signature *s) {
+    const lc_shape *x = s->operands[0];
+    if (!is_floats(x) || !is_whole(s->params[0], 1) || x->cols % (int64_t)s->params[0])
+        return "a row must be a whole number of parts";
+    return result(s, 1, s->params[0]);
+}
+
+static const char *join(lc_signature *s) {
+    int64_t cols = 0;
+    for (int i = 0; i < LC_MAX_RESULTS && (i == 0 || s->operands[i]); i++) {
+        if (!is_floats(s->operands[i]) || s->operands[i]->rows != s->operands[0]->rows)
+            return "the parts must be float32, with the same rows";
+        cols += s->operands[i]->cols;
+    }
+    return cols > LC_MAX_DIMENSION ? "the rows are too long"
+                                   : result(s, s->operands[0]->rows, cols);
+}
+
+static const char *add_rows(lc_signature *s) {
+    const lc_shape *table = s->operands[0], *indices = s->operands[1];
+    return table && is_indices(indices) && has_shape(s->operands[2], indices->rows, table->cols)
+               ? like_first(s)
+               : UNLIKE;
+}
+
 static const struct {
     const char *name;
     int n_operands;
@@ -222,6 +303,15 @@ static const struct {
     [LC_OP_ATTENTION] = {"attention", 5, attention},
     [LC_OP_STORE_SOURCE] = {"store_source", 3, store_source},
     [LC_OP_CROSS_ATTENTION] = {"cross_attention", 1, cross_attention},
+    [LC_OP_PRODUCT] = {"product", 3, product},
+    [LC_OP_CROSS_ENTROPY] = {"cross_entropy", 2, cross_entropy},
+    [LC_OP_CROSS_ENTROPY_BACKWARD] = {"cross_entropy_backward", 3, cross_entropy_backward},
+    [LC_OP_ACTIVATION_BACKWARD] = {"activation_backward", 3, activation_backward},
+    [LC_OP_NORM_BACKWARD] = {"norm_backward", 3, norm_backward},
+    [LC_OP_ATTENTION_BACKWARD] = {"attention_backward", 4, attention_backward},
+    [LC_OP_SUM_ROWS] = {"sum_rows", 1, sum_rows},
+    [LC_OP_JOIN] = {"join", 3, join},
+    [LC_OP_ADD_ROWS] = {"add_rows", 3, add_rows},
 };
 
 lc_status lc_op_find(const char *name, lc_op *op) {

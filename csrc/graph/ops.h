@@ -10,7 +10,7 @@ typedef enum {
     LC_OP_COPY,
     // (x, replacement, flags): each row of x, or of the replacement where its int32 flag is set.
     LC_OP_REPLACE_ROWS,
-    // (a, b): b has a's shape, or is one row that serves every row of a.
+    // (a, b; an activation to put a through): b has a's shape, or is one row that serves them all.
     LC_OP_ADD,
     LC_OP_MUL,
     // (x; factor)
@@ -50,11 +50,41 @@ typedef enum {
     // and writes to each sequence's source. The second has only queries, and attends over that.
     LC_OP_STORE_SOURCE,
     LC_OP_CROSS_ATTENTION,
+    // (a, b, optional addend; whether a is transposed, whether b is): all in float32. b may be
+    // packed.
+    LC_OP_PRODUCT,
+    // (logits, labels): a column with the negated log-probability of each row's label.
+    LC_OP_CROSS_ENTROPY,
+
+    // What only gradients are made of. `gradient` is that of the forward op's result.
+    //
+    // (logits, labels, gradient)
+    LC_OP_CROSS_ENTROPY_BACKWARD,
+    // (x, gradient, optional factor of that; activation)
+    LC_OP_ACTIVATION_BACKWARD,
+    // (x, weight, gradient; epsilon, centered): x's gradient, for either norm.
+    LC_OP_NORM_BACKWARD,
+    // (q, k, v, gradient; as attention's): the gradients of all three. It must be causal, and be
+    // part of an encode call in which each sequence's tokens are together.
+    LC_OP_ATTENTION_BACKWARD,
+    // (x; width): one row, the sum of every part of a row that has that width.
+    LC_OP_SUM_ROWS,
+    // (up to three parts): side by side.
+    LC_OP_JOIN,
+    // (table, indices, x; keep): the table, or zeros of its shape, with x's rows added at the
+    // indices.
+    LC_OP_ADD_ROWS,
     LC_OP_COUNT,
 } lc_op;
 _Static_assert((int)LC_OP_COUNT <= (int)LC_MAX_OPS, "a profile must have room for every op");
 
-static inline lc_activation lc_op_activation(lc_op op) {
+static inline bool lc_op_is_of_source(lc_op op) {
+    return op == LC_OP_STORE_SOURCE || op == LC_OP_CROSS_ATTENTION;
+}
+
+// Of an op that works element by element.
+static inline lc_activation lc_op_activation(lc_op op, const double *params) {
+    if (op == LC_OP_ADD || op == LC_OP_MUL) return params[0];
     return op >= LC_OP_SILU && op <= LC_OP_TANH ? LC_SILU + (op - LC_OP_SILU) : LC_IDENTITY;
 }
 

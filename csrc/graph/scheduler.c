@@ -143,10 +143,24 @@ static bool fits_cache(const lc_run *run, const lc_node *node, const lc_cache_la
                                  : either_side || layer < layout->n_host_layers);
 }
 
+static bool can_go_backward(const lc_run *run, const lc_node *node) {
+    const lc_cache_view *view = run->cache;
+    if (!view || !view->encoding || !view->causal || lc_node_rows(run, node) != view->n_tokens)
+        return false;
+    for (int i = 1; i < view->n_stretches; i++)
+        if (view->stretches[i].first_index &&
+            view->stretches[i].sequence != view->stretches[i - 1].sequence)
+            return false;
+    return true;
+}
+
 static lc_status check_cache(const lc_run *run) {
     for (int n = 0; n < run->graph->n_nodes; n++) {
         const lc_node *node = &run->graph->nodes[n];
-        bool of_source = node->op == LC_OP_STORE_SOURCE || node->op == LC_OP_CROSS_ATTENTION;
+        if (node->op == LC_OP_ATTENTION_BACKWARD && !can_go_backward(run, node))
+            return lc_fail(LC_BAD_ARGUMENT,
+                           "attention's gradients need whole causal sequences, each in a row");
+        bool of_source = lc_op_is_of_source(node->op);
         if (node->op != LC_OP_ATTENTION && !of_source) continue;
         const lc_cache_view *view = run->cache;
         if (!view) return lc_fail(LC_BAD_ARGUMENT, "attention runs only in a context");

@@ -345,6 +345,24 @@ lc_status lc_state_write(lc_context *context, int32_t seq_id, lc_span into);
 // the state's own, whose ids may go up to `last_id`. The bytes need not be trusted.
 lc_status lc_state_read(lc_context *context, int32_t seq_id, int32_t last_id, lc_span from);
 
+// ---- Training ----
+
+// Of float32 values. It is the same with any number of threads.
+lc_status lc_sum_of_squares(lc_span values, const lc_workers *workers, double *sum);
+
+// With g a gradient times its scale, and two moments, which is AdamW:
+//   m = keep[0] * m + take[0] * g;  v = keep[1] * v + take[1] * g * g
+//   w = shrink * w - rate * m / (root_scale * sqrt(v) + epsilon)
+// With fewer, which is SGD: g += decay * w;  g = m = keep[0] * m + g, if there is an m;  w -= rate
+// * g
+typedef struct {
+    float gradient_scale, rate, keep[2], take[2], shrink, root_scale, epsilon, decay;
+} lc_update;
+
+// The arrays are the parameters, their gradients, and up to two moments. It is never interrupted.
+lc_status lc_update_parameters(const lc_update *rule, const lc_span *arrays, int n_arrays,
+                               const lc_workers *workers);
+
 // ---- Sampling ----
 
 // Applied in this order: bias, penalty, temperature, top-k, top-p, min-p.

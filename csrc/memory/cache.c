@@ -168,7 +168,7 @@ int64_t lc_sequence_search(const lc_sequence *sequence, int64_t position) {
 
 lc_keys lc_keys_seen(const lc_cache_view *view, const lc_node *node, const lc_stretch *stretch,
                      int t) {
-    if (node->op != LC_OP_ATTENTION) return (lc_keys){0, stretch->source->length};
+    if (lc_op_is_of_source(node->op)) return (lc_keys){0, stretch->source->length};
     const lc_sequence *sequence = stretch->sequence;
     int64_t own = stretch->first_index + t, position = sequence->positions[own];
     int64_t window = node->call.params[LC_ATTENTION_WINDOW];

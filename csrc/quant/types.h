@@ -110,6 +110,9 @@ typedef struct {
 } lc_unit;
 
 void lc_unpack_unit(lc_format format, const uint8_t *unit, int lane, lc_unit *unpacked);
+// The first `cols` weights of one row of a quantised panel.
+void lc_dequantize_lane(lc_format format, const uint8_t *panel, int lane, int64_t cols,
+                        float *values);
 // Dequantises one row of a packed matrix.
 void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int64_t cols,
                    float *values);

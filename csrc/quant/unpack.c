@@ -67,8 +67,8 @@ void lc_unpack_unit(lc_format format, const uint8_t *unit, int lane, lc_unit *un
     unpack_scales(format, (const uint16_t *)unit + lane, words, unpacked);
 }
 
-static void dequantize(lc_format format, const uint8_t *panel, int lane, int64_t cols,
-                       float *values) {
+void lc_dequantize_lane(lc_format format, const uint8_t *panel, int lane, int64_t cols,
+                        float *values) {
     int length = lc_unit_length(format), group = LC_BLOCK / lc_block_groups(format);
     int zero = 1 << (lc_code_bits(format) - 1);
     for (int64_t first = 0; first < cols; first += length) {
@@ -104,9 +104,9 @@ void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int6
         for (int64_t unit = 0, length = lc_unit_length(format); unit < cols / length; unit++) {
             type->decode(panel + (unit * LC_PANEL + lane) * lc_unit_bytes(format), 1,
                          lc_type_codebook(type), wide);
-            dequantize(LC_WIDE, (const uint8_t *)wide, 0, length, values + unit * length);
+            lc_dequantize_lane(LC_WIDE, (const uint8_t *)wide, 0, length, values + unit * length);
         }
     } else {
-        dequantize(format, panel, lane, cols, values);
+        lc_dequantize_lane(format, panel, lane, cols, values);
     }
 }

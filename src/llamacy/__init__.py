@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from llamacy import tensor
 from llamacy._cpu import cpu_info
 from llamacy._native import live_objects
-from llamacy.adapters import LoRA
 from llamacy.batch import Batch, Output
 from llamacy.context import Context
 from llamacy.errors import (
@@ -20,6 +19,7 @@ from llamacy.errors import (
     StateError,
     UnsupportedError,
 )
+from llamacy.lora import LoRA
 from llamacy.model import Model
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.sampling import Sampling
@@ -30,6 +30,9 @@ from llamacy.tokenizer import Tokenizer
 
 # Imported on first use, which keeps starting quick.
 _LATE = {
+    "SGD": "training.optimizers",
+    "AdamW": "training.optimizers",
+    "Trainer": "training.trainer",
     "embed": "tasks.embedding",
     "get_include": "driver",
     "perplexity": "tasks.perplexity",
@@ -42,6 +45,8 @@ if TYPE_CHECKING:
     from llamacy.tasks.embedding import embed, rerank
     from llamacy.tasks.perplexity import perplexity
     from llamacy.tasks.scoring import score
+    from llamacy.training.optimizers import SGD, AdamW
+    from llamacy.training.trainer import Trainer
 else:
 
     def __getattr__(name: str) -> object:
@@ -56,7 +61,9 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
+    "SGD",
     "AbortedError",
+    "AdamW",
     "BackendError",
     "Batch",
     "BusyError",
@@ -73,6 +80,7 @@ __all__ = [
     "StateError",
     "ThreadPool",
     "Tokenizer",
+    "Trainer",
     "UnsupportedError",
     "chat",
     "cpu_info",

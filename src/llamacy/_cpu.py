@@ -1,7 +1,8 @@
-"""The processor: its kernel sets, and how many threads are worth running."""
+"""The processor: its kernel sets, how many threads are worth running, and the memory at hand."""
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,22 +43,46 @@ def _physical_cores(root: Path, cpus: set[int]) -> int:
     return len({words[0] for words in siblings})
 
 
-def _cgroup_quota(root: Path) -> float:
-    """The CPUs that the tightest enclosing control group allows, in either version of them."""
-    quota = math.inf
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of those that enclose this process, in either version of them."""
     for line in _words(root / "proc/self/cgroup"):
         controllers, _, name = line.partition(":")[2].partition(":")
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(name.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            limit = _words(folder / "cpu.max") or (
-                _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            yield from (
+                root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents)
             )
-            if len(limit) == 2 and limit[0].isdigit():
-                quota = min(quota, int(limit[0]) / int(limit[1]))
+
+
+def _cgroup_quota(root: Path) -> float:
+    """The CPUs that the tightest of them allows."""
+    quota = math.inf
+    for folder in _control_groups(root, "cpu"):
+        limit = _words(folder / "cpu.max") or (
+            _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and limit[0].isdigit():
+            quota = min(quota, int(limit[0]) / int(limit[1]))
     return quota
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The least of what the system has to spare, if it says, and the control groups' limits."""
+    limits, words = (
+        [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")],
+        _words(root / "proc/meminfo"),
+    )
+    if "MemAvailable:" in words:
+        limits.append(1024 * int(words[words.index("MemAvailable:") + 1]))
+    for folder in _control_groups(root, "memory"):
+        limits += map(
+            int,
+            filter(
+                str.isdigit,
+                _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes"),
+            ),
+        )
+    return min(limits)
 
 
 def default_threads(root: Path = Path("/")) -> int:

@@ -11,3 +11,7 @@ def exp(x: float) -> float:
 
 def log(x: float) -> float:
     return float(_CONTEXT.ln(Decimal(x)))
+
+
+def power(x: float, n: int) -> float:
+    return float(_CONTEXT.power(Decimal(x), n))

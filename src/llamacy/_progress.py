@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
 Report: TypeAlias = Callable[[int, int], object]
@@ -14,6 +15,21 @@ _QUIET_SECONDS = 1.0
 
 def _someone_watches() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+@dataclass
+class _Bar:
+    bar: Any
+
+    def __call__(self, done: int, total: int) -> None:
+        self.bar.total = total
+        self.bar.update(done - self.bar.n)
+
+
+def annotate(report: Report, text: str) -> None:
+    """Show `text` beside the bar, if there is one."""
+    if isinstance(report, _Bar):
+        report.bar.set_postfix_str(text, refresh=False)
 
 
 @contextmanager
@@ -32,9 +48,4 @@ def reporting(progress: Progress, label: str, unit: str) -> Iterator[Report]:
 
     delay = 0 if progress else _QUIET_SECONDS
     with tqdm(desc=label, unit=unit, unit_scale=unit == "B", leave=False, delay=delay) as bar:
-
-        def report(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
-        yield report
+        yield _Bar(bar)

@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike
 from llamacy import _arguments, state
 from llamacy._arguments import IdsLike, PathLike
 from llamacy.activations import Patch
-from llamacy.adapters import Adapters, LoRA
+from llamacy.adapters import Adapters
 from llamacy.batch import Batch, Output
 from llamacy.errors import UnsupportedError
 from llamacy.formats.files import replacing
+from llamacy.lora import LoRA
 from llamacy.memory import Memory
 from llamacy.model import Model
 from llamacy.params import ContextParams

@@ -48,7 +48,6 @@ def test_quantised_weights_are_within_the_cpus_divergence(device, smol_folder, t
         llama.kl_divergence(exact, prompt_and_step(model))
         for model in (llamacy.Model(path, device=device), on_cpu)
     )
-    print(ours, cpus, file=__import__("sys").stderr)
     assert ours <= min(cpus, 0.005)
 
 

@@ -91,6 +91,7 @@ def stand_in(tmp_path_factory):
     )
     includes = (
         own,
+        source / "backends/cuda",
         source,
         source / "backends/device/kernels",
         re.search('INCLUDES="-I(.*?)"', steps.stderr)[1],

@@ -52,7 +52,7 @@ static const lc_sequence *keys_of(const attention *a, const lc_stretch *stretch)
 static size_t set_up(attention *a, const lc_task *task) {
     const double *params = task->node->call.params;
     const lc_cache_view *view = task->run->cache;
-    bool of_source = task->node->op != LC_OP_ATTENTION;
+    bool of_source = lc_op_is_of_source(task->node->op);
     *a = (attention){
         .task = task,
         .view = view,

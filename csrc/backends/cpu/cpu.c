@@ -3,6 +3,7 @@
 
 // With fewer rows, reading the clock for each item of work would show in the speed.
 enum { SLOW_ROWS = 16 };
+enum { CLAIMED_FLOATS = 2048 };
 
 typedef struct {
     lc_backend base;
@@ -34,6 +35,15 @@ static const struct {
     [LC_OP_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
     [LC_OP_STORE_SOURCE] = {lc_cpu_attention, lc_cpu_attention_scratch},
     [LC_OP_CROSS_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
+    [LC_OP_PRODUCT] = {lc_cpu_product, lc_cpu_product_scratch},
+    [LC_OP_CROSS_ENTROPY] = {lc_cpu_cross_entropy, NULL},
+    [LC_OP_CROSS_ENTROPY_BACKWARD] = {lc_cpu_cross_entropy, NULL},
+    [LC_OP_ACTIVATION_BACKWARD] = {lc_cpu_activation_backward, NULL},
+    [LC_OP_NORM_BACKWARD] = {lc_cpu_norm_backward, lc_cpu_norm_backward_scratch},
+    [LC_OP_ATTENTION_BACKWARD] = {lc_cpu_attention_backward, lc_cpu_attention_backward_scratch},
+    [LC_OP_SUM_ROWS] = {lc_cpu_sum_rows, NULL},
+    [LC_OP_JOIN] = {lc_cpu_join, NULL},
+    [LC_OP_ADD_ROWS] = {lc_cpu_add_rows, NULL},
 };
 
 static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
@@ -57,9 +67,22 @@ static void poll(const lc_task *task) {
         atomic_store(&task->pass->last_node, task->node);
 }
 
-bool lc_task_claim(const lc_task *task, int64_t n_items, int64_t *item) {
+bool lc_task_stopping(const lc_task *task) {
     if (task->slow) poll(task);
-    return !stopping(task) && lc_claim(task->worker, n_items, item);
+    return stopping(task);
+}
+
+bool lc_task_claim(const lc_task *task, int64_t n_items, int64_t *item) {
+    return !lc_task_stopping(task) && lc_claim(task->worker, n_items, item);
+}
+
+bool lc_task_claim_rows(const lc_task *task, int64_t *row, int64_t *end) {
+    lc_matrix out = lc_task_result(task, 0);
+    int64_t count = lc_ceil_div(CLAIMED_FLOATS, out.cols), item;
+    if (!lc_task_claim(task, lc_ceil_div(out.rows, count), &item)) return false;
+    *row = item * count;
+    *end = lc_min(*row + count, out.rows);
+    return true;
 }
 
 static void walk(lc_worker *worker, void *data) {

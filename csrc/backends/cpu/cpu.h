@@ -24,8 +24,21 @@ typedef struct {
     bool slow; // long enough to poll for a stop within it
 } lc_task;
 
+// For a driver to ask now and then, within an item of work that may be long.
+bool lc_task_stopping(const lc_task *task);
 // lc_claim, which gives nothing more once the run is to stop.
 bool lc_task_claim(const lc_task *task, int64_t n_items, int64_t *item);
+
+// Of the first result. Short rows are claimed several at a time.
+bool lc_task_claim_rows(const lc_task *task, int64_t *row, int64_t *end);
+#define for_claimed_rows(row)                                                                      \
+    for (int64_t row = 0, end = 0; ++row < end || lc_task_claim_rows(task, &row, &end);)
+
+// If not, the run will fail.
+static inline bool lc_task_index_fits(const lc_task *task, int64_t index, int64_t count) {
+    if (index < 0 || index >= count) atomic_store(&task->pass->bad_index, true);
+    return index >= 0 && index < count;
+}
 
 // Every worker calls a driver, and a barrier follows.
 typedef void lc_driver(const lc_task *task);
@@ -35,6 +48,10 @@ typedef size_t lc_scratch_rule(const lc_task *task);
 lc_driver lc_cpu_take_rows, lc_cpu_replace_rows, lc_cpu_map, lc_cpu_scale, lc_cpu_split;
 lc_driver lc_cpu_rms_norm, lc_cpu_layer_norm, lc_cpu_rope_table, lc_cpu_rope;
 lc_driver lc_cpu_matmul, lc_cpu_experts, lc_cpu_attention;
+lc_driver lc_cpu_product, lc_cpu_cross_entropy, lc_cpu_activation_backward, lc_cpu_norm_backward;
+lc_driver lc_cpu_attention_backward, lc_cpu_sum_rows, lc_cpu_join, lc_cpu_add_rows;
+lc_scratch_rule lc_cpu_product_scratch, lc_cpu_norm_backward_scratch,
+    lc_cpu_attention_backward_scratch;
 lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_experts_scratch, lc_cpu_attention_scratch;
 
 static inline lc_matrix lc_task_operand(const lc_task *task, int index) {

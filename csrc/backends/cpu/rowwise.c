@@ -2,28 +2,13 @@
 #include "backends/cpu/cpu.h"
 #include "base/numbers.h"
 
-enum { CLAIMED_FLOATS = 2048 };
-
-// Short rows are claimed several at a time.
-static bool claim_rows(const lc_task *task, int64_t *row, int64_t *end) {
-    if (++*row < *end) return true;
-    lc_matrix out = lc_task_result(task, 0);
-    int64_t count = lc_ceil_div(CLAIMED_FLOATS, out.cols), item;
-    if (!lc_task_claim(task, lc_ceil_div(out.rows, count), &item)) return false;
-    *row = item * count;
-    *end = lc_min(*row + count, out.rows);
-    return true;
-}
-
-#define for_claimed_rows(row) for (int64_t row = 0, end = 0; claim_rows(task, &row, &end);)
-
 void lc_cpu_take_rows(const lc_task *task) {
     lc_matrix table = lc_task_operand(task, 0), out = lc_task_result(task, 0);
     const int32_t *indices = lc_task_operand(task, 1).data;
     for_claimed_rows (row) {
         int32_t index = indices[row];
-        if (index < 0 || index >= table.rows) atomic_store(&task->pass->bad_index, true);
-        else if (table.packed)
+        if (!lc_task_index_fits(task, index, table.rows)) continue;
+        if (table.packed)
             lc_unpack_row(lc_type_find(table.type), table.data, index, table.cols,
                           lc_row(out, row));
         else memcpy(lc_row(out, row), lc_row(table, index), out.cols * sizeof(float));
@@ -40,9 +25,9 @@ void lc_cpu_replace_rows(const lc_task *task) {
 
 void lc_cpu_map(const lc_task *task) {
     lc_op op = task->node->op;
-    lc_mapping f = {lc_op_activation(op), op == LC_OP_ADD   ? LC_ADD
-                                          : op == LC_OP_MUL ? LC_MUL
-                                                            : LC_ALONE};
+    lc_mapping f = {lc_op_activation(op, task->node->call.params), op == LC_OP_ADD   ? LC_ADD
+                                                                   : op == LC_OP_MUL ? LC_MUL
+                                                                                     : LC_ALONE};
     lc_matrix a = lc_task_operand(task, 0), b = lc_task_operand(task, 1),
               out = lc_task_result(task, 0);
     if (!b.data) b = a;

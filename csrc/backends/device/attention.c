@@ -123,7 +123,7 @@ lc_status lc_translate_attention(lc_translation *t) {
     const double *params = t->node->call.params;
     lc_matrix q = lc_source_of(t, LC_ATTENTION_Q), table = lc_source_of(t, LC_ATTENTION_TABLE),
               bias = lc_source_of(t, LC_ATTENTION_BIAS);
-    attention a = {t, t->run->cache, .of_source = t->node->op != LC_OP_ATTENTION,
+    attention a = {t, t->run->cache, .of_source = lc_op_is_of_source(t->node->op),
                    .biased = bias.data};
     const lc_cache_layout *layout = a.layout = a.of_source ? a.view->source_layout : a.view->layout;
     if (layout->head_size > (int)LC_DEVICE_MAX_HEAD || lc_device_part_size(layout) > UINT32_MAX)

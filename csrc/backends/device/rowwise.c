@@ -28,7 +28,7 @@ lc_status lc_translate_map(lc_translation *t) {
     a.other = lc_address(other);
     a.other_stride = other.rows == 1 ? 0 : other.cols;
     a.indices = lc_address(lc_source_of(t, 2));
-    a.activation = lc_op_activation(op);
+    a.activation = lc_op_activation(op, t->node->call.params);
     a.combination = op == LC_OP_ADD            ? LC_WITH_ADDEND
                     : op == LC_OP_MUL          ? LC_WITH_FACTOR
                     : op == LC_OP_REPLACE_ROWS ? LC_WITH_REPLACEMENT

@@ -193,6 +193,15 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_state_write(lc_context *, int32_t, lc_span)
     lc_status lc_state_read(lc_context *, int32_t, int32_t last_id, lc_span)
 
+    ctypedef struct lc_update:
+        float gradient_scale, rate
+        float keep[2]
+        float take[2]
+        float shrink, root_scale, epsilon, decay
+
+    lc_status lc_sum_of_squares(lc_span, const lc_workers *, double *)
+    lc_status lc_update_parameters(const lc_update *, const lc_span *, int, const lc_workers *)
+
     ctypedef struct lc_sampling:
         const int32_t *bias_tokens
         const float *biases

@@ -8,17 +8,25 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import llamacy
-from llamacy.cli import bench, convert, embed, inspect, perplexity, run
+from llamacy.cli import bench, convert, embed, finetune, inspect, perplexity, run
 
 _COMMANDS = {
     "run": run,
     "embed": embed,
+    "finetune": finetune,
     "convert": convert,
     "bench": bench,
     "perplexity": perplexity,
     "inspect": inspect,
 }
-_REPORTED = (llamacy.LlamacyError, OSError, ValueError, MemoryError, ModuleNotFoundError)
+_REPORTED = (
+    llamacy.LlamacyError,
+    OSError,
+    ValueError,
+    MemoryError,
+    FloatingPointError,
+    ModuleNotFoundError,
+)
 
 
 class _Parser(argparse.ArgumentParser):

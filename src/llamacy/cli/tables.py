@@ -145,9 +145,13 @@ def _cells(text: str, column: str | None, quoted: bool) -> Iterator[Row]:
         raise ValueError(f"row {number + 1} is malformed ({error}); {_UNQUOTED}") from None
 
 
+def format_of(path: str, given: str | None) -> str:
+    return given or _BY_SUFFIX.get(Path(path).suffix.lower(), "text")
+
+
 def read_rows(path: str, kind: str | None, column: str | None) -> tuple[list[Row], str]:
     """All but the blank ones, and what a row is called in this kind of file."""
-    kind = kind or _BY_SUFFIX.get(Path(path).suffix.lower(), "text")
+    kind = format_of(path, kind)
     if kind == "text" and column is not None:
         raise ValueError("--column is for CSV and JSONL; if this is one of those, give --format")
     text = read_text(path)

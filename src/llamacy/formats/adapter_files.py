@@ -5,6 +5,8 @@ import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,8 +16,9 @@ from llamacy._arguments import Floats
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats import checkpoint
+from llamacy.formats.gguf_writer import PendingTensor, write_gguf
 from llamacy.models import Architecture
-from llamacy.tensor import GGUFFile, dequantize
+from llamacy.tensor import GGUFFile, dequantize, quantize
 
 # With any of these set, an adapter is more than a sum of B @ A.
 _PEFT_EXTRAS = (
@@ -28,10 +31,20 @@ _PEFT_NAME = re.compile(r"base_model\.model\.(.+)\.lora_(embedding_)?([AB])(\.we
 
 
 class Factors(NamedTuple):
-    """In llama.cpp's shapes, with the adapter's own scale folded into `b`."""
+    """In llama.cpp's shapes. They add `scale * b @ a` to a weight."""
 
     a: Floats
     b: Floats
+    scale: float
+
+    def folded(self) -> tuple[Floats, Floats]:
+        with np.errstate(over="ignore"):
+            return self.a, self.b * np.float32(self.scale)
+
+
+def lora_scale(alpha: float, rank: int) -> float:
+    """As a file gives it, which holds alpha as a float32."""
+    return float(np.float32(float(np.float32(alpha)) / rank or 1))
 
 
 def _halves(name: str, found: dict[str, Floats]) -> tuple[Floats, Floats]:
@@ -59,9 +72,27 @@ def _gguf_lora(path: Path, architecture: Architecture) -> dict[str, Factors]:
             found[name[:-7]][name[-1]] = dequantize(file.read(name))
     alpha = settings.number("adapter.lora.alpha", 0, zero=True)
     pairs = {name: _halves(name, halves) for name, halves in found.items()}
-    return {
-        name: Factors(a, b * np.float32(alpha / b.shape[1] or 1)) for name, (a, b) in pairs.items()
+    return {name: Factors(a, b, lora_scale(alpha, b.shape[1])) for name, (a, b) in pairs.items()}
+
+
+def write_lora(path: Path, architecture: str, factors: Mapping[str, Factors]) -> None:
+    """The file has one alpha. If none gives every pair its scale, they are folded into B."""
+    first = next(iter(factors.values()))
+    alpha = first.scale * first.b.shape[1]
+    if any(lora_scale(alpha, b.shape[1]) != scale for _, b, scale in factors.values()):
+        alpha = 0
+    metadata = {
+        "general.architecture": architecture,
+        "general.type": "adapter",
+        "adapter.type": "lora",
+        "adapter.lora.alpha": np.float32(alpha),
     }
+    tensors = [
+        PendingTensor(f"{name}.lora_{half}", "f32", matrix.shape, partial(quantize, matrix, "f32"))
+        for name, pair in factors.items()
+        for half, matrix in zip("ab", pair[:2] if alpha else pair.folded(), strict=True)
+    ]
+    write_gguf(path, metadata, tensors, lambda done, total: None)
 
 
 def _check_peft_options(config: Settings) -> None:
@@ -105,8 +136,8 @@ def _peft_lora(folder: Path, architecture: Architecture, head_size: int) -> dict
     for module, halves in found.items():
         name = architecture.conversion.gguf_name(f"{module}.weight")
         a, b = _halves(module, halves)
-        b = b * np.float32(_peft_scale(config, module, b.shape[1]))
-        factors[name] = Factors(a, architecture.conversion.order_rows(name, b, head_size))
+        scale = float(np.float32(_peft_scale(config, module, b.shape[1])))
+        factors[name] = Factors(a, architecture.conversion.order_rows(name, b, head_size), scale)
     return factors
 
 

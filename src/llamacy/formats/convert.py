@@ -29,7 +29,7 @@ def _rounded(name: str, source: Source, kind: str) -> QuantizedArray:
         raise ModelFileError(f"{name}: {error}") from None
 
 
-def _write(
+def write_model(
     path: Path,
     metadata: dict[str, Any],
     sources: Sources,
@@ -106,7 +106,7 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
         **pooling,
         **tokenizer_metadata(folder, config),
     }
-    _write(path, metadata, sources, wanted, report)
+    write_model(path, metadata, sources, wanted, report)
 
 
 def _ordered(architecture: Architecture, name: str, head_size: int, values: Any) -> Any:
@@ -127,7 +127,7 @@ def _convert_gguf(source: Path, path: Path, wanted: str | None, report: Report) 
             name: Source(entry.kind.name, entry.shape, partial(read, name))
             for name, entry in shards.tensors.items()
         }
-        _write(path, shards.typed_metadata(), sources, wanted, report, stored)
+        write_model(path, shards.typed_metadata(), sources, wanted, report, stored)
 
 
 def convert(source: Path, path: Path, wanted: str | None, progress: Progress) -> None:

@@ -75,7 +75,7 @@ class Definition:
         for variant in variants:
             net = self._network(variant)
             self.graphs.put(variant, net.graph)
-            self._trace(net)
+            self.trace_with(net)
             unused -= net.used
             self.adaptable |= net.adaptable
             self.activation_names[variant.encoding] = tuple(net.activations)
@@ -101,7 +101,7 @@ class Definition:
     def _network(self, variant: Variant) -> Network:
         return Network(self.weights, self.settings, self.size, variant, self.long_rope)
 
-    def _trace(self, net: Network) -> Graph:
+    def trace_with(self, net: Network) -> Graph:
         architecture = self.architecture
 
         def body() -> Tensor:
@@ -113,7 +113,7 @@ class Definition:
         return net.trace(body, architecture.head)
 
     def trace(self, variant: Variant) -> Graph:
-        return self._trace(self._network(variant))
+        return self.trace_with(self._network(variant))
 
     def trace_unembedding(self) -> Graph:
         net, architecture = self._network(Variant()), self.architecture

@@ -55,12 +55,15 @@ class Network:
         # In the order of LC_INPUT_TOKENS and its fellows.
         self.indices("tokens")
         self.indices("positions")
-        wanted_rows = self._input("wanted_rows", ("wanted",), "int32")
-        hidden = self.mark("final_norm", body())
+        self._input("wanted_rows", ("wanted",), "int32")
+        return self.finish(self.mark("final_norm", body()), head)
+
+    def finish(self, hidden: Tensor, head: Callable[["Network", Tensor], Tensor]) -> lt.Graph:
+        """From the final norm to the outputs."""
         if self.variant.pooled:
             self.graph.output("hidden", self._classify(hidden) if self.variant.ranked else hidden)
         if self._keeps_all_rows:
-            hidden = lt.take_rows(hidden, wanted_rows)
+            hidden = lt.take_rows(hidden, self._inputs["wanted_rows"])
         if self.variant.embeddings:
             self.graph.output("output_embeddings", hidden)
         if not self.variant.encoding:
@@ -143,11 +146,14 @@ class Network:
         table = self.weight("position_embd.weight", self.n_positions, self.size.n_embd)
         return lt.take_rows(table, self.indices("positions"))
 
+    def product(self, x: Tensor, weight: Tensor) -> Tensor:
+        return lt.matmul(x, weight)
+
     def linear(self, name: str, x: Tensor, width: int, tied_to: str | None = None) -> Tensor:
-        y = lt.matmul(x, self.weight(f"{tied_to or name}.weight", width, x.shape[1]))
+        y = self.product(x, self.weight(f"{tied_to or name}.weight", width, x.shape[1]))
         if self.has(f"{name}.bias"):
             y = y + self.weight(f"{name}.bias", width)
-        return self._adapted(f"{name}.weight", y, lambda a: lt.matmul(x, a))
+        return self._adapted(f"{name}.weight", y, lambda a: self.product(x, a))
 
     def norm(self, name: str, x: Tensor, width: int | None = None) -> Tensor:
         """Over each part of a row that has this `width`."""

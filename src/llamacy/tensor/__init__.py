@@ -3,7 +3,17 @@
 from llamacy.tensor.backend import Backend, Buffer, Event
 from llamacy.tensor.gguf_file import GGUFFile
 from llamacy.tensor.graph import Graph, Tensor
-from llamacy.tensor.ops import add, gelu, layer_norm, matmul, mul, rms_norm, silu, take_rows
+from llamacy.tensor.ops import (
+    add,
+    cross_entropy,
+    gelu,
+    layer_norm,
+    matmul,
+    mul,
+    rms_norm,
+    silu,
+    take_rows,
+)
 from llamacy.tensor.quantized import QuantizedArray, dequantize, quantize
 from llamacy.tensor.scheduler import GraphAllocator, Scheduler
 
@@ -18,6 +28,7 @@ __all__ = [
     "Scheduler",
     "Tensor",
     "add",
+    "cross_entropy",
     "dequantize",
     "gelu",
     "layer_norm",

@@ -6,14 +6,12 @@ Each rule looks at the last node of a pattern, and leaves the earlier ones to be
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from llamacy.tensor.program import Node, Program
+from llamacy.tensor.program import ACTIVATIONS, Node, Program
 
 _Makers: TypeAlias = Mapping[int | None, Node]
 _Rule: TypeAlias = Callable[[Node, _Makers, Program], Node | None]
 _Values: TypeAlias = tuple[int | None, ...]
 _MOST_WEIGHTS = 3
-# In the order of lc_activation.
-_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "tanh")
 
 
 class _Product(NamedTuple):
@@ -84,21 +82,21 @@ def _bias(node: Node, private: _Makers, program: Program) -> Node | None:
 
 def _gate(node: Node, private: _Makers, program: Program) -> Node | None:
     activation = private.get(node.operands[0]) if node.op == "mul" else None
-    if not activation or activation.op not in _ACTIVATIONS:
+    if not activation or activation.op not in ACTIVATIONS[1:]:
         return None
     gate, up = activation.operands[0], node.operands[1]
     product = _made_by("matmul", up, private)
     if not product or gate not in private or product.results != (gate, up):
         return None
-    gated = _Product.of(product)._replace(gated=True, activation=_ACTIVATIONS.index(activation.op))
+    gated = _Product.of(product)._replace(gated=True, activation=ACTIVATIONS.index(activation.op))
     return gated.node(node.results)
 
 
 def _activation(node: Node, private: _Makers, program: Program) -> Node | None:
-    product = _lone_product(node.operands[0], private) if node.op in _ACTIVATIONS else None
+    product = _lone_product(node.operands[0], private) if node.op in ACTIVATIONS[1:] else None
     if not product or product.activation:
         return None
-    return product._replace(activation=_ACTIVATIONS.index(node.op)).node(node.results)
+    return product._replace(activation=ACTIVATIONS.index(node.op)).node(node.results)
 
 
 def _residual(node: Node, private: _Makers, program: Program) -> Node | None:
@@ -139,6 +137,43 @@ def _rope(node: Node, private: _Makers, program: Program) -> Node | None:
     )
 
 
+def _addend(node: Node, private: _Makers, program: Program) -> Node | None:
+    if node.op != "add" or not _same_shapes(node, program):
+        return None
+    for other, made in (node.operands, node.operands[::-1]):
+        if (product := _made_by("product", made, private)) and len(product.operands) == 2:
+            return product._replace(operands=(*product.operands, other), results=node.results)
+    return None
+
+
+def _same_shapes(node: Node, program: Program) -> bool:
+    return len({program.shapes[value] for value in node.operands if value is not None}) == 1
+
+
+def _slope_factor(node: Node, private: _Makers, program: Program) -> Node | None:
+    product = (
+        _made_by("mul", node.operands[1], private) if node.op == "activation_backward" else None
+    )
+    if not product or not _same_shapes(product, program):
+        return None
+    return node._replace(operands=(node.operands[0], *product.operands))
+
+
+def _activated_factors(program: Program) -> Program:
+    """Even if the activation has other uses: working it out again is cheaper than reading it."""
+    makers = {node.results[0]: node for node in program.nodes if node.op in ACTIVATIONS[1:]}
+
+    def rewritten(node: Node) -> Node:
+        if node.op == "mul" and _same_shapes(node, program):
+            for made, other in (node.operands, node.operands[::-1]):
+                if made in makers:
+                    kind = ACTIVATIONS.index(makers[made].op)
+                    return Node("mul", (makers[made].operands[0], other), (kind,), node.results)
+        return node
+
+    return program.with_nodes(map(rewritten, program.nodes))
+
+
 def _rewritten(program: Program, *rules: _Rule) -> Program:
     private = program.private_values()
     for rule in rules:
@@ -151,4 +186,5 @@ def _rewritten(program: Program, *rules: _Rule) -> Program:
 
 def fuse(program: Program) -> Program:
     program = _share_inputs(_rewritten(program.with_nodes(program.nodes), _bias))
-    return _rewritten(program, _gate, _activation, _residual, _norm, _rope)
+    rules = _gate, _activation, _residual, _norm, _rope, _addend, _slope_factor
+    return _activated_factors(_rewritten(program, *rules))

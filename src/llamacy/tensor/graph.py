@@ -12,8 +12,10 @@ from llamacy import _arguments, _native
 from llamacy._arguments import Floats
 from llamacy._resource import Resource
 from llamacy.tensor import types
+from llamacy.tensor.autodiff import differentiate
 from llamacy.tensor.backend import Backend
 from llamacy.tensor.fusion import fuse
+from llamacy.tensor.ordering import ordered
 from llamacy.tensor.placement import lower
 from llamacy.tensor.program import Node, Program, Shape
 from llamacy.tensor.quantized import QuantizedArray, packed_shape, upload
@@ -118,6 +120,30 @@ class Graph(Resource):
         self._program.outputs[name] = tensor.value
         self._lowered = {}
 
+    def gradients(
+        self, y: Tensor, variables: Sequence[Tensor], *, seed: Tensor | None = None
+    ) -> list[Tensor]:
+        """The gradients of the sum of `y`, or of `y * seed`, with respect to float32 tensors.
+
+        They are tensors of this graph, to be made outputs or to be used further.
+        """
+        self._value_of(y)
+        if isinstance(variables, Tensor):
+            raise TypeError("variables must be a list of tensors")
+        for variable in variables:
+            if (
+                self._value_of(variable) in self._program.constants
+                or variable._shape.type != types.F32.id
+            ):
+                raise ValueError(
+                    "a gradient is with respect to a float32 input or result, not a constant"
+                )
+        if seed is None:
+            seed = self._apply("scale", (y,), (0,)) + self.constant(np.ones(y.shape[1]))
+        if self._program.shapes[self._value_of(seed)] != y._shape:
+            raise ValueError(f"the seed must be float32 of shape {y.shape}, not {seed.shape}")
+        return differentiate(self, [(y, seed)], variables)
+
     @property
     def inputs(self) -> tuple[str, ...]:
         return tuple(self._program.inputs)
@@ -142,6 +168,9 @@ class Graph(Resource):
     def _track(self, value: int) -> Tensor:
         self._program.shapes[value] = Shape(*self._handle.shape(value))
         self._lowered = {}
+        return self._tensor(value)
+
+    def _tensor(self, value: int) -> Tensor:
         return Tensor(self, value)
 
     def _adopt(self, constant: _native.Tensor, *, anchored: bool = True) -> Tensor:
@@ -174,7 +203,8 @@ class Graph(Resource):
     def _optimised(self) -> Program:
         """With LLAMACY_FUSION=0, a test can show that fusion keeps bits."""
         self._check_open()
-        return self._program if os.environ.get("LLAMACY_FUSION") == "0" else fuse(self._program)
+        program = ordered(self._program)
+        return program if os.environ.get("LLAMACY_FUSION") == "0" else fuse(program)
 
     def _lower(self, device: Backend | None) -> _native.Graph:
         name = device.name if device else None

@@ -46,17 +46,18 @@ def _op(op: str, *params: float) -> Callable[..., Tensor]:
 
 
 def _as_weight(w: Tensor) -> Tensor:
-    constant = w.graph._program.constants.get(w.value)
-    if constant is None or w._shape.packed:
+    if w._shape.packed:
         return w
     values = np.empty((w._shape.rows, w._shape.cols), np.float32)
-    constant.read(values)
+    w.graph._program.constants[w.value].read(values)
     return w.graph.constant(QuantizedArray("f32", values.shape, values.view(np.uint8)))
 
 
 def _matmul(x: Tensor, w: Tensor) -> Tensor:
     if x.shape[1] != w.shape[1]:
         raise ValueError(f"the rows of x {x.shape} and of w {w.shape} differ in length")
+    if w.value not in w.graph._program.constants:
+        return x.graph._apply("product", (x, w), (False, True))
     return x.graph._apply("matmul", (x, None, None, _as_weight(w)))
 
 
@@ -65,7 +66,7 @@ def matmul(x: Tensor, w: Operand) -> Tensor: ...
 @overload
 def matmul(x: ArrayLike, w: ArrayLike | QuantizedArray) -> Floats: ...
 def matmul(x: Operand, w: Operand) -> Any:
-    """`x @ w.T`, for a constant `w`. Against a quantised `w`, x is rounded to 8 bits."""
+    """`x @ w.T`. Against a quantised `w`, x is rounded to 8 bits."""
     return _call(_matmul, _floats(x), _floats(w))
 
 
@@ -137,3 +138,14 @@ def take_rows(table: Operand, indices: Operand) -> Any:
     if not isinstance(indices, Tensor):
         indices = _arguments.ids("indices", indices)
     return _call(_op("take_rows"), _floats(table), indices)
+
+
+@overload
+def cross_entropy(logits: Tensor, labels: Operand) -> Tensor: ...
+@overload
+def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Floats: ...
+def cross_entropy(logits: Operand, labels: Operand) -> Any:
+    """A column with each row's `-log(softmax(logits)[label])`."""
+    if not isinstance(labels, Tensor):
+        labels = _arguments.ids("labels", labels)
+    return _call(_op("cross_entropy"), _floats(logits), labels)

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from llamacy import _native
 from llamacy.tensor import types
 
+# In the order of lc_activation.
+ACTIVATIONS = ("copy", "silu", "gelu", "gelu_tanh", "relu", "tanh")
+
 
 class Shape(NamedTuple):
     """Negative `rows` stand for symbol number -1 - rows."""
@@ -36,6 +39,8 @@ class Program:
     outputs: dict[str, int] = field(default_factory=dict)
     anchors: set[int] = field(default_factory=set)  # the constants that ops must come to
     n_host_layers: int = 0  # of the cache
+    n_forward: int | None = None  # the nodes before the first of a gradient
+    recomputed: set[int] = field(default_factory=set)  # see ordering.py
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Program":
         """The same program over other nodes, less those whose results no output needs."""

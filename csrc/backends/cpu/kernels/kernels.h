@@ -111,7 +111,18 @@ typedef struct {
     // x = x * x_weight + y * y_weight
     void (*blend)(float *x, float x_weight, const float *y, float y_weight, int64_t count);
     void (*to_f16)(const float *x, int64_t count, uint16_t *out);
+    float (*dot)(const float *x, const float *y, int64_t count);
+    // Some columns of a panel, as [column][LC_PANEL]. Of a quantised type, they are whole blocks.
+    void (*dequantize)(int type, const uint8_t *panel, int64_t first, int count, float *out);
+    // `rows` and `cols` are those of x.
+    void (*transpose)(lc_rows_view out, lc_rows_view x, int rows, int cols);
 } lc_kernels;
+
+// The table of a set whose functions have these names.
+#define LC_KERNELS(name, token_tile)                                                               \
+    {name,     token_tile, quantize,   multiply_codes, multiply_floats, map,                       \
+     rms_norm, center,     maximum,    exponentials,   lc_exp_function, blend,                     \
+     to_f16,   dot,        dequantize, transpose}
 
 extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512_kernels;
 extern const lc_kernels lc_emulated_avx512_kernels, lc_neon_kernels;

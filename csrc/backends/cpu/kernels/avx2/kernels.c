@@ -96,7 +96,9 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 #define dot_finish(dot, shift) _mm256_madd_epi16(dot, _mm256_set1_epi16(1 << (shift)))
 
 #include "backends/cpu/kernels/avx2/quantize.h"
+#include "backends/cpu/kernels/avx2/transpose.h"
 #include "backends/cpu/kernels/vector/code_product.h"
 #include "backends/cpu/kernels/vector/rows.h"
+#include "backends/cpu/kernels/vector/tiles.h"
 
 const lc_kernels lc_avx2_kernels = VECTOR_KERNELS("avx2");

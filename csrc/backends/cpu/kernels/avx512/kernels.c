@@ -79,8 +79,10 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 #define dot_finish(dot, shift) (dot)
 
 #include "backends/cpu/kernels/avx2/quantize.h"
+#include "backends/cpu/kernels/avx2/transpose.h"
 #include "backends/cpu/kernels/vector/code_product.h"
 #include "backends/cpu/kernels/vector/rows.h"
+#include "backends/cpu/kernels/vector/tiles.h"
 
 #ifdef LC_EMULATE
 const lc_kernels lc_emulated_avx512_kernels = VECTOR_KERNELS("avx512-emulated");

@@ -113,7 +113,19 @@ static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
     }
 }
 
+enum { SQUARE = 4 };
+
+LC_INLINE void transpose_square(float *out, int64_t out_stride, const float *x, int64_t stride) {
+    float32x4x2_t even = vzipq_f32(vf_load(x), vf_load(x + 2 * stride));
+    float32x4x2_t odd = vzipq_f32(vf_load(x + stride), vf_load(x + 3 * stride));
+    for_unrolled (int i = 0; i < 2; i++) {
+        vf_store(out + 2 * i * out_stride, vzip1q_f32(even.val[i], odd.val[i]));
+        vf_store(out + (2 * i + 1) * out_stride, vzip2q_f32(even.val[i], odd.val[i]));
+    }
+}
+
 #include "backends/cpu/kernels/vector/code_product.h"
 #include "backends/cpu/kernels/vector/rows.h"
+#include "backends/cpu/kernels/vector/tiles.h"
 
 const lc_kernels lc_neon_kernels = VECTOR_KERNELS("neon");

@@ -31,8 +31,12 @@ static float add_unit(lc_format format, const lc_unit *w, const lc_activations *
     return sum;
 }
 
+static lc_format format_of(int type) {
+    return type == LC_TYPE_WIDE ? LC_WIDE : lc_type_find(type)->format;
+}
+
 static void multiply_codes(const lc_code_product *p) {
-    lc_format format = p->type == LC_TYPE_WIDE ? LC_WIDE : lc_type_find(p->type)->format;
+    lc_format format = format_of(p->type);
     memset(p->sums, 0, p->n_tokens * LC_PANEL * sizeof(float));
     for (int64_t b = 0; b < p->n_blocks; b += lc_unit_length(format) / LC_BLOCK)
         for (int row = 0; row < LC_PANEL; row++) {
@@ -95,12 +99,16 @@ static void map(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, 
                 apply(f, a.data[r * a.stride + i], b.data[r * b.stride + i]);
 }
 
-static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
-                     float *out) {
+static float dot(const float *x, const float *y, int64_t count) {
     float lanes[LC_SUM_LANES] = {0};
     for (int64_t i = 0; i < count; i++)
-        lanes[i % LC_SUM_LANES] = fmaf(x[i], x[i], lanes[i % LC_SUM_LANES]);
-    float scale = 1 / sqrtf(lc_fold_lanes(lanes, LC_SUM_LANES) / count + epsilon);
+        lanes[i % LC_SUM_LANES] = fmaf(x[i], y[i], lanes[i % LC_SUM_LANES]);
+    return lc_fold_lanes(lanes, LC_SUM_LANES);
+}
+
+static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
+                     float *out) {
+    float scale = 1 / sqrtf(dot(x, x, count) / count + epsilon);
     for (int64_t i = 0; i < count; i++) out[i] = x[i] * scale * weight[i];
 }
 
@@ -133,7 +141,25 @@ static void to_f16(const float *x, int64_t count, uint16_t *out) {
     for (int64_t i = 0; i < count; i++) out[i] = lc_to_f16(x[i]);
 }
 
-const lc_kernels lc_scalar_kernels = {
-    "scalar", 1,       quantize,     multiply_codes,  multiply_floats, map,    rms_norm,
-    center,   maximum, exponentials, lc_exp_function, blend,           to_f16,
-};
+static void dequantize(int type, const uint8_t *panel, int64_t first, int count, float *out) {
+    lc_format format = format_of(type);
+    int length = lc_unit_length(format);
+    for (int64_t start = first - first % length; start < first + count; start += length)
+        for (int lane = 0; lane < LC_PANEL; lane++) {
+            float unit[LC_MAX_UNIT];
+            if (format.scaling == LC_FLOATS)
+                unit[0] = lc_float_at(type, panel, start * LC_PANEL + lane);
+            else
+                lc_dequantize_lane(format, panel + lc_row_bytes(format, start) * LC_PANEL, lane,
+                                   length, unit);
+            for (int64_t k = lc_max(start, first); k < lc_min(start + length, first + count); k++)
+                out[(k - first) * LC_PANEL + lane] = unit[k - start];
+        }
+}
+
+static void transpose(lc_rows_view out, lc_rows_view x, int rows, int cols) {
+    for (int r = 0; r < rows; r++)
+        for (int c = 0; c < cols; c++) out.data[c * out.stride + r] = x.data[r * x.stride + c];
+}
+
+const lc_kernels lc_scalar_kernels = LC_KERNELS("scalar", 1);

@@ -43,6 +43,4 @@ LC_INLINE void fetch_share(pacer *p) {
     for_rolled (p->owed += p->share; p->owed > 0; p->owed -= 64) fetch(&p->upcoming, 64);
 }
 
-#define VECTOR_KERNELS(name)                                                                       \
-    {name,   TOKEN_TILE, quantize,     multiply_codes,  multiply_floats, map,   rms_norm,          \
-     center, maximum,    exponentials, lc_exp_function, blend,           to_f16}
+#define VECTOR_KERNELS(name) LC_KERNELS(name, TOKEN_TILE)

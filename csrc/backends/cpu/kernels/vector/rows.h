@@ -97,16 +97,22 @@ static void map(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, 
     }
 }
 
-static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
-                     float *out) {
+static float dot(const float *x, const float *y, int64_t count) {
     vf sums[SUM_VECTORS];
     for_unrolled (int v = 0; v < SUM_VECTORS; v++) sums[v] = vf_set(0);
     for (int64_t i = 0; i < count; i += LC_SUM_LANES)
         for_unrolled (int v = 0; v < SUM_VECTORS; v++) {
-            vf part = load_some(x + i + v * LANES, count - i - v * LANES, 0);
-            sums[v] = vf_fma(part, part, sums[v]);
+            int64_t at = i + v * LANES;
+            // Past the end the product is -0, which leaves any sum as it is.
+            sums[v] = vf_fma(load_some(x + at, count - at, -0.f), load_some(y + at, count - at, 0),
+                             sums[v]);
         }
-    vf scale = vf_set(1 / sqrtf(fold(sums) / count + epsilon));
+    return fold(sums);
+}
+
+static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
+                     float *out) {
+    vf scale = vf_set(1 / sqrtf(dot(x, x, count) / count + epsilon));
     for (int64_t i = 0; i < count; i += LANES)
         store_some(out + i, count - i,
                    vf_mul(vf_mul(load_some(x + i, count - i, 0), scale),

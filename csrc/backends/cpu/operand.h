@@ -1,0 +1,41 @@
+// Products of any two matrices in float32, each plain or transposed: what training is made of.
+//
+// The first operand is copied into the kernel's layout. The second is taken a tile at a time into
+// the L1 cache, from packed weights too. Each sum runs over ascending k, however the work is cut.
+#pragma once
+
+#include "backends/cpu/cpu.h"
+
+typedef struct {
+    void *data;
+    const lc_type *type; // NULL unless it is packed
+    int64_t rows, cols;  // once transposed
+    int64_t stride;      // the length of a stored row
+    bool transposed;
+} lc_view;
+
+static inline lc_view lc_dense_view(float *data, int64_t rows, int64_t cols, int64_t stride) {
+    return (lc_view){data, NULL, rows, cols, stride, false};
+}
+
+static inline lc_view lc_transposed(lc_view v) {
+    return (lc_view){v.data, v.type, v.cols, v.rows, v.stride, !v.transposed};
+}
+
+typedef struct {
+    int64_t row, col, n_rows, n_cols;
+} lc_region;
+
+// Copies the columns from `first`, a multiple of LC_FLOAT_DEPTH, of some rows of a dense operand
+// to their place in [column / LC_FLOAT_DEPTH][row][LC_FLOAT_DEPTH].
+void lc_lay_out_rows(const lc_kernels *kernels, lc_view a, int64_t row, int n_rows, int64_t first,
+                     float *laid_out);
+
+static inline size_t lc_laid_out_size(int64_t rows, int64_t cols) {
+    return rows * lc_round_up(cols, LC_FLOAT_DEPTH) * sizeof(float);
+}
+
+// A region of a * b, whose first column is a multiple of LC_PANEL. `a` has `a_rows` rows, and has
+// been laid out. Rows of `sums` need room for whole panels.
+void lc_multiply_region(const lc_kernels *kernels, const float *a, int64_t a_rows, lc_view b,
+                        lc_region region, lc_rows_view sums, bool accumulate);

@@ -1,0 +1,157 @@
+"""The items of a dataset, as token ids with their labels."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llamacy import _arguments
+from llamacy._arguments import Ids
+from llamacy.errors import ContextFullError
+from llamacy.model import Model
+from llamacy.tasks.inputs import each, is_one, token_ids
+from llamacy.tokenizer.tokenizer import Messages, Tokenizer
+
+IGNORED = -100
+
+
+class Example(NamedTuple):
+    """`targets` has what should follow each token, or IGNORED."""
+
+    tokens: Ids
+    targets: Ids
+
+    @property
+    def n_targets(self) -> int:
+        return int(np.count_nonzero(self.targets != IGNORED))
+
+
+def _common_start(a: Ids, b: Ids) -> int:
+    count = min(len(a), len(b))
+    return int(np.argmin(np.append(a[:count] == b[:count], False)))
+
+
+def _content_span(
+    tokenizer: Tokenizer, messages: Messages, index: int, whole: Ids
+) -> tuple[int, int]:
+    """Where a message's content is: the tokens that change when it does."""
+    changed = [
+        *messages[:index],
+        {**messages[index], "content": "\N{INTERROBANG}"},
+        *messages[index + 1 :],
+    ]
+    other = tokenizer.encode_chat(changed, add_generation_prompt=False)
+    start = _common_start(whole, other)
+    return start, len(whole) - _common_start(whole[start:][::-1], other[start:][::-1])
+
+
+def _chat_labels(tokenizer: Tokenizer, messages: Messages, tokens: Ids) -> Ids:
+    """Each of the assistant's turns, from the end of its prompt through its end token."""
+    labels, ends = np.full_like(tokens, IGNORED), np.isin(tokens, list(tokenizer.eos_ids))
+    for index, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        start, end = _content_span(tokenizer, messages, index, tokens)
+        # Some templates write a past turn otherwise than they prompt for a new one.
+        prompt = tokenizer.encode_chat(messages[:index]) if index else tokens[:start]
+        if len(prompt) == _common_start(prompt, tokens) and not ends[len(prompt) : start].any():
+            start = len(prompt)
+        last = index + 1 == len(messages)
+        limit = len(tokens) if last else _content_span(tokenizer, messages, index + 1, tokens)[0]
+        if ends[start:limit].any():
+            end = start + int(np.argmax(ends[start:limit])) + 1
+        labels[start:end] = tokens[start:end]
+    return labels
+
+
+def _checked_labels(labels: Any, n_tokens: int, n_vocab: int) -> Ids:
+    given = np.asarray(labels)
+    if given.shape != (n_tokens,):
+        raise ValueError(f"there are {n_tokens} tokens, but the labels have shape {given.shape}")
+    ignored = given == IGNORED
+    ids = _arguments.ids("labels other than -100", np.where(ignored, 0, given), n_vocab - 1)
+    return np.where(ignored, IGNORED, ids).astype(np.int32)
+
+
+def _is_pair(item: Any) -> bool:
+    return (
+        isinstance(item, tuple | list)
+        and len(item) == 2
+        and not isinstance(item[1], str | Mapping)
+        and np.ndim(item[1]) > 0
+    )
+
+
+def _example(model: Model, n_ctx: int, item: Any) -> Example:
+    if _is_pair(item):
+        tokens = token_ids(model, item[0])
+        labels = _checked_labels(item[1], len(tokens), model.n_vocab)
+    elif isinstance(item, Sequence) and item and isinstance(item[0], Mapping):
+        tokens = model.tokenizer.encode_chat(item, add_generation_prompt=False)
+        labels = _chat_labels(model.tokenizer, item, tokens)
+    else:
+        labels = tokens = token_ids(model, item)
+    if len(tokens) > n_ctx:
+        raise ContextFullError(
+            f"it has {len(tokens)} tokens, and n_ctx is {n_ctx}", len(tokens), n_ctx
+        )
+    (labelled,) = np.nonzero(labels[1:] != IGNORED)
+    if not len(labelled):
+        raise ValueError(
+            "it has nothing to learn: no label after the first token, or no assistant turn"
+        )
+    # What follows the last label changes nothing.
+    end = labelled[-1] + 1
+    return Example(tokens[:end], labels[1 : end + 1])
+
+
+def dataset_examples(model: Model, n_ctx: int, dataset: Iterable[Any]) -> list[Example]:
+    """A bad item is found before any work, and named by its index."""
+    if is_one(dataset):
+        raise TypeError(
+            "a dataset is a list of items; put a single text, chat or list of ids in one"
+        )
+    examples = each(dataset, lambda item: _example(model, n_ctx, item), "item")
+    if not examples:
+        raise ValueError("the dataset is empty")
+    return examples
+
+
+def batch_examples(model: Model, n_ctx: int, tokens: Any, labels: Any) -> list[Example]:
+    """Of one input or many, each with its labels if there are any."""
+    if is_one(tokens):
+        return [_example(model, n_ctx, tokens if labels is None else (tokens, _listed(labels)))]
+    if labels is not None:
+        tokens, labels = list(tokens), _listed(labels)
+        if len(tokens) != len(labels):
+            raise ValueError(f"there are {len(tokens)} inputs, and labels for {len(labels)}")
+        tokens = [(one, _listed(own)) for one, own in zip(tokens, labels, strict=True)]
+    return dataset_examples(model, n_ctx, tokens)
+
+
+def _listed(labels: Any) -> list[Any]:
+    if isinstance(labels, str | Mapping) or not isinstance(labels, Iterable):
+        raise TypeError(f"labels must be token ids, not {type(labels).__name__}")
+    return list(labels)
+
+
+def packed(examples: Iterable[Example], n_ctx: int) -> Iterator[list[Example]]:
+    """In order, as many together as fit."""
+    group: list[Example] = []
+    room = n_ctx
+    for example in examples:
+        if len(example.tokens) > room:
+            yield group
+            group, room = [], n_ctx
+        group.append(example)
+        room -= len(example.tokens)
+    yield group
+
+
+def digest(examples: Iterable[Example], *settings: int) -> str:
+    """Checkpoints hold this, so how it is made must not change."""
+    hashed = hashlib.sha256(repr(settings).encode())
+    for tokens, targets in examples:
+        hashed.update(len(tokens).to_bytes(4, "little") + tokens.tobytes() + targets.tobytes())
+    return hashed.hexdigest()
