@@ -202,16 +202,22 @@ static const char *cross_attention(lc_signature *s) {
 }
 
 static const char *product(lc_signature *s) {
-    const lc_shape *a = s->operands[0], *b = s->operands[1], *addend = s->operands[2];
-    if (!is_floats(a) || !b || b->type == LC_I32)
-        return "the operands must be float32, or the second a weight";
-    bool turn_a = s->params[0] != 0, turn_b = s->params[1] != 0;
-    int64_t rows = turn_a ? a->cols : a->rows, cols = turn_b ? b->rows : b->cols;
-    if ((turn_a ? a->rows : a->cols) != (turn_b ? b->cols : b->rows))
-        return "the inner sizes differ";
-    if (cols < 1) return "the weight must have a fixed number of rows";
-    if (addend && !has_shape(addend, rows, cols)) return "the addend must have the result's shape";
-    return result(s, rows, cols);
+    const lc_shape *const *factors = s->operands + LC_PRODUCT_FACTORS,
+                          *sum = s->operands[LC_PRODUCT_ADDEND];
+    for (int i = 0; i < 2 * LC_PRODUCT_TERMS && (i == 0 || factors[i]); i += 2) {
+        const lc_shape *a = factors[i], *b = factors[i + 1];
+        if (!is_floats(a) || !b || b->type == LC_I32)
+            return "the operands must be float32, or the second a weight";
+        bool turn_a = s->params[i] != 0, turn_b = s->params[i + 1] != 0;
+        int64_t rows = turn_a ? a->cols : a->rows, cols = turn_b ? b->rows : b->cols;
+        if ((turn_a ? a->rows : a->cols) != (turn_b ? b->cols : b->rows))
+            return "the inner sizes differ";
+        if (cols < 1) return "the weight must have a fixed number of rows";
+        if (sum && !has_shape(sum, rows, cols)) return "the terms must have one shape";
+        if (i == 0) result(s, rows, cols);
+        sum = s->results;
+    }
+    return NULL;
 }
 
 static const char *cross_entropy(lc_signature *s) {
@@ -303,7 +309,7 @@ static const struct {
     [LC_OP_ATTENTION] = {"attention", 5, attention},
     [LC_OP_STORE_SOURCE] = {"store_source", 3, store_source},
     [LC_OP_CROSS_ATTENTION] = {"cross_attention", 1, cross_attention},
-    [LC_OP_PRODUCT] = {"product", 3, product},
+    [LC_OP_PRODUCT] = {"product", 5, product},
     [LC_OP_CROSS_ENTROPY] = {"cross_entropy", 2, cross_entropy},
     [LC_OP_CROSS_ENTROPY_BACKWARD] = {"cross_entropy_backward", 3, cross_entropy_backward},
     [LC_OP_ACTIVATION_BACKWARD] = {"activation_backward", 3, activation_backward},

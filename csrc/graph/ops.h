@@ -50,8 +50,9 @@ typedef enum {
     // and writes to each sequence's source. The second has only queries, and attends over that.
     LC_OP_STORE_SOURCE,
     LC_OP_CROSS_ATTENTION,
-    // (a, b, optional addend; whether a is transposed, whether b is): all in float32. b may be
-    // packed.
+    // (optional addend, a, b, and perhaps another a and b; whether each of those is transposed):
+    // one
+    // float32 sum, from the addend through each a * b. A b may be packed.
     LC_OP_PRODUCT,
     // (logits, labels): a column with the negated log-probability of each row's label.
     LC_OP_CROSS_ENTROPY,
@@ -96,6 +97,9 @@ enum {
     LC_MATMUL_BIASES = LC_MATMUL_WEIGHTS + LC_MAX_RESULTS,
 };
 enum { LC_MATMUL_EPSILON, LC_MATMUL_GATED, LC_MATMUL_ACTIVATION };
+
+enum { LC_PRODUCT_ADDEND, LC_PRODUCT_FACTORS };
+enum { LC_PRODUCT_TERMS = 2 };
 
 enum { LC_EXPERTS_X, LC_EXPERTS_SCORES, LC_EXPERTS_GATE, LC_EXPERTS_UP, LC_EXPERTS_DOWN };
 enum { LC_EXPERTS_USED, LC_EXPERTS_RENORMALISED };

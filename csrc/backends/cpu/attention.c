@@ -173,9 +173,8 @@ static void score_page(const attention *a, const query_block *block, const char 
             .depth = depth,
             .x = a->queries + d * block->n_rows + first_row * LC_FLOAT_DEPTH,
             .n_rows = n_rows,
-            .sums = scores,
-            .sums_stride = SEGMENT,
-            .accumulate = d > 0,
+            .start = {d > 0 ? scores : NULL, SEGMENT},
+            .sums = {scores, SEGMENT},
         });
     }
 }
@@ -198,9 +197,8 @@ static void add_values(const attention *a, const query_block *block, const float
                 .depth = count,
                 .x = weights + (first - base),
                 .n_rows = n_rows,
-                .sums = summaries + d,
-                .sums_stride = a->summary_size,
-                .accumulate = true,
+                .start = {summaries + d, a->summary_size},
+                .sums = {summaries + d, a->summary_size},
             });
         first += count;
     }

@@ -3,7 +3,7 @@
 #include "backends/cpu/operand.h"
 #include "memory/cache.h"
 
-enum { QUERY_TILE = 48 };
+enum { QUERY_TILE = 72 };
 enum { Q, K, V, GRADIENT };
 
 typedef struct {
@@ -54,8 +54,9 @@ static void multiply(const backward *b, lc_view x, lc_view y, float *sums, int64
                      bool accumulate) {
     for (int64_t k = 0; k < x.cols; k += LC_FLOAT_DEPTH)
         lc_lay_out_rows(b->task->kernels, x, 0, x.rows, k, b->laid_out);
+    lc_rows_view own = {sums, stride};
     lc_multiply_region(b->task->kernels, b->laid_out, x.rows, y, (lc_region){0, 0, x.rows, y.cols},
-                       (lc_rows_view){sums, stride}, accumulate);
+                       (lc_sums){{accumulate ? sums : NULL, stride}, own, own});
 }
 
 // Turns a row's scores into its weights, and the gradient of those into that of the scores.

@@ -3,7 +3,7 @@
 // Between so many rows, a share of the next tile is prefetched.
 enum { PACED_ROWS = 48, LINE = 64 };
 
-static void read_dense(const lc_kernels *kernels, lc_view v, lc_region r, lc_rows_view out) {
+void lc_read_region(const lc_kernels *kernels, lc_view v, lc_region r, lc_rows_view out) {
     float *data = v.data;
     if (v.transposed) {
         kernels->transpose(out, (lc_rows_view){data + r.col * v.stride + r.row, v.stride}, r.n_cols,
@@ -16,8 +16,9 @@ static void read_dense(const lc_kernels *kernels, lc_view v, lc_region r, lc_row
 
 void lc_lay_out_rows(const lc_kernels *kernels, lc_view a, int64_t row, int n_rows, int64_t first,
                      float *laid_out) {
-    read_dense(kernels, a, (lc_region){row, first, n_rows, lc_min(LC_FLOAT_DEPTH, a.cols - first)},
-               (lc_rows_view){laid_out + first * a.rows + row * LC_FLOAT_DEPTH, LC_FLOAT_DEPTH});
+    lc_read_region(
+        kernels, a, (lc_region){row, first, n_rows, lc_min(LC_FLOAT_DEPTH, a.cols - first)},
+        (lc_rows_view){laid_out + first * a.rows + row * LC_FLOAT_DEPTH, LC_FLOAT_DEPTH});
 }
 
 // Where stored row `row`, a multiple of LC_PANEL, has the unit that holds this column.
@@ -43,7 +44,7 @@ static void read_panel(const lc_kernels *kernels, lc_view v, int64_t row, int64_
 static void read_tile(const lc_kernels *kernels, lc_view b, lc_region r, float *tile) {
     if (r.n_cols < LC_PANEL) memset(tile, 0, r.n_rows * LC_PANEL * sizeof(float));
     if (!b.type) {
-        read_dense(kernels, b, r, (lc_rows_view){tile, LC_PANEL});
+        lc_read_region(kernels, b, r, (lc_rows_view){tile, LC_PANEL});
     } else if (b.transposed) {
         read_panel(kernels, b, r.col, r.row, r.n_rows, tile);
     } else {
@@ -86,12 +87,16 @@ static lc_region tile_at(lc_view b, lc_region region, int64_t index) {
                        lc_min(LC_PANEL, region.n_cols - column)};
 }
 
+static lc_rows_view from(lc_rows_view v, int64_t row, int64_t column) {
+    return (lc_rows_view){v.data ? v.data + row * v.stride + column : NULL, v.stride};
+}
+
 void lc_multiply_region(const lc_kernels *kernels, const float *a, int64_t a_rows, lc_view b,
-                        lc_region region, lc_rows_view sums, bool accumulate) {
+                        lc_region region, lc_sums sums) {
     _Alignas(LC_ALIGNMENT) float tile[LC_FLOAT_DEPTH * LC_PANEL];
-    int64_t n_tiles = lc_ceil_div(b.rows, LC_FLOAT_DEPTH) * lc_ceil_div(region.n_cols, LC_PANEL);
-    for (int64_t r = 0; n_tiles == 0 && !accumulate && r < region.n_rows; r++)
-        memset(sums.data + r * sums.stride, 0, region.n_cols * sizeof(float));
+    // With no depth, one empty chunk still takes the sums from their start to their end.
+    int64_t n_tiles =
+        lc_max(1, lc_ceil_div(b.rows, LC_FLOAT_DEPTH)) * lc_ceil_div(region.n_cols, LC_PANEL);
     for (int64_t index = 0; index < n_tiles; index++) {
         lc_region own = tile_at(b, region, index);
         read_tile(kernels, b, own, tile);
@@ -103,13 +108,12 @@ void lc_multiply_region(const lc_kernels *kernels, const float *a, int64_t a_row
             kernels->multiply_floats(&(lc_float_product){
                 .type = LC_F32,
                 .panel = tile,
-                .upcoming = {tile, 0},
                 .depth = own.n_rows,
                 .x = a + own.row * a_rows + (region.row + row) * LC_FLOAT_DEPTH,
                 .n_rows = lc_min(PACED_ROWS, region.n_rows - row),
-                .sums = sums.data + row * sums.stride + (own.col - region.col),
-                .sums_stride = sums.stride,
-                .accumulate = accumulate || own.row > 0,
+                .start = from(own.row == 0 ? sums.start : sums.between, row, own.col - region.col),
+                .sums = from(own.row + own.n_rows == b.rows ? sums.end : sums.between, row,
+                             own.col - region.col),
             });
         }
     }

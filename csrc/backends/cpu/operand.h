@@ -35,7 +35,16 @@ static inline size_t lc_laid_out_size(int64_t rows, int64_t cols) {
     return rows * lc_round_up(cols, LC_FLOAT_DEPTH) * sizeof(float);
 }
 
+// Copies a region of a dense operand.
+void lc_read_region(const lc_kernels *kernels, lc_view v, lc_region region, lc_rows_view out);
+
+// Where a region's sums start (at 0, with no data), where they stay between chunks of the depth,
+// and where they end. Each needs room for whole panels.
+typedef struct {
+    lc_rows_view start, between, end;
+} lc_sums;
+
 // A region of a * b, whose first column is a multiple of LC_PANEL. `a` has `a_rows` rows, and has
-// been laid out. Rows of `sums` need room for whole panels.
+// been laid out.
 void lc_multiply_region(const lc_kernels *kernels, const float *a, int64_t a_rows, lc_view b,
-                        lc_region region, lc_rows_view sums, bool accumulate);
+                        lc_region region, lc_sums sums);

@@ -57,9 +57,8 @@ static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *
                 .depth = lc_min(FLOAT_CHUNK, end - k),
                 .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
                 .n_rows = rows.count,
-                .sums = sums,
-                .sums_stride = LC_PANEL,
-                .accumulate = k > 0,
+                .start = {k > 0 ? sums : NULL, LC_PANEL},
+                .sums = {sums, LC_PANEL},
             });
     }
 }

@@ -12,6 +12,50 @@ if TYPE_CHECKING:
     from llamacy.tensor.graph import Graph, Tensor
 
 
+class _Term(NamedTuple):
+    """A product that has not been added to the graph yet."""
+
+    a: "Tensor"
+    b: "Tensor"
+    turn_a: bool = False
+
+
+class _Totals:
+    """Each value's gradient so far. A product waits for another, as one op adds two to a total."""
+
+    def __init__(self, seeds: Iterable[tuple["Tensor", "Tensor"]]) -> None:
+        self._sums = {tensor.value: seed for tensor, seed in seeds}
+        self._waiting: dict[int, _Term] = {}
+
+    def _add_terms(self, value: int, *terms: _Term) -> None:
+        # A long term goes last, to hide the writing of the result.
+        ordered = sorted(terms, key=lambda term: 0 if term.turn_a else term.a.shape[1])
+        operands = [factor for term in ordered for factor in term[:2]]
+        turns = tuple(turn for term in ordered for turn in (term.turn_a, False))
+        self._sums[value] = terms[0].a.graph._apply(
+            "product", (self._sums.get(value), *operands), turns
+        )
+
+    def get(self, value: int) -> "Tensor | None":
+        if value in self._waiting:
+            self._add_terms(value, self._waiting.pop(value))
+        return self._sums.get(value)
+
+    def take(self, value: int) -> "Tensor | None":
+        return self.get(value) and self._sums.pop(value)
+
+    def add(self, value: int, share: "Tensor | _Term") -> None:
+        if not isinstance(share, _Term):
+            self._sums[value] = self._sums[value] + share if value in self._sums else share
+        elif share.turn_a:
+            # A weight's gradient does not wait: it would keep its operands to the end.
+            self._add_terms(value, share)
+        elif value in self._waiting:
+            self._add_terms(value, self._waiting.pop(value), share)
+        else:
+            self._waiting[value] = share
+
+
 class _Step(NamedTuple):
     """A node, with the gradients of its results."""
 
@@ -19,7 +63,7 @@ class _Step(NamedTuple):
     node: Node
     incoming: list["Tensor"]
     wanted: set[int | None]
-    totals: dict[int, "Tensor"]  # the gradients so far, by value
+    totals: _Totals
 
     def operand(self, index: int) -> "Tensor":
         value = self.node.operands[index]
@@ -43,7 +87,7 @@ class _Step(NamedTuple):
 
 
 # Gives each wanted operand's index and its share of the gradient. Others are dropped as unused.
-_Shares: TypeAlias = Iterator[tuple[int, "Tensor"]]
+_Shares: TypeAlias = Iterator[tuple[int, "Tensor | _Term"]]
 
 
 def _zeros_like(x: "Tensor") -> "Tensor":
@@ -85,21 +129,21 @@ def _norm(s: _Step) -> _Shares:
 
 
 def _matmul(s: _Step) -> _Shares:
-    yield 0, s.op("product", s.incoming[0], s.operand(3))
+    yield 0, _Term(s.incoming[0], s.operand(3))
 
 
 def _product(s: _Step) -> _Shares:
-    if s.node.params != (False, True):
+    if s.node.operands[0] is not None or s.node.params not in ((0, 1), (0, 1, 0, 1)):
         raise UnsupportedError("there are no gradients of gradients")
-    if s.wants(1):
-        yield 1, s.op("product", s.incoming[0], s.operand(0), params=(True, False))
-    yield 0, s.op("product", s.incoming[0], s.operand(1))
+    for x in range(1, len(s.node.operands), 2):
+        yield x + 1, _Term(s.incoming[0], s.operand(x), True)
+        yield x, _Term(s.incoming[0], s.operand(x + 1))
 
 
 def _take_rows(s: _Step) -> _Shares:
     # Adding to the total here saves two passes over a table that may be large.
     table = s.operand(0)
-    total = s.totals.pop(table.value, None)
+    total = s.totals.take(table.value)
     yield (
         0,
         s.op("add_rows", total or table, s.operand(1), s.incoming[0], params=(total is not None,)),
@@ -146,14 +190,14 @@ def differentiate(
 ) -> list["Tensor"]:
     """`seeds` are some tensors, each with the gradient of the objective with respect to it."""
     program, nodes = graph._program, list(graph._program.nodes)
-    totals = {tensor.value: seed for tensor, seed in seeds}
+    totals = _Totals(seeds)
     wanted: set[int | None] = {variable.value for variable in variables}
     for node in nodes:
         if wanted.intersection(node.operands):
             wanted.update(node.results)
     program.n_forward = program.n_forward or len(nodes)
     for node in reversed(nodes):
-        if not wanted.intersection(node.operands) or totals.keys().isdisjoint(node.results):
+        if not wanted.intersection(node.operands) or not any(map(totals.get, node.results)):
             continue
         if node.op not in _RULES:
             raise UnsupportedError(f"the op {node.op} has no gradient")
@@ -162,5 +206,5 @@ def differentiate(
         ]
         for index, share in _RULES[node.op](_Step(graph, node, incoming, wanted, totals)):
             if (value := node.operands[index]) is not None and value in wanted:
-                totals[value] = totals[value] + share if value in totals else share
+                totals.add(value, share)
     return [totals.get(variable.value) or _zeros_like(variable) for variable in variables]

@@ -137,15 +137,6 @@ def _rope(node: Node, private: _Makers, program: Program) -> Node | None:
     )
 
 
-def _addend(node: Node, private: _Makers, program: Program) -> Node | None:
-    if node.op != "add" or not _same_shapes(node, program):
-        return None
-    for other, made in (node.operands, node.operands[::-1]):
-        if (product := _made_by("product", made, private)) and len(product.operands) == 2:
-            return product._replace(operands=(*product.operands, other), results=node.results)
-    return None
-
-
 def _same_shapes(node: Node, program: Program) -> bool:
     return len({program.shapes[value] for value in node.operands if value is not None}) == 1
 
@@ -186,5 +177,5 @@ def _rewritten(program: Program, *rules: _Rule) -> Program:
 
 def fuse(program: Program) -> Program:
     program = _share_inputs(_rewritten(program.with_nodes(program.nodes), _bias))
-    rules = _gate, _activation, _residual, _norm, _rope, _addend, _slope_factor
+    rules = _gate, _activation, _residual, _norm, _rope, _slope_factor
     return _activated_factors(_rewritten(program, *rules))

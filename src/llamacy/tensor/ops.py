@@ -57,7 +57,7 @@ def _matmul(x: Tensor, w: Tensor) -> Tensor:
     if x.shape[1] != w.shape[1]:
         raise ValueError(f"the rows of x {x.shape} and of w {w.shape} differ in length")
     if w.value not in w.graph._program.constants:
-        return x.graph._apply("product", (x, w), (False, True))
+        return x.graph._apply("product", (None, x, w), (False, True))
     return x.graph._apply("matmul", (x, None, None, _as_weight(w)))
 
 

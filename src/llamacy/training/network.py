@@ -52,13 +52,19 @@ class TrainingNetwork(Network):
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         """x stays float32 against quantised weights too, so that the gradients are exact."""
-        return self.op("product", x, weight, params=(False, True))
+        return self.op("product", None, x, weight, params=(False, True))
 
     def _adapted(self, name: str, y: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
         if name not in self._lora_scales:
             return y
+        last = self.graph._program.nodes[-1]  # which made y
         a, b = (self._parameter(f"{name}.lora_{half}") for half in "ab")
-        return y + self.product(self.scaled(down(a), self._lora_scales[name]), b)
+        low = self.scaled(down(a), self._lora_scales[name])
+        if last.op != "product":
+            return y + self.product(low, b)
+        # As a second term of y's own product, it costs no pass over y.
+        x, weight = (self.graph._tensor(value) for value in last.operands if value is not None)
+        return self.op("product", None, low, b, x, weight, params=(False, True, False, True))
 
     def _recomputed(self) -> set[int]:
         nodes = self.graph._program.nodes

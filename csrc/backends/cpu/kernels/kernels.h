@@ -35,7 +35,7 @@ enum { LC_TOKEN_PANEL = 132, LC_UNPACK_SCRATCH = 28 << 10 };
 
 // The memory that a later product will read, which this one fetches as it works: as many bytes as
 // it reads itself, from LC_STREAMS parts at once. A core reads a third faster so than in one
-// stream.
+// stream. With no start, there is none.
 enum { LC_STREAMS = 8 };
 typedef struct {
     const void *start;
@@ -62,7 +62,14 @@ enum { LC_BYTE_KEYS = -1, LC_BYTE_VALUES = -2 };
 // kernel a register for each row.
 enum { LC_FLOAT_DEPTH = 128 };
 
-// sums[t][r] (+)= the sum over k of x[t][k] * panel[k][r], in order of k, for LC_PANEL values of r.
+// Rows that are `stride` floats apart. A stride of 0 repeats one row.
+typedef struct {
+    float *data;
+    int64_t stride;
+} lc_rows_view;
+
+// sums[t][r] = start[t][r], or 0 if it has no data, plus each x[t][k] * panel[k][r] in order of k,
+// for LC_PANEL values of r.
 typedef struct {
     int type;
     const void *panel;
@@ -71,9 +78,7 @@ typedef struct {
     int64_t depth;
     const float *x; // [n_rows][LC_FLOAT_DEPTH]
     int n_rows;
-    float *sums;
-    int64_t sums_stride;
-    bool accumulate;
+    lc_rows_view start, sums;
 } lc_float_product;
 
 // combination(activation(a), b)
@@ -82,12 +87,6 @@ typedef struct {
     lc_activation activation;
     lc_combination combination;
 } lc_mapping;
-
-// Rows that are `stride` floats apart. A stride of 0 repeats one row.
-typedef struct {
-    float *data;
-    int64_t stride;
-} lc_rows_view;
 
 typedef struct {
     const char *name;

@@ -13,7 +13,8 @@
     X(copy, copy)                                                                                  \
     X(map, map)                                                                                    \
     X(take_weights, map)                                                                           \
-    X(norm, norm) X(to_halves, norm) X(rope_table, rope) X(rope, rope) X(few_product, product)     \
+    X(norm, norm)                                                                                  \
+    X(to_halves, norm) X(rope_table, rope) X(rope, rope) X(few_product, product)                   \
         X(tiled_product, product) X(route, experts) X(mix_experts, experts) X(store, attention)    \
             X(attend_rows, attention) X(attend_tiles, attention) X(merge, attention)
 

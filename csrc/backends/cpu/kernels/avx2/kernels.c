@@ -88,6 +88,11 @@ LC_INLINE vf vf_in_order(vf x) {
     return x;
 }
 
+LC_INLINE vf vf_accumulate(vf a, vf b, vf sum) {
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
 LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(block + 4 * q)); }
 
 #define dot_start(codes, operand, q) in_order(_mm256_maddubs_epi16(codes, operand))

@@ -72,6 +72,16 @@ LC_INLINE vf vf_zero_if_less(vf x, vf a, vf b) {
     return _mm512_mask_mov_ps(x, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), vf_set(0));
 }
 
+// vf_fma, in the sum's own register. Left to itself, GCC moves unrolled sums about and spills them.
+LC_INLINE vf vf_accumulate(vf a, vf b, vf sum) {
+#ifdef LC_EMULATE
+    return vf_fma(a, b, sum);
+#else
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#endif
+}
+
 LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(block + 4 * q)); }
 
 #define dot_add(dot, codes, operand, q) _mm512_dpbusd_epi32(dot, codes, operand)

@@ -77,6 +77,8 @@ LC_INLINE vf vf_zero_if_less(vf x, vf a, vf b) {
     return (vf)vbicq_u32((uint32x4_t)x, vcltq_f32(a, b));
 }
 
+#define vf_accumulate vf_fma
+
 // One load serves four quads: the dot product picks its own out of the register.
 LC_INLINE vi dot_operand(const int8_t *block, int q) { return (vi)vld1q_s8(block + q / 4 * 16); }
 

@@ -20,42 +20,57 @@ LC_INLINE vf load_weights(int type, const char *at, const float *scales, int64_t
 
 LC_INLINE int column_bytes(int type) { return LC_PANEL * (type == LC_F32 ? 4 : type < 0 ? 1 : 2); }
 
-// `rows` rows from `first_row`, against `vectors` vectors of the panel from `first_vector`.
+// One k, for `rows` rows against `vectors` vectors of the panel from `first_vector`.
+LC_INLINE void float_step(int type, int rows, int vectors, const char *panel, const float *scales,
+                          int64_t k, int first_vector, const float *x, vf sums[][PANEL_VECTORS]) {
+    // The shorter side of the tile stays in registers, and the longer one passes by it.
+    const bool by_row = rows >= vectors;
+    vf weights[PANEL_VECTORS], values[FLOAT_TILE];
+    for_unrolled (int i = 0; i < rows * vectors; i++) {
+        const int r = by_row ? i / vectors : i % rows, v = by_row ? i % vectors : i / rows;
+        if (r == 0)
+            weights[v] =
+                load_weights(type, panel + k * column_bytes(type), scales, k, first_vector + v);
+        if (v == 0) values[r] = vf_set(x[r * LC_FLOAT_DEPTH + k]);
+        sums[r][v] = vf_accumulate(values[r], weights[v], sums[r][v]);
+    }
+}
+
 LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_product *p, pacer *f,
                           int first_row, int first_vector) {
-    const int64_t sums_stride = p->sums_stride;
-    const float *x = p->x + first_row * LC_FLOAT_DEPTH;
-    float *out = p->sums + first_row * sums_stride + first_vector * LANES;
+    const float *x = p->x + first_row * LC_FLOAT_DEPTH, *scales = p->scales;
     vf sums[FLOAT_TILE][PANEL_VECTORS];
-    for_unrolled (int r = 0; r < rows; r++)
-        for_unrolled (int v = 0; v < vectors; v++)
-            sums[r][v] = p->accumulate ? vf_load(out + r * sums_stride + v * LANES) : vf_set(0);
+    // Sums with no start begin at a row of zeros, which saves the tile a branch.
+    static const float ZEROS[LC_PANEL];
+    const int64_t start_stride = p->start.data ? p->start.stride : 0;
+    const float *start = (p->start.data ? p->start.data : ZEROS) + first_row * start_stride;
+    for_unrolled (int r = 0; r < rows; r++, start += start_stride)
+        for_unrolled (int v = 0; v < vectors; v++) sums[r][v] = vf_load(start + (first_vector + v) * LANES);
 
-    const char *panel = p->panel, *next_x = (const char *)(x + rows * LC_FLOAT_DEPTH);
-    const float *scales = p->scales;
-    for (int64_t k = 0, depth = p->depth; k < depth;) {
+    const char *panel = p->panel;
+    const int64_t depth = p->depth;
+    // Only the kernels that large products spend their time in are worth their size unrolled.
+    const bool unrolled = type >= 0 && (rows == FLOAT_TILE || rows == 1);
+    int64_t k = 0;
+    for_rolled (; k + LC_STREAMS <= depth; k += LC_STREAMS) {
         if (first_vector == 0) fetch_share(f);
-        if (rows == FLOAT_TILE && first_vector == 0) {
+        if (rows == FLOAT_TILE && first_vector == 0)
             for_unrolled (size_t line = 0; line < rows * LC_STREAMS * sizeof *x; line += 64)
-                prefetch(next_x, line);
-            next_x += rows * LC_STREAMS * sizeof *x;
-        }
-        for_rolled (int64_t end = lc_min(k + LC_STREAMS, depth); k < end; k++, x++) {
-            // The shorter side of the tile stays in registers, and the longer one passes by it.
-            const bool by_row = rows >= vectors;
-            vf weights[PANEL_VECTORS], values[FLOAT_TILE];
-            for_unrolled (int i = 0; i < rows * vectors; i++) {
-                const int r = by_row ? i / vectors : i % rows, v = by_row ? i % vectors : i / rows;
-                if (r == 0) weights[v] = load_weights(type, panel, scales, k, first_vector + v);
-                if (v == 0) values[r] = vf_set(x[r * LC_FLOAT_DEPTH]);
-                sums[r][v] = vf_in_order(vf_fma(values[r], weights[v], sums[r][v]));
-            }
-            panel += column_bytes(type);
+                prefetch(x + rows * k, rows * LC_FLOAT_DEPTH * sizeof *x + line);
+        if (unrolled) {
+            for_unrolled (int i = 0; i < LC_STREAMS; i++)
+                float_step(type, rows, vectors, panel, scales, k + i, first_vector, x, sums);
+        } else {
+            for_rolled (int i = 0; i < LC_STREAMS; i++)
+                float_step(type, rows, vectors, panel, scales, k + i, first_vector, x, sums);
         }
     }
-    for_unrolled (int r = 0; r < rows; r++)
-        for_unrolled (int v = 0; v < vectors; v++)
-            vf_store(out + r * sums_stride + v * LANES, sums[r][v]);
+    for_rolled (; k < depth; k++)
+        float_step(type, rows, vectors, panel, scales, k, first_vector, x, sums);
+    const int64_t stride = p->sums.stride;
+    float *out = p->sums.data + first_row * stride;
+    for_unrolled (int r = 0; r < rows; r++, out += stride)
+        for_unrolled (int v = 0; v < vectors; v++) vf_store(out + (first_vector + v) * LANES, sums[r][v]);
 }
 
 LC_INLINE void float_rows(int type, int rows, const lc_float_product *p, pacer *f, int first_row) {
@@ -69,6 +84,7 @@ LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
     const int n_rows = p->n_rows, bytes = column_bytes(type);
     pacer f = {p->upcoming, n_rows <= FLOAT_TILE ? bytes : lc_ceil_div(bytes, n_rows / FLOAT_TILE),
                0};
+    if (!p->upcoming.start) f.share = 0;
     // Tiles of 7, 9, 10 and 11 rows would only make the library larger.
     for (int row = 0, rows; row < n_rows; row += rows) {
         rows = lc_min(n_rows - row, FLOAT_TILE);

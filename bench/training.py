@@ -1,0 +1,162 @@
+"""Time a training step of 512 tokens, and its peak memory, beside PyTorch and llama-finetune."""
+
+import argparse
+import json
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from programs import program_path, run, watch
+from report import OURS, Line, save, table
+
+N_TOKENS, RANK, ALPHA, RATE = 512, 8, 16, 1e-4
+TOKENS = [(17 * index) % 5000 + 100 for index in range(N_TOKENS)]
+
+
+def llamacy_step(model: str, quantize: str, lora: bool, n_threads: int) -> Callable[[], object]:
+    import llamacy
+
+    base = llamacy.Model(model, quantize=None if quantize == "exact" else quantize)
+    adapter = llamacy.LoRA.new(base, rank=RANK, alpha=ALPHA) if lora else None
+    trainer = llamacy.Trainer(
+        base, lora=adapter, optimizer=llamacy.AdamW(RATE), n_threads=n_threads
+    )
+    return lambda: trainer.step(TOKENS)
+
+
+def torch_step(model: str, lora: bool, n_threads: int) -> Callable[[], object]:
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(n_threads)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).train()
+    if lora:
+        network = peft.get_peft_model(
+            network, peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
+        )
+    trained = [each for each in network.parameters() if each.requires_grad]
+    optimizer, tokens = torch.optim.AdamW(trained, RATE, fused=True), torch.tensor([TOKENS])
+
+    def step() -> None:
+        network(tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def measure_here(engine: str, options: argparse.Namespace) -> None:
+    """The median of the steps after the first."""
+    model, lora, threads = options.model, not options.full, options.threads
+    step = (
+        torch_step(model, lora, threads)
+        if engine == "PyTorch"
+        else llamacy_step(model, engine, lora, threads)
+    )
+    seconds = []
+    for _ in range(1 + options.steps):
+        start = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - start)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    print(json.dumps([statistics.median(seconds[1:]), peak]))
+
+
+def llama_finetune(options: argparse.Namespace) -> tuple[float, float]:
+    """What further epochs of one window add to its run. It trains only float32 files."""
+    from llamacy.formats.sources import resolve
+
+    with tempfile.TemporaryDirectory() as folder:
+        (text := Path(folder, "text")).write_text(" the" * (N_TOKENS * 3 // 2 + 8))
+        command = [
+            options.llama_finetune,
+            "-m",
+            resolve(options.model, None, "f32", False),
+            "-f",
+            text,
+        ]
+        command += [
+            "-c",
+            N_TOKENS,
+            "-b",
+            N_TOKENS,
+            "-ub",
+            N_TOKENS,
+            "-t",
+            options.threads,
+            "-fa",
+            "off",
+        ]
+        command += ["-val-split", 0, "-o", Path(folder, "out.gguf"), "-epochs"]
+        (short, _), (long, peak) = (watch([*command, n]) for n in (1, 1 + options.steps))
+    return (long - short) / options.steps, peak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a Hugging Face folder or owner/repo")
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
+    parser.add_argument("--full", action="store_true", help="train every weight, not an adapter")
+    parser.add_argument("--types", nargs="+", default=["exact"], help="of our base, such as q4_0")
+    parser.add_argument("--llama-finetune", type=program_path, help="a peer too, with --full")
+    parser.add_argument("-t", "--threads", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=3, help="timed in each round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--engine", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.engine:
+        return measure_here(options.engine, options)
+
+    peers = ["PyTorch"] + ["llama-finetune"] * bool(options.full and options.llama_finetune)
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in options.types + peers}
+    # Converting is not a part of training's peak.
+    for kind in options.types:
+        run(
+            [
+                sys.executable,
+                "-m",
+                "llamacy",
+                "inspect",
+                options.model,
+                *(("-q", kind) if kind != "exact" else ()),
+            ]
+        )
+    for turn in range(options.rounds):
+        for name in list(results)[:: -1 if turn % 2 else 1]:
+            results[name].append(
+                llama_finetune(options)
+                if name == "llama-finetune"
+                else json.loads(run([sys.executable, *sys.argv, "--engine", name]).stdout)
+            )
+    lines, what = [], "full" if options.full else "LoRA"
+    for kind in options.types:
+        for index, (test, unit) in enumerate(
+            ((f"{what} step, ms", 1e-3), (f"{what} peak, MB", 1e6))
+        ):
+            values = {
+                OURS if name == kind else name: [each[index] / unit for each in results[name]]
+                for name in (kind, *peers)
+            }
+            lines.append(
+                Line(
+                    f"{Path(options.model).name} {kind}",
+                    test,
+                    options.threads,
+                    values,
+                    less_is_better=True,
+                    decimals=0,
+                )
+            )
+    save(lines, options.out)
+    print(table(lines), end="")
+
+
+if __name__ == "__main__":
+    main()
