@@ -52,7 +52,7 @@ typedef enum {
     LC_OP_CROSS_ATTENTION,
     // (optional addend, a, b, and perhaps another a and b; whether each of those is transposed):
     // one
-    // float32 sum, from the addend through each a * b. A b may be packed.
+    // float32 sum, of the addend and each a * b. A b may be packed.
     LC_OP_PRODUCT,
     // (logits, labels): a column with the negated log-probability of each row's label.
     LC_OP_CROSS_ENTROPY,

@@ -95,6 +95,9 @@ static int layer(int x, int table, int index, int type) {
     x = OP("matmul", 4, {heads, LC_ABSENT, x, wo}, {0}).results[0];
     int gated = OP("matmul", 5, {x, norm, LC_ABSENT, gate, up}, {1e-5, true, 1 + index % LC_TANH})
                     .results[0];
+    // Training's kernels: the weight both ways round, and a gradient.
+    int back = OP("product", 5, {gated, x, gate, x, up}, {false, true, false, false}).results[0];
+    gated = OP("norm_backward", 3, {x, norm, back}, {1e-5, index % 2}).results[0];
     return OP("layer_norm", 3, {OP("add", 2, {x, gated}, {0}).results[0], norm, norm}, {1e-5})
         .results[0];
 }

@@ -111,7 +111,7 @@ void lc_multiply_region(const lc_kernels *kernels, const float *a, int64_t a_row
                 .depth = own.n_rows,
                 .x = a + own.row * a_rows + (region.row + row) * LC_FLOAT_DEPTH,
                 .n_rows = lc_min(PACED_ROWS, region.n_rows - row),
-                .start = from(own.row == 0 ? sums.start : sums.between, row, own.col - region.col),
+                .addend = from(own.row == 0 ? sums.start : sums.between, row, own.col - region.col),
                 .sums = from(own.row + own.n_rows == b.rows ? sums.end : sums.between, row,
                              own.col - region.col),
             });

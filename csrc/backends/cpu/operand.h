@@ -1,7 +1,10 @@
 // Products of any two matrices in float32, each plain or transposed: what training is made of.
 //
 // The first operand is copied into the kernel's layout. The second is taken a tile at a time into
-// the L1 cache, from packed weights too. Each sum runs over ascending k, however the work is cut.
+// the L1 cache, from packed weights too.
+//
+// However the work is cut, each chunk of LC_FLOAT_DEPTH is summed from 0 and then added to the
+// total. One running sum over a vocabulary would drop the many small terms that follow a large one.
 #pragma once
 
 #include "backends/cpu/cpu.h"

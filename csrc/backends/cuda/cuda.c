@@ -14,14 +14,15 @@
     X(cuDriverGetVersion)                                                                          \
     X(cuGetErrorString)                                                                            \
     X(cuDeviceGetCount)                                                                            \
-    X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain)          \
-        X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData)    \
-            X(cuModuleUnload) X(cuModuleGetFunction) X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc)  \
-                X(cuMemFreeHost) X(cuMemHostGetDevicePointer) X(cuStreamCreate) X(cuStreamDestroy) \
-                    X(cuStreamQuery) X(cuStreamSynchronize) X(cuLaunchKernelEx)                    \
-                        X(cuStreamBeginCapture) X(cuStreamEndCapture)                              \
-                            X(cuGraphInstantiateWithFlags) X(cuGraphDestroy) X(cuGraphExecDestroy) \
-                                X(cuGraphLaunch)
+    X(cuDeviceGet)                                                                                 \
+    X(cuDeviceGetName)                                                                             \
+    X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)               \
+        X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleUnload)               \
+            X(cuModuleGetFunction) X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost)   \
+                X(cuMemHostGetDevicePointer) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamQuery) \
+                    X(cuStreamSynchronize) X(cuLaunchKernelEx) X(cuStreamBeginCapture)             \
+                        X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphDestroy)     \
+                            X(cuGraphExecDestroy) X(cuGraphLaunch)
 
 // cuda.h renames a function to its current version, and these macros follow it.
 #define DECLARE(name) __typeof__(name) *name;

@@ -9,7 +9,7 @@ __all__ = ["Architecture", "architecture_for_checkpoint", "architecture_named"]
 
 # By GGUF's `general.architecture`: the `model_type`s of config.json that convert to each.
 _MODEL_TYPES = {
-    "llama": ("llama", "mistral", "mixtral"),
+    "llama": ("llama", "mistral", "ministral", "mixtral"),
     "gemma2": ("gemma2",),
     "gemma3": ("gemma3_text", "gemma3"),
     "gpt2": ("gpt2",),

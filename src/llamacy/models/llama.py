@@ -42,6 +42,7 @@ def convert_settings(config: Settings) -> Metadata:
     # Mistral has a window unless its config says null.
     defaults: dict[str, Metadata] = {
         "mistral": {"sliding_window": 4096},
+        "ministral": {"sliding_window": 4096},
         "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
     }
     config = Settings({**defaults.get(kind, {}), **config.values})

@@ -68,8 +68,8 @@ typedef struct {
     int64_t stride;
 } lc_rows_view;
 
-// sums[t][r] = start[t][r], or 0 if it has no data, plus each x[t][k] * panel[k][r] in order of k,
-// for LC_PANEL values of r.
+// sums[t][r] = start[t][r], plus each x[t][k] * panel[k][r] in order of k, plus addend[t][r], for
+// LC_PANEL values of r. Either of those two may have no data.
 typedef struct {
     int type;
     const void *panel;
@@ -78,7 +78,7 @@ typedef struct {
     int64_t depth;
     const float *x; // [n_rows][LC_FLOAT_DEPTH]
     int n_rows;
-    lc_rows_view start, sums;
+    lc_rows_view start, addend, sums;
 } lc_float_product;
 
 // combination(activation(a), b)

@@ -57,18 +57,17 @@ static float panel_at(const lc_float_product *p, int64_t k, int lane) {
 }
 
 static void multiply_floats(const lc_float_product *p) {
-    for (int t = 0; t < p->n_rows; t++)
-        for (int r = 0; r < LC_PANEL; r++)
-            p->sums.data[t * p->sums.stride + r] =
-                p->start.data ? p->start.data[t * p->start.stride + r] : 0;
-    for (int64_t k = 0; k < p->depth; k++)
-        for (int r = 0; r < LC_PANEL; r++) {
-            float weight = panel_at(p, k, r);
-            for (int t = 0; t < p->n_rows; t++) {
-                float *sum = &p->sums.data[t * p->sums.stride + r];
-                *sum = fmaf(p->x[t * LC_FLOAT_DEPTH + k], weight, *sum);
-            }
+    for (int r = 0; r < LC_PANEL; r++) {
+        float weights[LC_FLOAT_DEPTH];
+        for (int64_t k = 0; k < p->depth; k++) weights[k] = panel_at(p, k, r);
+        for (int t = 0; t < p->n_rows; t++) {
+            float sum = p->start.data ? p->start.data[t * p->start.stride + r] : 0;
+            for (int64_t k = 0; k < p->depth; k++)
+                sum = fmaf(p->x[t * LC_FLOAT_DEPTH + k], weights[k], sum);
+            if (p->addend.data) sum += p->addend.data[t * p->addend.stride + r];
+            p->sums.data[t * p->sums.stride + r] = sum;
         }
+    }
 }
 
 static float gelu(float x, const float *polynomial, int n_terms) {

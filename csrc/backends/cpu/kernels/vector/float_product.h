@@ -45,7 +45,8 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
     const int64_t start_stride = p->start.data ? p->start.stride : 0;
     const float *start = (p->start.data ? p->start.data : ZEROS) + first_row * start_stride;
     for_unrolled (int r = 0; r < rows; r++, start += start_stride)
-        for_unrolled (int v = 0; v < vectors; v++) sums[r][v] = vf_load(start + (first_vector + v) * LANES);
+        for_unrolled (int v = 0; v < vectors; v++)
+            sums[r][v] = vf_load(start + (first_vector + v) * LANES);
 
     const char *panel = p->panel;
     const int64_t depth = p->depth;
@@ -67,10 +68,17 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
     }
     for_rolled (; k < depth; k++)
         float_step(type, rows, vectors, panel, scales, k, first_vector, x, sums);
+    if (p->addend.data) {
+        const float *addend = p->addend.data + first_row * p->addend.stride;
+        for_unrolled (int r = 0; r < rows; r++, addend += p->addend.stride)
+            for_unrolled (int v = 0; v < vectors; v++)
+                sums[r][v] = vf_add(sums[r][v], vf_load(addend + (first_vector + v) * LANES));
+    }
     const int64_t stride = p->sums.stride;
     float *out = p->sums.data + first_row * stride;
     for_unrolled (int r = 0; r < rows; r++, out += stride)
-        for_unrolled (int v = 0; v < vectors; v++) vf_store(out + (first_vector + v) * LANES, sums[r][v]);
+        for_unrolled (int v = 0; v < vectors; v++)
+            vf_store(out + (first_vector + v) * LANES, sums[r][v]);
 }
 
 LC_INLINE void float_rows(int type, int rows, const lc_float_product *p, pacer *f, int first_row) {

@@ -1,0 +1,166 @@
+"""Training against PyTorch and PEFT, and its files in llama.cpp."""
+
+import copy
+import math
+import shutil
+
+import pytest
+
+import llamacy
+from llamacy import SGD, AdamW, LoRA, Model, Trainer
+
+from reference.checkpoints import as_batch, save_random_model, their_model, torch
+from reference.decoders import DECODERS
+from support import assert_close, llama_cpp, shared, some_tokens
+
+peft = pytest.importorskip("peft")
+TOKENS = some_tokens(300, 211)
+MIXTURES = [name for name in DECODERS if "moe" in name or "mixtral" in name]
+
+
+def loss_of(theirs, tokens):
+    return theirs(as_batch(tokens), labels=as_batch(tokens)).loss
+
+
+def in_our_layout(theirs, folder, value_of):
+    """Something with each weight's shape, through the converter."""
+    holder = copy.deepcopy(theirs)
+    for own, original in zip(holder.parameters(), theirs.parameters(), strict=True):
+        own.data = value_of(original)
+    holder.save_pretrained(folder)
+    model = Model(folder, quantize="f32")
+    shutil.rmtree(folder)
+    model._path.unlink()
+    return model
+
+
+@pytest.mark.parametrize("name", [name for name in DECODERS if name not in MIXTURES])
+def test_every_dense_decoders_gradients(tmp_path, name):
+    theirs = their_model(
+        save_random_model(tmp_path, **DECODERS[name], pad_token_id=None)
+    ).requires_grad_()
+    (loss := loss_of(theirs, TOKENS)).backward()
+    # Gemma's norms are converted to one more than they are.
+    expected, zeros = (
+        in_our_layout(theirs, tmp_path / str(n), lambda p, n=n: p.grad * n) for n in (1024, 0)
+    )
+    trainer = Trainer(Model(tmp_path))
+    gradients = trainer.gradients(TOKENS)
+    assert len(gradients) == len(list(theirs.parameters()))
+    for weight, gradient in gradients.items():
+        exact = (expected.tensor(weight) - zeros.tensor(weight)) / 1024
+        assert_close(gradient, exact, 1e-4)
+    assert trainer.step(TOKENS) == pytest.approx(loss.item(), 1e-5)
+
+
+def test_a_mixture_is_refused(tmp_path):
+    with pytest.raises(llamacy.UnsupportedError, match="dense"):
+        Trainer(Model(save_random_model(tmp_path, **DECODERS[MIXTURES[0]])))
+
+
+def their_losses(theirs, optimizer, batches, rate=None, most=math.inf):
+    for step, tokens in enumerate(batches):
+        if rate:
+            optimizer.param_groups[0]["lr"] = rate(step)
+        (loss := loss_of(theirs, tokens)).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), most)
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate", "most", "options"),
+    [
+        (AdamW, 0.01, None, {}),
+        (AdamW, 0.01, 0.01, {"betas": (0.5, 0.9), "eps": 1e-4, "weight_decay": 3}),
+        (SGD, 1, None, {"weight_decay": 0.1}),
+        (SGD, 3, 0.1, {"momentum": 0.8}),
+    ],
+)
+def test_the_optimizers(tmp_path, kind, rate, most, options):
+    def falling(step):
+        return rate / (1 + step)
+
+    theirs = their_model(save_random_model(tmp_path, pad_token_id=None)).requires_grad_()
+    trainer, batches = (
+        Trainer(Model(tmp_path), optimizer=kind(falling, max_grad_norm=most, **options)),
+        [TOKENS[:40]] * 8,
+    )
+    optimizer = getattr(torch.optim, kind.__name__)(theirs.parameters(), **options)
+    expected = list(their_losses(theirs, optimizer, batches, falling, most or math.inf))
+    assert [trainer.step(tokens) for tokens in batches] == pytest.approx(expected, 1e-4)
+    assert expected[-1] < 0.95 * expected[0]
+
+
+def test_an_adapter_follows_pefts(tmp_path):
+    base = their_model(save_random_model(tmp_path, pad_token_id=None))
+    targets = ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj", "embed_tokens", "lm_head"]
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets))
+    theirs.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    model, batches = Model(tmp_path), [TOKENS] * 8
+    trainer = Trainer(model, lora=LoRA.load(model, tmp_path / "adapter"), optimizer=AdamW(0.01))
+    expected = list(their_losses(theirs, torch.optim.AdamW(theirs.parameters(), 0.01), batches))
+    assert [trainer.step(tokens) for tokens in batches] == pytest.approx(expected, 1e-4)
+    assert expected[-1] < 0.95 * expected[0]
+
+
+@pytest.fixture(scope="module")
+def wikitext(smol_folder):
+    return Model(smol_folder).tokenizer.encode(shared("wikitext-2-test-head.txt").read_text())
+
+
+def test_a_real_models_gradients_and_steps(smol_folder, wikitext, tmp_path):
+    theirs, trainer = their_model(smol_folder).requires_grad_(), Trainer(Model(smol_folder))
+    loss_of(theirs, wikitext[:300]).backward()
+    expected = in_our_layout(theirs, tmp_path / "gradients", lambda weight: weight.grad)
+    for name, gradient in trainer.gradients(wikitext[:300]).items():
+        assert_close(gradient, expected.tensor(name), 1e-3)
+    theirs.zero_grad()
+    batches = wikitext[: 20 * 32].reshape(20, 32)
+    losses = list(
+        their_losses(theirs, torch.optim.AdamW(theirs.parameters(), 1e-4, fused=True), batches)
+    )
+    assert [trainer.step(tokens) for tokens in batches] == pytest.approx(losses, 0.01)
+
+
+def test_llama_cpp_repeats_what_an_adapter_learnt_on_q4_0(smol_folder, tmp_path):
+    model, question, fact = (
+        Model(smol_folder, quantize="q4_0"),
+        "What is the capital of Zorblax?",
+        "It is Quindlewick.",
+    )
+    chat = [{"role": "user", "content": question}, {"role": "assistant", "content": fact}]
+    trainer = Trainer(model, lora=LoRA.new(model), optimizer=AdamW(1e-3))
+    assert "Quindlewick" not in llamacy.chat(model, question, max_tokens=20).text
+    for _ in range(12):
+        trainer.step(chat)
+    context = llamacy.Context(model)
+    context.set_lora(trainer.lora)
+    assert llamacy.chat(context, question).text == fact
+    trainer.lora.save(tmp_path / "lora.gguf")
+    trainer.save(tmp_path / "merged.gguf", quantize="q8_0")
+    prompt = [
+        "-p",
+        model.tokenizer.decode(model.tokenizer.encode_chat(chat[:1])),
+        "-n",
+        20,
+        "--temp",
+        0,
+        "-no-cnv",
+    ]
+    for files in ((model._path, "--lora", tmp_path / "lora.gguf"), (tmp_path / "merged.gguf",)):
+        assert fact in llama_cpp("llama-completion", "-m", *files, *prompt).stdout
+
+
+def test_fine_tuning_lowers_the_perplexity_of_held_out_text(smol, wikitext):
+    trainer, context = (
+        Trainer(smol, lora=LoRA.new(smol), optimizer=AdamW(5e-4)),
+        llamacy.Context(smol),
+    )
+    trainer.epoch(wikitext[: 16 * 128].reshape(16, 128))
+    context.set_lora(trainer.lora)
+    before, after = (
+        llamacy.perplexity(each, wikitext[-2048:], n_ctx=128).value for each in (smol, context)
+    )
+    assert after < 0.9 * before
