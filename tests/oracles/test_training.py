@@ -19,7 +19,9 @@ MIXTURES = [name for name in DECODERS if "moe" in name or "mixtral" in name]
 
 
 def loss_of(theirs, tokens):
-    return theirs(as_batch(tokens), labels=as_batch(tokens)).loss
+    """In float32, PyTorch's softmax over 49,152 logits is itself 1e-3 off in some gradients."""
+    batch = as_batch(tokens)
+    return torch.nn.functional.cross_entropy(theirs(batch).logits[0, :-1].double(), batch[0, 1:])
 
 
 def in_our_layout(theirs, folder, value_of):

@@ -43,7 +43,11 @@ def test_it_writes_an_adapter(command, model, tmp_path, capsys, data):
     first, *_, last = lines = capsys.readouterr().out.splitlines()
     assert [line.split(":")[0] for line in lines] == ["at the start", "epoch 1", "epoch 2"]
     assert float(last.split()[-1]) < float(first.split()[-1])
-    assert "14 matrices, rank 8" in repr(llamacy.LoRA.load(model, tmp_path / "out.gguf"))
+    context = llamacy.Context(model)
+    context.set_lora(llamacy.LoRA.load(model, tmp_path / "out.gguf"))
+    assert main(["run", "-m", str(model._path), "--lora", str(tmp_path / "out.gguf"), "-n", "20", "Who?"]) == 0
+    adapted, plain = (llamacy.chat(each, "Who?", max_tokens=20).text for each in (context, model))
+    assert capsys.readouterr().out == f"{adapted}\n" != f"{plain}\n"
 
 
 @pytest.mark.parametrize("flag", ["--full", "--merge"])

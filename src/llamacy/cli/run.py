@@ -11,6 +11,7 @@ from llamacy.cli.options import add_device_options, add_model_options, add_threa
 from llamacy.cli.table_job import TableJob, add_table_options
 from llamacy.cli.tables import Row, read_text
 from llamacy.context import Context
+from llamacy.lora import LoRA
 from llamacy.tasks.generation import Generation, chat, chat_encoder, generate, text_encoder
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Stream
@@ -29,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the most tokens of a prompt and its reply (default: as trained)",
     )
     parser.add_argument("-n", "--max-tokens", type=int, default=1024, help="default: %(default)s")
+    parser.add_argument("--lora", metavar="PATH", help="an adapter: a GGUF file or a PEFT folder")
     parser.add_argument("--system", help="a system message")
     parser.add_argument(
         "--raw", action="store_true", help="continue the text, with no chat template"
@@ -131,6 +133,7 @@ def _reply_to_rows(
         messages,
         parse_special,
         repr(options),
+        *([context._adapters.origin] if context._adapters.loras else []),
     ]
     with job.finished(settings, work) as journal:
         job.write_jsonl(journal[index] for index in range(len(job.rows)))
@@ -169,6 +172,8 @@ def execute(arguments: argparse.Namespace) -> None:
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with open_model(arguments) as model:
         context = task_context(model, arguments.n_ctx, n_threads=arguments.threads)
+        if arguments.lora:
+            context.set_lora(LoRA.load(model, arguments.lora))
         # A base model or a T5 has no template, and is given the text as it is.
         raw = arguments.raw or not (messages or "tokenizer.chat_template" in model.metadata)
         if job:
