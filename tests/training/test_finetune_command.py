@@ -45,7 +45,21 @@ def test_it_writes_an_adapter(command, model, tmp_path, capsys, data):
     assert float(last.split()[-1]) < float(first.split()[-1])
     context = llamacy.Context(model)
     context.set_lora(llamacy.LoRA.load(model, tmp_path / "out.gguf"))
-    assert main(["run", "-m", str(model._path), "--lora", str(tmp_path / "out.gguf"), "-n", "20", "Who?"]) == 0
+    assert (
+        main(
+            [
+                "run",
+                "-m",
+                str(model._path),
+                "--lora",
+                str(tmp_path / "out.gguf"),
+                "-n",
+                "20",
+                "Who?",
+            ]
+        )
+        == 0
+    )
     adapted, plain = (llamacy.chat(each, "Who?", max_tokens=20).text for each in (context, model))
     assert capsys.readouterr().out == f"{adapted}\n" != f"{plain}\n"
 

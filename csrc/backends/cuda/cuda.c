@@ -16,9 +16,10 @@
     X(cuDeviceGetCount)                                                                            \
     X(cuDeviceGet)                                                                                 \
     X(cuDeviceGetName)                                                                             \
-    X(cuDeviceGetAttribute) X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)               \
-        X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleUnload)               \
-            X(cuModuleGetFunction) X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost)   \
+    X(cuDeviceGetAttribute)                                                                        \
+    X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent)                   \
+        X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction)            \
+            X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost)                          \
                 X(cuMemHostGetDevicePointer) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamQuery) \
                     X(cuStreamSynchronize) X(cuLaunchKernelEx) X(cuStreamBeginCapture)             \
                         X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphDestroy)     \
