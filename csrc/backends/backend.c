@@ -38,8 +38,12 @@ lc_status lc_buffer_reserve(lc_backend *backend, lc_buffer **buffer, size_t size
     if (*buffer && (*buffer)->size >= size) return LC_OK;
     lc_release(*buffer);
     *buffer = NULL;
-    // Attention's needs creep up with the cache: headroom saves mapping anew every few tokens.
-    return lc_buffer_new(backend, size + size / 8, buffer);
+    // Attention's needs creep up with the cache: headroom saves mapping anew every few tokens. It
+    // would hide an overrun from AddressSanitizer.
+#ifndef __SANITIZE_ADDRESS__
+    size += size / 8;
+#endif
+    return lc_buffer_new(backend, size, buffer);
 }
 
 void lc_workspace_clear(lc_backend *backend, lc_workspace *workspace) {

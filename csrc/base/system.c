@@ -8,6 +8,16 @@
 
 #include "base/base.h"
 
+// AddressSanitizer does not know where a mapping's contents end unless it is told.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+enum { GUARD_BYTES = 4096 };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size)
+#define ASAN_UNPOISON_MEMORY_REGION(start, size)
+enum { GUARD_BYTES = 0 };
+#endif
+
 enum { HUGE_PAGE = 2 << 20 };
 
 void *lc_allocate(size_t count, size_t size) { return calloc(count ? count : 1, size); }
@@ -24,11 +34,11 @@ lc_status lc_grow(void *array, int64_t *capacity, int64_t needed, size_t size) {
     return LC_OK;
 }
 
-static size_t whole_pages(size_t size) { return lc_round_up(size ? size : 1, getpagesize()); }
+static size_t whole_pages(size_t size) {
+    return lc_round_up((size ? size : 1) + GUARD_BYTES, getpagesize());
+}
 
-void *lc_map(size_t size) {
-    if (size > INT64_MAX / 2) return NULL;
-    size = whole_pages(size);
+static char *map_pages(size_t size) {
     size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
     char *mapped =
         mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -44,8 +54,17 @@ void *lc_map(size_t size) {
     return mapped + head;
 }
 
+void *lc_map(size_t size) {
+    char *memory = size > INT64_MAX / 2 ? NULL : map_pages(whole_pages(size));
+    if (!memory) return NULL;
+    ASAN_POISON_MEMORY_REGION(memory + size, whole_pages(size) - size);
+    return memory;
+}
+
 void lc_unmap(void *memory, size_t size) {
-    if (memory) munmap(memory, whole_pages(size));
+    if (!memory) return;
+    ASAN_UNPOISON_MEMORY_REGION((char *)memory + size, whole_pages(size) - size);
+    munmap(memory, whole_pages(size));
 }
 
 void lc_discard(void *memory, size_t size) {

@@ -13,6 +13,7 @@ from llamacy import Batch, Context, Model
 
 from reference.checkpoints import as_batch, save_random_model, their_logits, their_model, torch
 from reference.decoders import DECODERS, USUAL
+from reference.encoders import ENCODER_SIZES, ENCODERS, T5, T5S
 from support import (
     ISAS,
     all_logits,
@@ -137,14 +138,6 @@ def test_quantised_experts_follow_their_own_weights(tmp_path, quantize):
     assert 0 < np.linalg.norm(logits - exact) < 0.04 * np.linalg.norm(exact)
 
 
-ENCODERS = {
-    "bert": {"model_type": "bert"},
-    "xlm-roberta": {"model_type": "xlm-roberta", "type_vocab_size": 1},
-    "nomic-bert": {"model_type": "nomic_bert"},
-}
-ENCODER_SIZES = {"num_key_value_heads": ..., "head_dim": ...}
-
-
 def assert_encodes_as_there(model, folder):
     tokens, types = (
         TOKENS[TOKENS != 1],
@@ -167,27 +160,6 @@ def test_classifiers(tmp_path, name):
     save_random_model(tmp_path, kind=kind, num_labels=3, **ENCODERS[name], **ENCODER_SIZES)
     expected = their_model(tmp_path, kind)(as_batch(tokens)).logits[0].numpy()
     assert_close(Context(Model(tmp_path)).encode(tokens).pooled[0], expected, 1e-4)
-
-
-T5 = {
-    "model_type": "t5",
-    "kind": "ForSeq2SeqLM",
-    "d_ff": 100,
-    "num_decoder_layers": 3,
-    "decoder_start_token_id": 0,
-    "num_key_value_heads": ...,
-    "intermediate_size": ...,
-}
-T5S = {
-    "original": T5,
-    "gated": T5
-    | {
-        "feed_forward_proj": "gated-gelu",
-        "tie_word_embeddings": False,
-        "relative_attention_num_buckets": 14,
-        "relative_attention_max_distance": 50,
-    },
-}
 
 
 def assert_t5_as_there(model, folder):

@@ -1,0 +1,50 @@
+"""A copy of llamacy that is built with sanitizers, and how to run Python over it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+TESTS = Path(__file__).parent.parent
+SANITIZERS = {"address": "address,undefined", "thread": "thread"}
+_RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
+_FLAGS = "-g1 -fno-sanitize-recover=all -fsanitize=float-cast-overflow"
+
+
+def build(folder, sanitizer):
+    """A folder that was built before is only brought up to date."""
+    options = [f"-Db_sanitize={SANITIZERS[sanitizer]}", "-Db_lundef=false", "-Doptimization=1"]
+    options += [f"-Dc_args={_FLAGS}"] * (sanitizer == "address")
+    commands = [["meson", "setup", folder / "build", TESTS.parent, *options]]
+    for command in [*commands[(folder / "build").exists() :], ["ninja", "-C", folder / "build"]]:
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | {"CC": "gcc"}
+        )
+        assert done.returncode == 0, done.stdout[-3000:]
+    shutil.rmtree(folder / "llamacy", ignore_errors=True)
+    sources = TESTS.parent / "src" / "llamacy"
+    shutil.copytree(sources, folder / "llamacy", ignore=shutil.ignore_patterns("_native"))
+    shutil.copy(next((folder / "build").rglob("_native.*.so")), folder / "llamacy")
+
+
+def python(folder, sanitizer, *arguments):
+    """Without `site`, since an editable install would come before the copy."""
+    libraries = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in (_RUNTIMES[sanitizer], "libstdc++.so")
+    ]
+    path = [folder, TESTS, sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    environment = {
+        "LD_PRELOAD": ":".join(libraries),
+        "PYTHONPATH": os.pathsep.join(map(str, path)),
+        # Python never frees some things. live_objects() and test_allocation.py look for our leaks.
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "TSAN_OPTIONS": "halt_on_error=1",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    # The sanitizers' shadow memory can collide with addresses that are chosen at random.
+    command = ["setarch", "--addr-no-randomize", sys.executable, "-S", *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment).returncode
