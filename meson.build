@@ -1,6 +1,10 @@
 project(
   'llamacy',
   'c',
+  version: run_command(
+    'sed', '-n', 's/^__version__ = "\\(.*\\)"$/\\1/p', files('src/llamacy/__init__.py'),
+    check: true,
+  ).stdout().strip(),
   meson_version: '>=1.3',
   default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release'],
 )
@@ -14,7 +18,7 @@ if get_option('python')
   install_subdir(
     'src/llamacy',
     install_dir: python.get_install_dir(),
-    exclude_directories: ['_native', '__pycache__'],
+    exclude_directories: ['_native'],
   )
 else
   executable(
