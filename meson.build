@@ -15,11 +15,12 @@ if get_option('python')
   add_languages('cython', native: false)
   python = import('python').find_installation(pure: false)
   subdir('src/llamacy/_native')
-  install_subdir(
-    'src/llamacy',
-    install_dir: python.get_install_dir(),
-    exclude_directories: ['_native'],
-  )
+  # An editable install leaves bytecode in the checkout, and meson's exclusions take no patterns.
+  left_out = ['_native', '__pycache__']
+  foreach package : ['cli', 'formats', 'integrations', 'models', 'tasks', 'tensor', 'tokenizer', 'training']
+    left_out += package / '__pycache__'
+  endforeach
+  install_subdir('src/llamacy', install_dir: python.get_install_dir(), exclude_directories: left_out)
 else
   executable(
     'checksums',
