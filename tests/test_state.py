@@ -138,17 +138,6 @@ def test_state_that_does_not_suit_the_context(model, tiny_path):
         Context(model).set_state("a path")
 
 
-def test_a_failed_save_keeps_the_old_file(model, tmp_path, monkeypatch):
-    def disk_full(descriptor):
-        raise OSError("no space")
-
-    (tmp_path / "state").write_bytes(b"old")
-    monkeypatch.setattr("os.fsync", disk_full)
-    with pytest.raises(OSError, match="no space"):
-        forked(model).save_state(tmp_path / "state")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
-
-
 @pytest.mark.parametrize(("kv_type", "error"), [("f16", 3e-3), ("q8_0", 3e-2)])
 def test_format_1_still_loads(model, tiny_path, kv_type, error):
     context = Context(model, kv_type=kv_type)

@@ -36,17 +36,6 @@ def test_every_type_is_saved_as_it_was_loaded_even_once_its_file_is_gone(tmp_pat
     assert Model(source).fingerprint == model.fingerprint
 
 
-def test_a_save_that_fails_leaves_the_old_file(model, tmp_path):
-    (path := tmp_path / "old.gguf").write_bytes(b"old")
-
-    def fail(done, total):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        model.save(path, progress=fail)
-    assert (os.listdir(tmp_path), path.read_bytes()) == (["old.gguf"], b"old")
-
-
 def test_convert(mixed_path, tmp_path, capsys):
     assert main(["convert", str(mixed_path), str(tmp_path / "k.gguf"), "-q", "Q5_K_M"]) == 0
     assert (

@@ -48,29 +48,40 @@ def _add_metadata(writer: Any, key: str, value: Any) -> None:
         writer.add_key_value(key, items, GGUFValueType.ARRAY, _value_type(value[0]))
 
 
-def write_gguf(
-    path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor], report: Report
+def _write_header(
+    path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor]
 ) -> None:
     import gguf
 
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    try:
+        for key, value in metadata.items():
+            if key not in ("general.architecture", "general.alignment"):
+                _add_metadata(writer, key, value)
+        for tensor in tensors:
+            kind = gguf.GGMLQuantizationType(types.supported(tensor.type).id)
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.nbytes, kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def write_gguf(
+    path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor], report: Report
+) -> None:
+    from gguf import GGUF_DEFAULT_ALIGNMENT
+
     done, total = 0, sum(tensor.nbytes for tensor in tensors)
     with replacing(path) as partial:
-        writer = gguf.GGUFWriter(partial, metadata["general.architecture"])
-        try:
-            for key, value in metadata.items():
-                if key not in ("general.architecture", "general.alignment"):
-                    _add_metadata(writer, key, value)
+        _write_header(partial, metadata, tensors)
+        # The gguf package would use ndarray.tofile, which ignores a failure of its last write.
+        with partial.open("ab") as file:
             for tensor in tensors:
-                kind = gguf.GGMLQuantizationType(types.supported(tensor.type).id)
-                writer.add_tensor_info(
-                    tensor.name, tensor.shape, np.dtype("f4"), tensor.nbytes, kind
-                )
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for tensor in tensors:
-                writer.write_tensor_data(tensor.make().data)
+                file.write(bytes(-file.tell() % GGUF_DEFAULT_ALIGNMENT))
+                if file.write(np.ascontiguousarray(tensor.make().data).data) != tensor.nbytes:
+                    raise ValueError(f"the data of {tensor.name} does not have its stated size")
                 done += tensor.nbytes
                 report(done, total)
-        finally:
-            writer.close()
+            file.write(bytes(-file.tell() % GGUF_DEFAULT_ALIGNMENT))
