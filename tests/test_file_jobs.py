@@ -26,6 +26,7 @@ FILES = {
     + "4;é =1+1;\n;;\n\n".encode(),
     "titled.csv": f"My survey,,\nMade on Monday\n\n{CSV}".encode(),
     "one column.csv": 'review\nplain\na, b; "c"\n"two\nlines"\né =1+1\n'.encode(),
+    "typed.csv": 'id, text\n1, plain\n2, "a, b; ""c"""\n3, "two\nlines"\n4, é =1+1\n'.encode(),
     "clean.jsonl": JSONL.encode(),
     "windows.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-16"),
     "strings.jsonl": "\n".join(map(json.dumps, TEXTS)).encode(),
@@ -76,6 +77,9 @@ def test_lines_of_text_and_texts_as_arguments(bert_path, tmp_path, capsys):
         ("a.jsonl", b'{"text": "a"}\n\n{"text": null}\n', "line 3: expected text"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2: the columns are 'body'"),
         ("a.jsonl", b'{"text": 5}\n', "line 1: "),
+        ("a.jsonl", b'{"id": "a"}\n{"id": "b", "text": "c"}\n', "line 1: the columns are 'id'"),
+        ("a.jsonl", b'{"id": "a"}\n{"id": "b", "body": "c"}\n', "choose one with --column"),
+        ("a.json", b'[\n  {"text": "a"}\n]\n', "no array around them"),
         ("a.txt", b"\n", "no inputs"),
     ],
 )
@@ -86,6 +90,12 @@ def test_a_bad_row_is_named_and_nothing_is_written(
     assert command("embed", "-m", bert_path, "-i", tmp_path / name, "-o", tmp_path / "out.npy") == 1
     assert message in capsys.readouterr().err
     assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_spaces_in_a_cell_are_kept_unless_the_header_has_them_too(bert_path, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("id,text\n1, a \n")
+    assert command("embed", "-m", bert_path, "-i", tmp_path / "a.csv") == 0
+    assert json.loads(capsys.readouterr().out)["input"] == " a "
 
 
 def test_unquoted_cells_and_skipped_rows(bert_path, tmp_path):

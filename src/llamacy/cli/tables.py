@@ -6,6 +6,7 @@ import io
 import json
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,16 +65,31 @@ def _chosen(names: list[str], column: str | None) -> str:
     raise ValueError(f"the columns are {', '.join(map(repr, names)):.400}; {problem}")
 
 
-def _records(text: str, column: str | None) -> Iterator[Row]:
+def _json_lines(text: str) -> Iterator[Row]:
     for number, line in _lines(text):
         try:
-            record = json.loads(line)
-            if isinstance(record, dict):
-                record = record[column := _chosen(list(record), column)]
+            yield Row(number, json.loads(line))
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not one whole JSON value: {error.msg}") from None
+            raise ValueError(
+                f"line {number} is not one whole JSON value ({error.msg}); "
+                "JSONL has one on each line, with no array around them"
+            ) from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"line {number}: {error}") from None
+
+
+def _records(text: str, column: str | None) -> Iterator[Row]:
+    if column is None:
+        # From all the lines, for the first may lack the key that matters.
+        records = (record for _, record in _json_lines(text) if isinstance(record, dict))
+        keys = list({key: None for record in records for key in record})
+        column = _chosen(keys, None) if keys else None
+    for number, record in _json_lines(text):
+        if isinstance(record, dict):
+            try:
+                record = record[_chosen(list(record), column)]
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from None
         messages = (
             isinstance(record, list) and record and all(type(each) is dict for each in record)
         )
@@ -107,6 +123,13 @@ def _layout(text: str, column: str | None) -> tuple[str, str | None, int]:
     return text, separator if declared or separator in header else None, 0
 
 
+def _is_spaced(text: str, separator: str | None, n_above: int) -> bool:
+    """Whether the header has a space after each separator, as a table typed by hand does."""
+    rows = islice(csv.reader(io.StringIO(text), delimiter=separator or "\x1f"), n_above, None)
+    header = next((cells for cells in rows if "".join(cells).strip()), [])
+    return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+
+
 def _check_row(
     number: int, cells: list[str], header: list[str], at: int, separator: str | None
 ) -> None:
@@ -127,7 +150,11 @@ def _cells(text: str, column: str | None, quoted: bool) -> Iterator[Row]:
     text, separator, n_above = _layout(text, column)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
-        io.StringIO(text), delimiter=separator or "\x1f", quoting=quoting, strict=True
+        io.StringIO(text),
+        delimiter=separator or "\x1f",
+        quoting=quoting,
+        skipinitialspace=_is_spaced(text[: 1 << 20], separator, n_above),
+        strict=True,
     )
     header: list[str] = []
     number = at = 0
