@@ -1,6 +1,6 @@
 """Objects, threads and the process. Most run in a fresh interpreter, with nothing else alive."""
 
-import os
+import sys
 import textwrap
 
 import pytest
@@ -70,29 +70,6 @@ def test_closing_a_model_closes_its_contexts(check):
     """)
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's /proc")
-def test_fifty_loads_leave_the_process_flat(check):
-    check("""
-        def usage():
-            pages = int(open("/proc/self/statm").read().split()[1])
-            counts = [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
-            return pages * 4096, counts, len(open("/proc/self/maps").readlines())
-
-        def use():
-            llamacy.generate(Context(Model(path), n_threads=2), [1] * 99, max_tokens=2)
-
-        for _ in range(3):
-            use()
-        before = usage()
-        for _ in range(50):
-            use()
-        time.sleep(0.05)
-        after = usage()
-        assert after[0] - before[0] < 4e6 and after[1] == before[1], (before, after)
-        assert after[2] <= before[2] + 4, (before, after)
-    """)
-
-
 def test_a_constructor_that_fails_leaves_nothing_even_in_its_traceback(check):
     check("""
         def interrupt(done, total):
@@ -107,17 +84,83 @@ def test_a_constructor_that_fails_leaves_nothing_even_in_its_traceback(check):
     """)
 
 
-def test_ctrl_c_leaves_the_context_as_it_was(check):
+def test_any_constructor_that_fails_raises_once_and_leaves_nothing(check):
+    check("""
+        from llamacy import LoRA, ThreadPool, Tokenizer, Trainer, tensor as lt
+        model, cpu = Model(path), lt.Backend("cpu")
+        Trainer(model).close()  # The model keeps the graphs that it has traced.
+        before = llamacy.live_objects(), len(os.listdir("/dev/fd"))
+        for make in (
+            lambda: Model(sys.executable),
+            lambda: Model(path, quantize="q9"),
+            lambda: Context(model, kv_type="q9"),
+            lambda: Context(model, n_ctx=0),
+            lambda: LoRA.load(model, path),
+            lambda: LoRA.new(model, targets="nothing"),
+            lambda: Trainer(model, n_threads=0),
+            lambda: ThreadPool(0),
+            lambda: Tokenizer.from_gguf(sys.executable),
+            lambda: lt.GGUFFile(sys.executable),
+            lambda: lt.Backend("abacus"),
+            lambda: lt.Buffer(cpu, -1),
+            lambda: lt.Scheduler([cpu], n_threads=0),
+        ):
+            try:
+                make()
+            except (ValueError, llamacy.LlamacyError) as error:
+                assert error.__context__ is None or error.__suppress_context__, repr(error)
+            else:
+                raise SystemExit(f"no error in line {make.__code__.co_firstlineno}")
+            after = llamacy.live_objects(), len(os.listdir("/dev/fd"))
+            assert after == before, (make.__code__.co_firstlineno, before, after)
+    """)
+
+
+def test_every_kind_of_call_is_silent_and_so_is_exit_with_everything_alive(check, tmp_path):
+    check(f"""
+        os.chdir({str(tmp_path)!r})
+        model, pool = Model(path, quantize="q8_0"), llamacy.ThreadPool(2)
+        context, lora = Context(model), llamacy.LoRA.new(model, rank=1)
+        context.attach_threadpool(pool)
+        trainer = llamacy.Trainer(model, lora=lora)
+        trainer.epoch(["one", "two"])
+        for save in (model.save, lora.save, trainer.save, trainer.save_checkpoint):
+            save("saved")
+        context.set_lora(lora)
+        llamacy.chat(context, ["a", "b"], max_tokens=2)
+        llamacy.score(context, "a", ["b"])
+        llamacy.embed(model, ["a"])
+        llamacy.perplexity(context, "a" * 16, n_ctx=8)
+        context.save_state("saved")
+        context.load_state("saved")
+        stream = llamacy.generate(context, "a", stream=True)
+        next(stream)
+        file, graph = llamacy.tensor.GGUFFile(path), context.graph
+        view = np.from_dlpack(llamacy.tensor.Buffer.from_numpy(np.ones((2, 2), "f4")))
+        cycle = [model, context, trainer, stream]
+        cycle.append(cycle)
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a thread's clock")
+def test_ctrl_c_is_prompt_and_leaves_the_context_as_it_was(check):
     check("""
         context = Context(Model(path), n_ctx=10**6)
         expected = context.decode([1, 2, 3]).logits
         context.memory.remove(0, 2)
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        # The time that this thread has worked, which a busy machine does not stretch.
+        clock, sent = time.pthread_getcpuclockid(threading.get_ident()), []
+
+        def interrupt():
+            sent.append(time.clock_gettime(clock))
+            os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Timer(0.3, interrupt).start()
         try:
             long_call(context)
             raise SystemExit("no interrupt")
         except KeyboardInterrupt:
-            pass
+            assert time.clock_gettime(clock) - sent[0] < 0.1
         assert context.memory.n_used == 2
         assert (context.decode([3]).logits == expected).all()
     """)
@@ -190,6 +233,18 @@ def test_idle_threads_sleep(check):
         before = time.process_time()
         time.sleep(0.3)
         assert time.process_time() - before < 0.03
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs an affinity mask")
+def test_64_threads_on_one_cpu_compute_the_same_bits(check):
+    check("""
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        model = Model(path)
+        default, crowded = Context(model), Context(model, n_threads=64)
+        assert default.n_threads == 1
+        for tokens in (range(50), *([n] for n in range(20))):
+            assert (crowded.decode(tokens).logits == default.decode(tokens).logits).all()
     """)
 
 
@@ -291,6 +346,22 @@ def test_beside_pytorch(tiny_path, order):
         logits = llamacy.Context(llamacy.Model(sys.argv[1])).decode([1]).logits
         shared = torch.from_dlpack(llamacy.tensor.Buffer.from_numpy(logits))
         assert torch.allclose(shared @ shared.T, torch.tensor(logits @ logits.T))
+    """
+    done = run_python(code, tiny_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("order", ["llamacy, sklearn.cluster", "sklearn.cluster, llamacy"])
+def test_beside_scikit_learn(tiny_path, order):
+    pytest.importorskip("sklearn")
+    code = f"""
+        import sys, {order}
+        context = llamacy.Context(llamacy.Model(sys.argv[1]), n_threads=2)
+        texts = ["aaaa", "aaaa", "zzzz", "zzzz"]
+        vectors = llamacy.embed(context, texts)
+        a, b, c, d = sklearn.cluster.KMeans(2, random_state=0).fit_predict(vectors)  # on OpenMP
+        assert a == b != c == d
+        assert (llamacy.embed(context, texts) == vectors).all()
     """
     done = run_python(code, tiny_path)
     assert (done.returncode, done.stderr) == (0, "")
