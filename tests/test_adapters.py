@@ -125,6 +125,33 @@ def test_tasks_recompute_a_prefix_that_is_no_longer_what_they_would_compute(mode
     assert_same_bits(served, scores(context))
 
 
+@pytest.mark.parametrize(
+    "task",
+    [
+        lambda context: llamacy.chat(context, "a b c", max_tokens=2, logprobs=3).top_logprobs,
+        lambda context: llamacy.score(context, "a b c", [" d", " e f"]),
+    ],
+    ids=["chat", "score"],
+)
+def test_every_task_follows_a_change_of_adapters(model, lora, task):
+    used, changes, seen = Context(model), [], set()
+    for change in (
+        lambda context: None,
+        lambda context: context.set_lora(lora),
+        lambda context: context.set_lora(lora, 2),
+        lambda context: context.set_control_vector(np.ones((2, 72))),
+        lambda context: context.clear_loras(),
+    ):
+        changes.append(change)
+        change(used)
+        fresh = Context(model)
+        for each in changes:
+            each(fresh)
+        seen.add(expected := task(fresh).tobytes())
+        assert task(used).tobytes() == expected
+    assert len(seen) == len(changes)
+
+
 def test_a_control_vector_is_added_to_its_layers_outputs(model, tmp_path):
     rows, context = tiny.floats("control", 2, 72), Context(model)
 

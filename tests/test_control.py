@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -127,6 +128,20 @@ def test_params_graph_and_scheduler(model):
         assert "logits: f32[wanted, 261] = matmul(" in str(graph)
         assert context.scheduler.splits(graph) == [("cpu", graph.ops)]
     context.decode([1])
+
+
+@pytest.mark.parametrize("place", ["a log", "a terminal", "a notebook"])
+def test_a_bar_shows_only_where_someone_watches(model, monkeypatch, capsys, place):
+    monkeypatch.setattr("llamacy._progress._QUIET_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: place == "a terminal")
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    if place == "a notebook":
+        monkeypatch.setitem(sys.modules, "ipykernel", None)
+    llamacy.generate(model, ["a", "b"], max_tokens=1, progress=False)
+    assert capsys.readouterr() == ("", "")
+    llamacy.generate(model, ["a", "b"], max_tokens=1)
+    printed, bar = capsys.readouterr()
+    assert (printed, bool(bar)) == ("", place != "a log")
 
 
 def test_a_model_pickles_by_reference(model, tmp_path):

@@ -96,6 +96,18 @@ def test_conversion_happens_once_until_the_source_changes(folder, cache):
     assert (Model(folder).tensor("output_norm.weight") == 1).all()
 
 
+def test_a_folder_at_any_path_is_converted_and_left_alone(folder, tmp_path, monkeypatch):
+    expected = Model(folder).fingerprint
+    moved = folder.rename(tmp_path / "mon modèle [模型]")
+    (tmp_path / "a link").symlink_to(moved)
+    moved.chmod(0o555)
+    before = moved.stat().st_mtime_ns  # The mode does not stop root.
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for path in (moved, "~/mon modèle [模型]", "~/a link"):
+        assert Model(path).fingerprint == expected
+    assert moved.stat().st_mtime_ns == before
+
+
 def test_shards_are_joined_and_a_missing_one_is_named(folder):
     (folder / "model.safetensors").unlink()
     homes = {name: f"part-{i % 2}.safetensors" for i, name in enumerate(WEIGHTS)}

@@ -11,7 +11,7 @@ from llamacy import Context, Model, Sampling, chat, generate
 from llamacy.tasks.reply_text import ReplyText
 
 from reference import llama, tiny
-from support import snapshot, some_tokens
+from support import all_logits, snapshot, some_tokens
 
 NEVER_END = dict.fromkeys((tiny.IM_END, tiny.END_OF_TEXT, tiny.EOT), -np.inf)
 ENDLESS = Sampling(logit_bias=NEVER_END)
@@ -37,6 +37,16 @@ def test_greedy_tokens_and_log_probabilities_are_those_of_numpy(model, tiny_path
     np.testing.assert_allclose(reply.logprobs, expected[np.arange(15), reply.tokens], atol=1e-4)
     expected[:, list(NEVER_END)] = -np.inf
     assert reply.tokens.tolist() == expected.argmax(1).tolist()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"temperature": 3}, {"temperature": 1, "top_p": 0.1, "repeat_penalty": 2}], ids=str
+)
+def test_sampled_log_probabilities_are_the_models_own(model, settings):
+    sampling = Sampling(**settings, logit_bias=NEVER_END, seed=1)
+    reply = generate(model, [1, 2], max_tokens=9, sampling=sampling, logprobs=0)
+    expected = llama.log_softmax(all_logits(model, [1, 2, *reply.tokens])[1:-1])
+    np.testing.assert_allclose(reply.logprobs, expected[np.arange(9), reply.tokens], atol=1e-5)
 
 
 @pytest.mark.parametrize("end", NEVER_END)
@@ -97,6 +107,13 @@ def test_a_prompt_that_does_not_fit_raises_with_both_numbers(model):
     assert snapshot(context) == before
     with pytest.raises(llamacy.ContextFullError, match=r"1025 tokens.*1024"):
         generate(model, "a" * 1025)
+    for call in (
+        lambda: chat(context, "a"),  # with its template
+        lambda: generate(context, ["a", "a" * 20]),
+        lambda: llamacy.score(context, "a" * 20, ["b"]),
+    ):
+        with pytest.raises(llamacy.ContextFullError, match=r"2[01] tokens.*10"):
+            call()
 
 
 def test_a_reply_stops_at_the_end_of_the_context(model):

@@ -204,7 +204,8 @@ def test_seeds(model):
     unseeded = texts(None)
     assert len({reply.text for reply in unseeded}) == 3
     assert [r.text for r in texts([r.seed for r in unseeded])] == [r.text for r in unseeded]
-    assert len({reply.text for reply in texts(5)}) == 1
+    alone = Sampling(temperature=2, logit_bias=NEVER_END, seed=5)
+    assert {r.text for r in texts(5)} == {generate(model, "a", max_tokens=9, sampling=alone).text}
     assert generate(model, "a", max_tokens=1).seed == 0
     with pytest.raises(ValueError, match="2 seeds for 3"):
         texts([1, 2])
