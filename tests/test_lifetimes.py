@@ -295,8 +295,10 @@ def test_the_default_thread_count_on_a_large_host(tmp_path, monkeypatch, files, 
 
 
 def test_a_kernel_set_or_device_that_is_missing_is_named(monkeypatch, tiny_path):
-    with pytest.raises(llamacy.BackendError, match=r"cuda:7.*cpu"):
-        llamacy.Model(tiny_path, device="cuda:7")
+    with pytest.raises(llamacy.BackendError, match=r"metal:7.*cpu"):
+        llamacy.Model(tiny_path, device="metal:7")
+    with pytest.warns(UserWarning, match="without a device"):
+        llamacy.Model(tiny_path, n_gpu_layers=2)
     monkeypatch.setenv("LLAMACY_ISA", "mmx")
     with pytest.raises(llamacy.UnsupportedError, match=r"mmx.*scalar"):
         llamacy.Model(tiny_path)

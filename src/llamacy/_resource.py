@@ -1,11 +1,19 @@
 """What every object that owns native memory has in common."""
 
+import threading
 from typing import Any, TypeVar
 
 from llamacy import _native
-from llamacy.errors import ClosedError
+from llamacy.errors import BusyError, ClosedError
 
 _Self = TypeVar("_Self", bound="Resource")
+
+
+def if_free(lock: "threading.Lock", owner: str) -> "threading.Lock":
+    """For a `with` block: unlike one written in Python, a lock's own is safe from Ctrl-C."""
+    if lock.locked():
+        raise BusyError(f"the {owner} is inside another call")
+    return lock
 
 
 class Resource:

@@ -82,6 +82,11 @@ class Settings:
             raise self._wrong(key, f"an array of {length or 'some'} numbers", value)
         return value
 
+    def integers(self, key: str, length: int | None = None) -> NDArray[Any]:
+        if (value := self.numbers(key, length)).dtype.kind not in "iu" and len(value):
+            raise self._wrong(key, "an array of integers", value)
+        return value
+
     def require(self, key: str, *applied: Any) -> None:
         """If it is set at all, it must have one of the values that we apply."""
         if key in self and not any(self.raw(key) == each for each in applied):

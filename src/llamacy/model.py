@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -49,6 +50,8 @@ class Model(Resource):
     ) -> None:
         if n_gpu_layers is not None:
             _arguments.integer("n_gpu_layers", n_gpu_layers, -1)
+            if n_gpu_layers and device == "cpu":
+                warnings.warn("n_gpu_layers does nothing without a device", stacklevel=2)
         long_rope = _arguments.flag("long_rope", long_rope)
         local = _arguments.path(source)
         where = str(local.absolute()) if local.exists() else os.fspath(source)
@@ -134,7 +137,10 @@ class Model(Resource):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         with naming(self._path):
-            return Tokenizer(self._metadata)
+            tokenizer = Tokenizer(self._metadata)
+            if (count := len(tokenizer._vocabulary.tokens)) > self.n_vocab:
+                raise ModelFileError(f"there are {count} tokens, and embeddings for {self.n_vocab}")
+        return tokenizer
 
     def tensor(self, name: str) -> Floats:
         """A float32 copy of the tensor with this GGUF name."""

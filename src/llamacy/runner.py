@@ -40,7 +40,6 @@ class Runner(Resource):
         self._n_aborts = 0
         self._longest_for_tasks = self._params.n_ctx
         self._task_lock = threading.Lock()
-        self._task_cancelled: Callable[[], bool] = bool
         self._spent: defaultdict[str, Any] = defaultdict(int)
         self._profiles: tuple[Profile, ...] = ()
         self._scheduler = Scheduler(model._weights.offload.backends, n_threads=params.n_threads)
@@ -90,6 +89,7 @@ class Runner(Resource):
         pooling: str,
         capture: str | Iterable[str] = (),
         patch: Patch | None = None,
+        cancelled: Callable[[], bool] = bool,
     ) -> Output:
         """A decoder too can run as if `encoding`, with no cache."""
         n_aborts, started = self._n_aborts, time.perf_counter()
@@ -107,7 +107,7 @@ class Runner(Resource):
             capture=captured_names(capture, names),
             patch=tuple(sorted(patch or ())),
         )
-        call = self._call(len(batch), n_aborts)
+        call = self._call(len(batch), n_aborts, cancelled)
         try:
             results = self._run(
                 self._handle, variant, batch, inputs, 0 if patch else adapters.origin, call
@@ -169,12 +169,14 @@ class Runner(Resource):
         params = self._params
         return self._scheduler._pool, params.n_threads_batch if n_tokens > 1 else params.n_threads
 
-    def _call(self, n_tokens: int, n_aborts: int) -> _native.Call:
+    def _call(
+        self, n_tokens: int, n_aborts: int, cancelled: Callable[[], bool] = bool
+    ) -> _native.Call:
         callback = self._abort_callback
 
         # The count catches an abort that came before the engine was entered.
         def should_stop() -> object:
-            stopped = self._n_aborts != n_aborts or self._task_cancelled()
+            stopped = self._n_aborts != n_aborts or cancelled()
             return stopped or (callback is not None and callback())
 
         return _native.Call(

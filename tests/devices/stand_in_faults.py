@@ -22,6 +22,7 @@ def leaking_nothing():
     finally:
         driver.stand_in_allow_allocations(-1)
         driver.stand_in_set_lost(False)
+        driver.stand_in_fail_captures(False)
     assert (driver.stand_in_objects(), llamacy.live_objects()) == before
 
 
@@ -40,6 +41,15 @@ def test_steps_reuse_one_graph(backend, tiny_path):
         for token in range(40):
             context.decode([token])
         assert driver.stand_in_graph_launches() - before == 39
+
+
+def test_a_capture_that_fails_loses_nothing(backend, tiny_path):
+    with leaking_nothing(), llamacy.Model(tiny_path, device=backend) as model:
+        usual, hindered = llamacy.Context(model), llamacy.Context(model)
+        expected = [usual.decode([token]).logits for token in range(4)]
+        driver.stand_in_fail_captures(True)
+        for token in range(4):
+            assert_same_bits(hindered.decode([token]).logits, expected[token])
 
 
 def test_a_copy_is_under_way_until_it_is_waited_for(backend):

@@ -94,7 +94,7 @@ def stand_in(tmp_path_factory):
         source / "backends/cuda",
         source,
         source / "backends/device/kernels",
-        re.search('INCLUDES="-I(.*?)"', steps.stderr)[1],
+        *re.findall('INCLUDES="-I(.*?)"', steps.stderr),
     )
     command = [
         "g++",
@@ -119,7 +119,7 @@ def test_the_whole_suite_on_the_stand_in(stand_in):
     # Each in a process of its own, because the faults need the device to be closed between tests.
     for files, least in (
         (folder.glob("test_device_[om]*.py"), 60),
-        ([folder / "stand_in_faults.py"], 4),
+        ([folder / "stand_in_faults.py"], 5),
     ):
         done = subprocess.run(
             [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cuda", *files],

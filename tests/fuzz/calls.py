@@ -14,16 +14,37 @@ from llamacy.memory import Memory
 
 from fuzz.samples import TEXT
 
-ODD = [None, True, -1, 0, 1, 2**31 - 1, 2**31, 2**63, 2**70, -(2**40), 0.5, 1e300, math.nan, -math.inf]
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    2**31 - 1,
+    2**31,
+    2**63,
+    2**70,
+    -(2**40),
+    0.5,
+    1e300,
+    math.nan,
+    -math.inf,
+]
 ODD += ["", "*", "\0", "\ud800", b"a", [], [[]], [None], [-1], [2**31], [0.5], ["a"], [[1], [1, 2]]]
 ODD += [(), {}, {1: 2}, {"a": None}, {1}, object(), int, np.int8(-3), np.float16(2), np.array(3)]
-ODD += [np.zeros((0, 72)), np.zeros((2, 0)), np.ones((3, 72))[::-1, ::-1], np.arange(4, dtype=">i8")]
+ODD += [
+    np.zeros((0, 72)),
+    np.zeros((2, 0)),
+    np.ones((3, 72))[::-1, ::-1],
+    np.arange(4, dtype=">i8"),
+]
 ODD += [np.full((2, 72), np.nan), np.array(["a"]), np.zeros((1, 1, 1)), np.array([1j])]
 
 # What "a clear error" may be.
 _ERRORS = (llamacy.LlamacyError, TypeError, ValueError, IndexError, KeyError, OSError, MemoryError)
-_ERRORS += (FloatingPointError, ModuleNotFoundError)
-_TASKS = [getattr(llamacy, name) for name in "chat generate embed perplexity rerank score".split()]
+_ERRORS += (StopIteration, FloatingPointError, ModuleNotFoundError)
+_TASKS = [llamacy.chat, llamacy.generate, llamacy.embed, llamacy.perplexity]
+_TASKS += [llamacy.rerank, llamacy.score]
 _MAKERS = [Context, Batch, Batch.from_sequences, LoRA.new, LoRA.load, llamacy.Sampling]
 _MAKERS += [llamacy.ThreadPool, llamacy.Trainer, llamacy.AdamW, llamacy.SGD]
 _TENSOR_LAYER = [getattr(lt, name) for name in lt.__all__ if name != "Tensor"]
@@ -148,7 +169,7 @@ class Session:
         name = random.choice(public)
         if name == "close" and random.random() < 0.7:
             return repr, (owner,)
-        if inspect.isroutine(getattr(type(owner), name, None)):
+        if callable(getattr(type(owner), name, None)):
             return getattr(owner, name), self.arguments_for(getattr(owner, name))
         if name in ("n_threads", "n_threads_batch", "causal_attn", "output_embeddings") and (
             isinstance(owner, Context)

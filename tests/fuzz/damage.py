@@ -13,7 +13,20 @@ import numpy as np
 EDGES = [0, 1, 2, 3, 7, 31, 32, 33, 64, 255, 256, 257, 4096, 4097, 65536, 2**20, 2**24, 2**28]
 EDGES += [2**28 + 1, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2**40, 2**63 - 1, 2**64 - 1, -1, -(2**31)]
 FLOATS = [0.0, -1.0, 0.5, 1.0, 1e-45, 1e-30, 1e30, 3e38, 1e300, math.inf, -math.inf, math.nan]
-WORDS = ["", " ", "\0", "a" * 5000, "<s>", "<0x41>", "▁", "(", "(.*)*x", "../x", "{{", "{{ 1 / 0 }}"]
+WORDS = [
+    "",
+    " ",
+    "\0",
+    "a" * 5000,
+    "<s>",
+    "<0x41>",
+    "▁",
+    "(",
+    "(.*)*x",
+    "../x",
+    "{{",
+    "{{ 1 / 0 }}",
+]
 WORDS += ["llama", "gpt2", "bert", "t5", "phi3", "gemma3", "qwen3moe", "yarn", "linear", "longrope"]
 
 _NUMBERS = dict(zip("BbHhIif?QqdlL", (0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 11, 10), strict=True))
@@ -91,7 +104,9 @@ def _safetensors_like(random, data):
     header = json.loads(data[8:end])
     entry = header[random.choice([name for name in header if name != "__metadata__"])]
     size = math.prod(entry["shape"])
-    entry["shape"] = random.choice([[size], [1, size], [size, 1], [1, 1, size], entry["shape"][::-1]])
+    entry["shape"] = random.choice(
+        [[size], [1, size], [size, 1], [1, 1, size], entry["shape"][::-1]]
+    )
     text = json.dumps(header).encode()
     reshaped = struct.pack("<Q", len(text)) + text + data[end:]
     return reshaped if random.random() < 0.7 else bytes_in(random, data, end)
@@ -175,7 +190,9 @@ def gguf_like(random, metadata, tensors, more_keys=()):
     """`more_keys` has pairs of a key that might be added, and a usual value for it."""
     metadata, tensors, way = dict(metadata), dict(tensors), None
     for _ in range(random.choice([1, 1, 2, 4])):
-        way = random.choice(["bytes", "key", "key", "key", "add", "add", "size", "tensor", "tensor"])
+        way = random.choice(
+            ["bytes", "key", "key", "key", "add", "add", "size", "tensor", "tensor"]
+        )
         if way == "key" and metadata:
             key = random.choice(list(metadata))
             old = metadata.pop(key)

@@ -72,7 +72,7 @@ def _write_folders(folder):
         main(["convert", str(source), str(source.with_suffix(".gguf")), "-q", "f16"])
 
 
-def _write_peft(folder):
+def write_peft(folder):
     from safetensors.numpy import save_file
 
     folder.mkdir()
@@ -103,6 +103,6 @@ def write_all(folder):
     halves = gguf.quantize(tiny.floats("half", 72), gguf.GGMLQuantizationType.F16)
     directions = {"direction.0": np.ones(72, np.float32), "direction.1": halves}
     tiny.write(folder / "control.gguf", {"general.architecture": "controlvector"}, directions)
-    _write_peft(folder / "peft")
+    write_peft(folder / "peft")
     if importlib.util.find_spec("transformers"):
         _write_folders(folder)

@@ -96,7 +96,9 @@ static int layer(int x, int table, int index, int type) {
     int gated = OP("matmul", 5, {x, norm, LC_ABSENT, gate, up}, {1e-5, true, 1 + index % LC_TANH})
                     .results[0];
     // Training's kernels: the weight both ways round, and a gradient.
-    int back = OP("product", 5, {gated, x, gate, x, up}, {false, true, false, false}).results[0];
+    int thin = weight(type, 9, WIDTH);
+    int few = OP("product", 5, {LC_ABSENT, x, thin, gated, thin}, {0, 1, 0, 1}).results[0];
+    int back = OP("product", 3, {gated, few, thin}, {0}).results[0];
     gated = OP("norm_backward", 3, {x, norm, back}, {1e-5, index % 2}).results[0];
     return OP("layer_norm", 3, {OP("add", 2, {x, gated}, {0}).results[0], norm, norm}, {1e-5})
         .results[0];

@@ -14,6 +14,8 @@ from reference.decoders import DECODERS
 from support import assert_close, llama_cpp, shared, some_tokens
 
 peft = pytest.importorskip("peft")
+# PyTorch's threads spin, and take ten times as long when other tests have the cores.
+torch.set_num_threads(1)
 TOKENS = some_tokens(300, 211)
 MIXTURES = [name for name in DECODERS if "moe" in name or "mixtral" in name]
 

@@ -80,7 +80,17 @@ def test_a_bad_record_is_named_by_its_line(command, tmp_path, capsys):
     assert not list(tmp_path.glob("out*"))
 
 
-def test_after_ctrl_c_the_same_command_gives_the_same_file(command, tmp_path):
+def test_a_prompt_is_never_taken_for_what_is_to_be_learnt(command, tmp_path, capsys):
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "2+2?", "completion": "Four"}')
+    assert main(command("pairs.jsonl", "out.gguf")) == 1
+    assert "'prompt', 'completion'; choose one" in capsys.readouterr().err
+    (tmp_path / "both.jsonl").write_text(json.dumps({"prompt": "Who?", "messages": CHAT}))
+    assert main(command("both.jsonl", "both.gguf")) == main(command("chats.jsonl", "out.gguf")) == 0
+    assert (tmp_path / "both.gguf").read_bytes() == (tmp_path / "out.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_after_a_stop_only_the_same_command_goes_on(command, tmp_path, stop, capsys):
     assert main(command("data.jsonl", "unbroken.gguf", "--epochs", 100)) == 0
     arguments = command("data.jsonl", "out.gguf", "--epochs", 100)
     with subprocess.Popen(
@@ -90,12 +100,15 @@ def test_after_ctrl_c_the_same_command_gives_the_same_file(command, tmp_path):
         text=True,
     ) as job:
         job.stdout.readline()
-        os.kill(job.pid, signal.SIGINT)
+        os.kill(job.pid, stop)
         assert "run this again" in job.communicate()[1]
     assert (job.returncode, [path.name for path in tmp_path.glob("out*")]) == (
         130,
         ["out.gguf.checkpoint"],
     )
+    for other in (command("chats.jsonl", "out.gguf"), [*arguments, "--seed", "1"]):
+        assert main(other) == 1
+        assert "other data" in capsys.readouterr().err
     assert main(arguments) == 0
     assert (tmp_path / "out.gguf").read_bytes() == (tmp_path / "unbroken.gguf").read_bytes()
     assert not (tmp_path / "out.gguf.checkpoint").exists()

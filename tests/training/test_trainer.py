@@ -319,7 +319,7 @@ def test_bad_arguments(model, t5_path, bert_path):
         (ValueError, "below 1", lambda: AdamW(betas=(0.9, 1))),
         (ValueError, "lr", lambda: Trainer(model, optimizer=SGD(lambda step: np.nan)).step(TOKENS)),
         (ValueError, "empty", lambda: Trainer(model).epoch([])),
-        (TypeError, "list of items", lambda: Trainer(model).epoch("text")),
+        (TypeError, "list of texts", lambda: Trainer(model).epoch("text")),
         (TypeError, "optimizer", lambda: Trainer(model, optimizer="adam")),
         (llamacy.UnsupportedError, "dense causal decoders", lambda: Trainer(Model(t5_path))),
         (llamacy.UnsupportedError, "dense causal decoders", lambda: Trainer(Model(bert_path))),
@@ -341,3 +341,32 @@ def test_lifetimes(tiny_path):
     with pytest.raises(llamacy.ClosedError):
         trainer.step(TOKENS)
     assert llamacy.live_objects() == before
+
+
+def test_a_tuple_of_ids_and_labels_is_one_item(model):
+    pair, trainer = ([1, 2, 3, 4], [9, 8, 7, 6]), Trainer(model, optimizer=SGD(0))
+    assert trainer.step(pair) == trainer.step(*pair) != trainer.step(list(pair))
+    with pytest.raises(TypeError, match="put a single one in a list"):
+        trainer.evaluate(pair)
+
+
+def test_only_an_optimizer_of_the_same_kind_may_take_over(model):
+    changed, scheduled = (
+        Trainer(model, optimizer=AdamW(rate)) for rate in (0.1, lambda step: [0.1, 0.01, 0][step])
+    )
+    assert changed.step("abc") == scheduled.step("abc")
+    with pytest.raises(ValueError, match="another kind"):
+        changed.optimizer = SGD()
+    changed.optimizer = AdamW(0.01)
+    assert [changed.step("abc") for _ in "12"] == [scheduled.step("abc") for _ in "12"]
+
+
+def test_the_call_of_a_tool_is_learnt_where_it_replaces_the_content(tmp_path):
+    template = tiny.CHATML.replace("message.content", "message.tool_calls or message.content")
+    path = tiny.write_llama(tmp_path / "m.gguf", metadata={"tokenizer.chat_template": template})
+    trainer, question = Trainer(llamacy.Model(path)), {"role": "user", "content": "Time?"}
+    calling, saying = (
+        trainer.evaluate([[question, {"role": "assistant", "content": "", key: "clock()"}]])
+        for key in ("tool_calls", "content")
+    )
+    assert calling == saying

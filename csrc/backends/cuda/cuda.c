@@ -9,21 +9,18 @@
 
 #include "kernels_image.h"
 
+// clang-format off
 #define FUNCTIONS(X)                                                                               \
-    X(cuInit)                                                                                      \
-    X(cuDriverGetVersion)                                                                          \
-    X(cuGetErrorString)                                                                            \
-    X(cuDeviceGetCount)                                                                            \
-    X(cuDeviceGet)                                                                                 \
-    X(cuDeviceGetName)                                                                             \
-    X(cuDeviceGetAttribute)                                                                        \
-    X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease) X(cuCtxPushCurrent)                   \
-        X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction)            \
-            X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost)                          \
-                X(cuMemHostGetDevicePointer) X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamQuery) \
-                    X(cuStreamSynchronize) X(cuLaunchKernelEx) X(cuStreamBeginCapture)             \
-                        X(cuStreamEndCapture) X(cuGraphInstantiateWithFlags) X(cuGraphDestroy)     \
-                            X(cuGraphExecDestroy) X(cuGraphLaunch)
+    X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString)                                            \
+    X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute)                  \
+    X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxRelease)                                       \
+    X(cuCtxPushCurrent) X(cuCtxPopCurrent)                                                         \
+    X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction) X(cuLaunchKernelEx)               \
+    X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemHostGetDevicePointer)     \
+    X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamQuery) X(cuStreamSynchronize)                   \
+    X(cuStreamBeginCapture) X(cuStreamEndCapture)                                                  \
+    X(cuGraphInstantiateWithFlags) X(cuGraphDestroy) X(cuGraphExecDestroy) X(cuGraphLaunch)
+// clang-format on
 
 // cuda.h renames a function to its current version, and these macros follow it.
 #define DECLARE(name) __typeof__(name) *name;
@@ -92,10 +89,14 @@ static void close_gpu(void *object) {
 }
 
 static lc_status set_up(cuda_gpu *gpu, int index, char description[256]) {
-    int major, version;
+    int major, minor, version;
     CU_TRY(cuDeviceGet(&gpu->device, index));
     CU_TRY(cuDeviceGetName(description, 256, gpu->device));
     CU_TRY(cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu->device));
+    CU_TRY(cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu->device));
+    if (10 * major + minor < 75)
+        return lc_fail(LC_BACKEND_FAILED, "CUDA: %.99s has compute capability %d.%d; 7.5 is needed",
+                       description, major, minor);
     CU_TRY(cuDriverGetVersion(&version));
     // The kernels must have been built to wait, and older drivers cannot put this in a graph.
     gpu->overlaps = major >= 9 && LC_NEWEST_ARCHITECTURE >= 90 && version >= 12030;
@@ -188,17 +189,17 @@ static lc_status launch_all(const cuda_gpu *gpu, CUstream stream, const lc_launc
     return LC_OK;
 }
 
-static lc_status capture(const cuda_gpu *gpu, cuda_queue *queue, const lc_launch *launches,
-                         int64_t count) {
-    CU_TRY(cuStreamBeginCapture(queue->stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+// It may fail on a healthy GPU: another library's thread has only to synchronise meanwhile. Nothing
+// has run then, and there is no graph.
+static void capture(const cuda_gpu *gpu, cuda_queue *queue, const lc_launch *launches,
+                    int64_t count) {
+    if (driver.cuStreamBeginCapture(queue->stream, CU_STREAM_CAPTURE_MODE_RELAXED)) return;
     lc_status status = launch_all(gpu, queue->stream, launches, count);
     CUgraph graph = NULL;
-    CUresult ended = driver.cuStreamEndCapture(queue->stream, &graph);
-    if (status == LC_OK) status = checked(ended);
-    if (status == LC_OK)
-        status = checked(driver.cuGraphInstantiateWithFlags(&queue->graph, graph, 0));
+    if (driver.cuStreamEndCapture(queue->stream, &graph) || status != LC_OK ||
+        driver.cuGraphInstantiateWithFlags(&queue->graph, graph, 0))
+        queue->graph = NULL;
     if (graph) driver.cuGraphDestroy(graph);
-    return status;
 }
 
 // Making a graph costs more than launching its kernels, so it waits until they come again.
@@ -207,11 +208,9 @@ static lc_status submit(void *gpu, void *object, const lc_launch *launches, int6
     cuda_queue *queue = object;
     LC_TRY(enter(gpu));
     if (!again) drop_graph(queue);
-    lc_status status =
-        again && count > 1 && !queue->graph ? capture(gpu, queue, launches, count) : LC_OK;
-    if (status == LC_OK)
-        status = queue->graph ? checked(driver.cuGraphLaunch(queue->graph, queue->stream))
-                              : launch_all(gpu, queue->stream, launches, count);
+    if (again && count > 1 && !queue->graph) capture(gpu, queue, launches, count);
+    lc_status status = queue->graph ? checked(driver.cuGraphLaunch(queue->graph, queue->stream))
+                                    : launch_all(gpu, queue->stream, launches, count);
     // Some may have been launched, and their memory is about to be reused.
     if (status != LC_OK) driver.cuStreamSynchronize(queue->stream);
     return leave(status);

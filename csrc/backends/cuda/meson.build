@@ -2,10 +2,11 @@ nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cu
 if not nvcc.found()
   subdir_done()
 endif
-# nvcc knows where its toolkit is, even when it is called through a link.
+# nvcc knows where its toolkit is, even when it is called through a link. Debian's names no headers,
+# which are where the compiler looks anyway.
 probe = run_command(nvcc, '--dryrun', '-c', '-x', 'cu', '/dev/null', check: true).stderr()
-cuda_home = probe.split('#$ TOP=')[1].split('\n')[0]
-cuda_includes = probe.split('#$ INCLUDES="')[1].split('"')[0]
+cuda_programs = probe.split('#$ _HERE_=')[1].split('\n')[0]
+cuda_includes = '#$ INCLUDES="' in probe ? probe.split('#$ INCLUDES="')[1].split('"')[0] : []
 
 newest = 0
 targets = []
@@ -33,7 +34,7 @@ image = custom_target(
   output: 'kernels_image.h',
   capture: true,
   command: [
-    find_program(cuda_home / 'bin' / 'bin2c'),
+    find_program(cuda_programs / 'bin2c', 'bin2c'),
     '--static', '--const', '--type', 'longlong', '--name', 'kernels_image', '@INPUT@',
   ],
 )

@@ -126,8 +126,7 @@ lc_status lc_device_open(const char *name, lc_backend **backend) {
         if (strcmp(name, spelled) == 0) return open_on(*platform, index, name, backend);
         strcat(strcat(strcat(built, ", "), (*platform)->name), ":N");
     }
-    return lc_fail(LC_BACKEND_FAILED,
-                   "there is no device '%.64s'; this build has: %s. GPUs need a build with "
-                   "-Dcuda=enabled or -Dvulkan=enabled",
-                   name, built);
+    return lc_fail(LC_BACKEND_FAILED, "there is no device '%.64s'; this build has: %s%s", name,
+                   built,
+                   *PLATFORMS ? "" : ". GPUs need a build with -Dcuda=enabled or -Dvulkan=enabled");
 }

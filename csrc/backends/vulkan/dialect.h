@@ -37,6 +37,14 @@ void wait_for_inputs() {}
 
 float exponential(float x) { return x < -87.f ? 0.f : exp(x); }
 
+// Some drivers cut toward zero as they pack, so the rounding is done beforehand.
+uint pack_nearest(vec2 x) {
+    uvec2 bits = floatBitsToUint(x);
+    vec2 rounded = uintBitsToFloat(bits + 0xfffu + (bits >> 13 & 1u) & ~0x1fffu);
+    return packHalf2x16(mix(rounded, x, isnan(x)));
+}
+#define packHalf2x16 pack_nearest
+
 // Each nibble of `choice` picks one of the eight bytes.
 uint pick_bytes(uint low, uint high, uint choice) {
     uvec4 picks = uvec4(choice) >> uvec4(0, 4, 8, 12);

@@ -2,9 +2,12 @@
 
 import argparse
 import os
+import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from threading import current_thread, main_thread
 from typing import NoReturn
 
 import llamacy
@@ -25,6 +28,7 @@ _REPORTED = (
     ValueError,
     MemoryError,
     FloatingPointError,
+    OverflowError,
     ModuleNotFoundError,
 )
 
@@ -43,13 +47,28 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+@contextmanager
+def _stopping_in_order() -> Iterator[None]:
+    """`kill` and a closed terminal act as Ctrl-C does, which saves what can be saved."""
+    numbers = (signal.SIGTERM, signal.SIGHUP) * (current_thread() is main_thread())
+    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in taken:
+            signal.signal(number, signal.default_int_handler)
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     warnings.formatwarning = lambda message, *where, **more: f"llamacy: {message}\n"
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:
-        _COMMANDS[arguments.command].execute(arguments)
+        with _stopping_in_order():
+            _COMMANDS[arguments.command].execute(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # Whoever read the output has had enough. Python would complain again as it exits.

@@ -3,16 +3,14 @@
 import argparse
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llamacy import _arguments
 from llamacy.cli.options import add_model_options, add_thread_option, model_source
-from llamacy.cli.tables import FORMATS, Row, format_of, read_rows, read_text
-from llamacy.errors import ContextFullError, StateError
+from llamacy.cli.tables import FORMATS, Wanted, format_of, naming_rows, read_rows, read_text
+from llamacy.errors import StateError
 from llamacy.formats.files import writable
 from llamacy.lora import LoRA
 from llamacy.model import Model
@@ -48,7 +46,8 @@ def _items(model: Model, path: str, arguments: argparse.Namespace) -> list[Any]:
     """Checked now, so that a bad one is named by its line."""
     from llamacy.training.examples import dataset_examples
 
-    if format_of(path, arguments.format) == "text" and arguments.column is None:
+    column_applies = arguments.column is not None and path == arguments.data
+    if format_of(path, arguments.format) == "text" and not column_applies:
         ids = model.tokenizer.encode(read_text(path), add_special=False).tolist()
         start = [model.tokenizer.bos_id] * model.tokenizer._vocabulary.add_bos
         step = arguments.n_ctx - len(start)
@@ -56,22 +55,27 @@ def _items(model: Model, path: str, arguments: argparse.Namespace) -> list[Any]:
         if not (windows := [window for window in windows if len(window) > 1]):
             raise ValueError(f"{path} has no text to learn")
         return windows
-    rows, unit = read_rows(path, arguments.format, arguments.column)
-    with _naming_rows(path, rows, unit):
+    # A prompt is not among the usual names: without its reply, it is not what is to be learnt.
+    rows, unit = read_rows(path, arguments.format, Wanted(arguments.column, ("messages", "text")))
+    with naming_rows(f"{path}: {unit}", rows):
         dataset_examples(model, arguments.n_ctx, items := [row.value for row in rows])
     return items
 
 
-@contextmanager
-def _naming_rows(path: str, rows: Sequence[Row], unit: str) -> Iterator[None]:
+def _resume(
+    trainer: "Trainer", items: list[Any], checkpoint: Path, arguments: argparse.Namespace
+) -> None:
+    from llamacy.training.examples import dataset_examples, digest
+
+    examples = dataset_examples(trainer.model, trainer.n_ctx, items)
     try:
-        yield
-    except (ValueError, TypeError, ContextFullError) as error:
-        if "index" not in vars(error):
-            raise
-        raise ValueError(
-            f"{path}: {unit} {rows[vars(error)['index']].number}: {vars(error)['reason']}"
-        ) from None
+        trainer.load_checkpoint(checkpoint)
+        ours = digest(examples, arguments.batch_size, arguments.seed)
+        if trainer._position.epoch_digest not in ("", ours):
+            raise StateError("the checkpoint has other data, or another --batch-size or --seed")
+    except StateError as error:
+        raise StateError(f"{error}; delete {checkpoint} to start again") from None
+    print(f"llamacy: going on from step {trainer.n_steps}, in {checkpoint}", file=sys.stderr)
 
 
 def _trainer(model: Model, arguments: argparse.Namespace) -> "Trainer":
@@ -128,6 +132,8 @@ def _train(
 
 def execute(arguments: argparse.Namespace) -> None:
     _arguments.integer("--epochs", arguments.epochs, 1)
+    if arguments.full and (arguments.merge or (arguments.rank, arguments.alpha) != (8, 16)):
+        raise ValueError("--full trains no adapter, so it takes no --rank, --alpha or --merge")
     output = writable(_arguments.path(arguments.output))
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     source, quantize = model_source(arguments.model, arguments.quantize)
@@ -138,13 +144,7 @@ def execute(arguments: argparse.Namespace) -> None:
         items = _items(model, arguments.data, arguments)
         held_out = _items(model, arguments.eval, arguments) if arguments.eval else []
         if checkpoint.exists():
-            try:
-                trainer.load_checkpoint(checkpoint)
-            except StateError as error:
-                raise StateError(f"{error}; delete {checkpoint} to start again") from None
-            print(
-                f"llamacy: going on from step {trainer.n_steps}, in {checkpoint}", file=sys.stderr
-            )
+            _resume(trainer, items, checkpoint, arguments)
         try:
             _train(trainer, items, held_out, checkpoint, arguments)
             (trainer if trainer.lora is None or arguments.merge else trainer.lora).save(output)

@@ -80,6 +80,8 @@ def _converse(context: Context, messages: list[dict[str, str]], options: dict[st
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() its line editing)
         print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    elif hasattr(sys.stdin, "reconfigure"):
+        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)
     while True:
         try:
             line = input("> " if interactive else "")

@@ -10,7 +10,7 @@ from typing import Any
 from llamacy import _arguments
 from llamacy._progress import reporting
 from llamacy.cli.journal import Journal, journal_for
-from llamacy.cli.tables import FORMATS, Row, read_rows
+from llamacy.cli.tables import FORMATS, Row, Wanted, naming_rows, read_rows
 from llamacy.formats.files import replacing, writable
 
 _OTHER_FORMATS = {".npy", ".npz", ".csv", ".tsv", ".xlsx", ".parquet"}
@@ -47,7 +47,7 @@ class TableJob:
                     f"this writes {' or '.join(['JSONL', *also_writes])}, not {suffix}"
                 )
         if arguments.input is not None:
-            self.rows, unit = read_rows(arguments.input, arguments.format, arguments.column)
+            self.rows, unit = read_rows(arguments.input, arguments.format, Wanted(arguments.column))
             self._place = f"{arguments.input}: {unit}"
             if self.output and self.output.resolve() == _arguments.path(arguments.input).resolve():
                 raise ValueError("the output would replace the input")
@@ -64,16 +64,11 @@ class TableJob:
                     f"llamacy: resuming, with {len(left)} of {len(self.rows)} rows left",
                     file=sys.stderr,
                 )
-            try:
-                with reporting(None, "Rows", "row") as report:
-                    for at, result in work([self.rows[index] for index in left]):
-                        journal.add(left[at], result)
-                        report(len(journal), len(self.rows))
-            except Exception as error:
-                if (index := vars(error).get("index")) is None:
-                    raise
-                number = self.rows[left[index]].number
-                raise ValueError(f"{self._place} {number}: {vars(error)['reason']}") from None
+            rows = [self.rows[index] for index in left]
+            with naming_rows(self._place, rows), reporting(None, "Rows", "row") as report:
+                for at, result in work(rows):
+                    journal.add(left[at], result)
+                    report(len(journal), len(self.rows))
             yield journal
 
     def write_jsonl(self, results: Iterable[dict[str, Any]]) -> None:

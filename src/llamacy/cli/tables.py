@@ -5,7 +5,8 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,13 +16,23 @@ MAX_TITLE_ROWS = 20
 FORMATS = ("text", "jsonl", "csv", "unquoted")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_USUAL_NAMES = ("text", "prompt", "messages")
 _UNQUOTED = "if quotes in this file are only text, give --format unquoted"
 _SEPARATORS = ",;\t|"
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+
+
+class Wanted(NamedTuple):
+    """The column that was asked for; or else the names to look for, in order."""
+
+    column: str | None
+    usual: tuple[str, ...] = ("text", "prompt", "messages")
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.usual if self.column is None else (self.column,)
 
 
 class Row(NamedTuple):
@@ -51,17 +62,17 @@ def _lines(text: str) -> Iterator[Row]:
     return (Row(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _chosen(names: list[str], column: str | None) -> str:
-    if column is None and len(names) == 1:
+def _chosen(names: list[str], wanted: Wanted) -> str:
+    if wanted.column is None and len(names) == 1:
         return names[0]
-    for wanted in _USUAL_NAMES if column is None else (column,):
-        exact = [name for name in names if name == wanted]
-        found = exact or [name for name in names if name.strip().lower() == wanted.strip().lower()]
+    for each in wanted.names:
+        exact = [name for name in names if name == each]
+        found = exact or [name for name in names if name.strip().lower() == each.strip().lower()]
         if len(found) > 1:
-            raise ValueError(f"more than one column is named {wanted!r}")
+            raise ValueError(f"more than one column is named {each!r}")
         if found:
             return found[0]
-    problem = "choose one with --column" if column is None else f"none is {column!r}"
+    problem = "choose one with --column" if wanted.column is None else f"none is {wanted.column!r}"
     raise ValueError(f"the columns are {', '.join(map(repr, names)):.400}; {problem}")
 
 
@@ -78,16 +89,16 @@ def _json_lines(text: str) -> Iterator[Row]:
             raise ValueError(f"line {number}: {error}") from None
 
 
-def _records(text: str, column: str | None) -> Iterator[Row]:
-    if column is None:
+def _records(text: str, wanted: Wanted) -> Iterator[Row]:
+    if wanted.column is None:
         # From all the lines, for the first may lack the key that matters.
         records = (record for _, record in _json_lines(text) if isinstance(record, dict))
         keys = list({key: None for record in records for key in record})
-        column = _chosen(keys, None) if keys else None
+        wanted = Wanted(_chosen(keys, wanted)) if keys else wanted
     for number, record in _json_lines(text):
         if isinstance(record, dict):
             try:
-                record = record[_chosen(list(record), column)]
+                record = record[_chosen(list(record), wanted)]
             except ValueError as error:
                 raise ValueError(f"line {number}: {error}") from None
         messages = (
@@ -100,23 +111,23 @@ def _records(text: str, column: str | None) -> Iterator[Row]:
         yield Row(number, record)
 
 
-def _header_by_name(text: str, separators: str, column: str | None) -> tuple[str, int] | None:
+def _header_by_name(text: str, separators: str, wanted: Wanted) -> tuple[str, int] | None:
     """The separator and index of a row with several cells, of which one is the wanted name."""
-    wanted = {name.strip().lower() for name in (_USUAL_NAMES if column is None else (column,))}
+    names = {name.strip().lower() for name in wanted.names}
     readers = [csv.reader(io.StringIO(text[: 1 << 20]), delimiter=each) for each in separators]
     for index, readings in zip(range(MAX_TITLE_ROWS), zip(*readers, strict=False), strict=False):
         for separator, cells in zip(separators, readings, strict=True):
-            if len(cells) > 1 and wanted & {cell.strip().lower() for cell in cells}:
+            if len(cells) > 1 and names & {cell.strip().lower() for cell in cells}:
                 return separator, index
     return None
 
 
-def _layout(text: str, column: str | None) -> tuple[str, str | None, int]:
+def _layout(text: str, wanted: Wanted) -> tuple[str, str | None, int]:
     """The table, its separator (none, with one column), and the rows above its header."""
     first, _, rest = text.partition("\n")
     declared = first.lower().startswith("sep=") and len(first) == 5  # as Excel allows
     text, separators = (rest, first[4]) if declared else (text, _SEPARATORS)
-    if found := _header_by_name(text, separators, column):
+    if found := _header_by_name(text, separators, wanted):
         return text, *found
     header = "".join(text.lstrip("\n")[: 1 << 20].split('"')[::2]).partition("\n")[0]
     separator = max(separators, key=header.count)
@@ -145,9 +156,9 @@ def _check_row(
         raise ValueError(f"row {number} has a quote that takes in other rows; {_UNQUOTED}")
 
 
-def _cells(text: str, column: str | None, quoted: bool) -> Iterator[Row]:
+def _cells(text: str, wanted: Wanted, quoted: bool) -> Iterator[Row]:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    text, separator, n_above = _layout(text, column)
+    text, separator, n_above = _layout(text, wanted)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         io.StringIO(text),
@@ -167,7 +178,7 @@ def _cells(text: str, column: str | None, quoted: bool) -> Iterator[Row]:
                 yield Row(number, cells[at])
             else:
                 header = cells
-                at = header.index(_chosen([name for name in cells if name.strip()], column))
+                at = header.index(_chosen([name for name in cells if name.strip()], wanted))
     except csv.Error as error:
         raise ValueError(f"row {number + 1} is malformed ({error}); {_UNQUOTED}") from None
 
@@ -176,19 +187,30 @@ def format_of(path: str, given: str | None) -> str:
     return given or _BY_SUFFIX.get(Path(path).suffix.lower(), "text")
 
 
-def read_rows(path: str, kind: str | None, column: str | None) -> tuple[list[Row], str]:
+def read_rows(path: str, kind: str | None, wanted: Wanted) -> tuple[list[Row], str]:
     """All but the blank ones, and what a row is called in this kind of file."""
     kind = format_of(path, kind)
-    if kind == "text" and column is not None:
-        raise ValueError("--column is for CSV and JSONL; if this is one of those, give --format")
+    if kind == "text" and wanted.column is not None:
+        raise ValueError(f"--column is for CSV and JSONL; if {path} is one of those, give --format")
     text = read_text(path)
     try:
         if kind in ("csv", "unquoted"):
-            rows, unit = list(_cells(text, column, kind == "csv")), "row"
+            rows, unit = list(_cells(text, wanted, kind == "csv")), "row"
         else:
-            rows, unit = list(_lines(text) if kind == "text" else _records(text, column)), "line"
+            rows, unit = list(_lines(text) if kind == "text" else _records(text, wanted)), "line"
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if not rows:
         raise ValueError(f"{path} has no inputs")
     return rows, unit
+
+
+@contextmanager
+def naming_rows(place: str, rows: Sequence[Row]) -> Iterator[None]:
+    """An error about the input at an index comes to name that row, after `place`."""
+    try:
+        yield
+    except Exception as error:
+        if (index := vars(error).get("index")) is None:
+            raise
+        raise ValueError(f"{place} {rows[index].number}: {vars(error)['reason']}") from None

@@ -27,6 +27,7 @@ _PEFT_EXTRAS = (
 )  # fmt: skip
 # These are measured against a base model whose weights were changed first.
 _RESIDUAL_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+MAX_PATTERN_PARTS = 4
 _PEFT_NAME = re.compile(r"base_model\.model\.(.+)\.lora_(embedding_)?([AB])(\.weight)?")
 
 
@@ -111,6 +112,13 @@ def _check_peft_options(config: Settings) -> None:
 
 def _peft_scale(config: Settings, module: str, rank: int) -> float:
     special = config.section("alpha_pattern")
+    for key in special.values:
+        # More than this could take a match for ever.
+        if len(re.findall(r"[*+?{(]", key)) > MAX_PATTERN_PARTS or re.search(r"\)[*+{]", key):
+            raise UnsupportedError(
+                f"the alpha_pattern {key!r:.60} repeats a group, or is over the limit of "
+                f"{MAX_PATTERN_PARTS} groups and repeats"
+            )
     try:
         keys = [key for key in special.values if re.fullmatch(rf"(.*\.)?({key})", module)]
     except re.error as error:
@@ -122,7 +130,7 @@ def _peft_scale(config: Settings, module: str, rank: int) -> float:
 def _peft_lora(folder: Path, architecture: Architecture, head_size: int) -> dict[str, Factors]:
     config = Settings(checkpoint.read_json(folder / "adapter_config.json", required=True))
     _check_peft_options(config)
-    if not (weights := folder / "adapter_model.safetensors").exists():
+    if not (weights := folder / "adapter_model.safetensors").is_file():
         raise ModelFileError(f"there is no {weights.name}")
     found: dict[str, dict[str, Floats]] = defaultdict(dict)
     for name, stored in checkpoint.stored_tensors([weights]).items():

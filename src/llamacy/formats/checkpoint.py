@@ -30,9 +30,20 @@ SMALL_FILES = (
 )
 
 
+MAX_SMALL_FILE = 1 << 28
+
+
+def read_small_file(path: Path) -> bytes:
+    """A folder from a stranger may hold a link to a device, which would never end."""
+    if not path.is_file() or path.stat().st_size > MAX_SMALL_FILE:
+        raise ModelFileError(f"{path} is not a regular file of at most {MAX_SMALL_FILE} bytes")
+    return path.read_bytes()
+
+
 def read_any_json(path: Path) -> Any:
+    data = read_small_file(path)
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ModelFileError(f"{path} is not valid JSON: {error}") from None
 
@@ -65,7 +76,7 @@ def source_files(folder: Path) -> list[Path]:
         hint = "; give the path of one GGUF file" if any(folder.glob("*.gguf")) else ""
         raise ModelFileError(f"{folder} has no {CONFIG}{hint}")
     for path in weight_files(folder):
-        if not path.exists():
+        if not path.is_file():
             raise ModelFileError(f"{folder} has no {path.name}; llamacy reads safetensors weights")
     return [folder / name for name in SMALL_FILES if (folder / name).exists()] + weight_files(
         folder

@@ -1,5 +1,6 @@
 """A Hugging Face folder's tokenizer, as GGUF metadata."""
 
+import base64
 import json
 import re
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.checkpoint import read_json
+from llamacy.formats.checkpoint import read_json, read_small_file
 from llamacy.tokenizer import pipelines
 from llamacy.tokenizer.vocabulary import FAMILIES, SPACE, TokenType
 
@@ -23,6 +24,8 @@ def _normalised_description(path: Path) -> tuple[Any, dict[str, Any]]:
     from tokenizers import Tokenizer
 
     text = json.dumps(read_json(path, required=True))
+    for start in re.findall(r'"precompiled_charsmap": "([A-Za-z0-9+/]{8}[^"]*)"', text):
+        pipelines.check_charsmap(base64.b64decode(start[:8]).ljust(len(start)))
     with pipelines.blaming_the_file(f"{path} is not a valid tokenizer"):
         tokenizer = Tokenizer.from_str(text)
     tokenizer.no_padding()
@@ -174,7 +177,7 @@ def _added_ends(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
 def _chat_template(folder: Path, options: dict[str, Any]) -> dict[str, str]:
     template = options.get("chat_template")
     if (folder / "chat_template.jinja").exists():
-        template = (folder / "chat_template.jinja").read_text("utf-8", "replace")
+        template = read_small_file(folder / "chat_template.jinja").decode("utf-8-sig", "replace")
     if isinstance(template, list):
         named = {
             each.get("name"): each.get("template") for each in template if isinstance(each, dict)

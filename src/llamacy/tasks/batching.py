@@ -69,7 +69,7 @@ class _Batcher(Generic[_Job]):
     def step(self) -> list[_Job]:
         """One decode call. Gives the jobs that it finished."""
         self._n_steps += 1
-        with self._work:
+        with self._work.turn():
             if self.waiting and len(self.running) < len(self._slots):
                 self._admit()
             try:

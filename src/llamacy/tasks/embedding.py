@@ -58,7 +58,7 @@ def _pooled(
         for first, end in packed(lengths, room, context.n_seq_max):
             batch = Batch._joining([(i, ids, 0) for i, ids in enumerate(texts[first:end])])
             batch._types = np.concatenate(types[first:end]) if types else None
-            with work:
+            with work.turn():
                 if keeps_sources:
                     context.memory.clear()
                 pooled = work.compute(batch, encoding=True, pooling=pooling).pooled

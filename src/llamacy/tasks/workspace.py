@@ -1,13 +1,15 @@
 """The context that a task works in."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from llamacy import _arguments
+from llamacy._resource import if_free
 from llamacy.batch import Batch, Output
 from llamacy.context import Context
-from llamacy.errors import AbortedError, BusyError, ContextFullError
+from llamacy.errors import AbortedError, ContextFullError
 from llamacy.model import Model
 
 # A context of a task's own takes on more inputs at once until its cache would be this large.
@@ -66,20 +68,14 @@ class Workspace:
         self._n_aborts = context._n_aborts
         self._cancelled = cancelled
 
-    def __enter__(self) -> None:
-        """Takes a turn, in which no other task may use the context."""
-        if not self.context._task_lock.acquire(blocking=False):
-            raise BusyError("the context is inside another call")
-        self.context._task_cancelled = self._cancelled
-
-    def __exit__(self, *exception: object) -> None:
-        self.context._task_cancelled = bool
-        self.context._task_lock.release()
+    def turn(self) -> "threading.Lock":
+        """For a `with` block, in which no other task may use the context."""
+        return if_free(self.context._task_lock, "context")
 
     def compute(self, batch: Batch, *, encoding: bool = False, pooling: str = "none") -> Output:
         if self.context._n_aborts != self._n_aborts:
             raise AbortedError("the task was aborted")
-        return self.context._compute(batch, encoding, pooling)
+        return self.context._compute(batch, encoding, pooling, cancelled=self._cancelled)
 
 
 @contextmanager

@@ -28,6 +28,8 @@ class Backend(Resource):
     _handle: _native.Backend
 
     def __init__(self, name: str = "cpu") -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a device is named by a string from devices(), not {name!r:.40}")
         self.name = f"{name}:0" if name in ("cuda", "vulkan") else name
         self._handle = _native.Backend(self.name)
         self.description = self._handle.description or "CPU"
@@ -164,4 +166,4 @@ class Event(Resource):
         self.synchronize()
 
     def _describe(self) -> str:
-        return f"{'done' if self.done else 'pending'} on {self.backend.name}"
+        return f"on {self.backend.name}"

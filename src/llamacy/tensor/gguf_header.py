@@ -11,7 +11,7 @@ from llamacy import _native
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.tensor import types
 
-MAX_KEYS = 1 << 16
+MAX_KEYS = MAX_ARRAYS = 1 << 16
 MAX_TENSORS = 1 << 18
 MAX_STRINGS = 1 << 23
 MAX_HEADER_BYTES = 1 << 29
@@ -59,7 +59,7 @@ class _Reader:
         self.file_size = file_size
         self.data = bytearray()
         self.at = 0
-        self.strings_left = MAX_STRINGS
+        self.strings_left, self.arrays_left = MAX_STRINGS, MAX_ARRAYS
         self.reach(min(file_size, _READ_AHEAD))
 
     def reach(self, end: int) -> None:
@@ -113,8 +113,9 @@ class _Reader:
         if element in _SCALARS:
             dtype = np.dtype("<" + _SCALARS[element])
             return np.frombuffer(bytes(self.take(count * dtype.itemsize)), dtype)
-        if count > MAX_KEYS:
-            raise ModelFileError(f"an array holds {count} arrays; the limit is {MAX_KEYS}")
+        self.arrays_left -= count
+        if self.arrays_left < 0:
+            raise ModelFileError(f"arrays hold more than the limit of {MAX_ARRAYS} other arrays")
         return tuple(self.value(element, depth + 1) for _ in range(count))
 
     def preamble(self) -> None:

@@ -11,24 +11,16 @@ def _splits(token: str) -> list[tuple[str, str]]:
     return [(token[:cut], token[cut:]) for cut in range(min(len(token), 256) - 1, 0, -1)]
 
 
-def _written(tokens: Collection[str]) -> set[str]:
-    """Each merge that could make one of the tokens, as a file writes it."""
-    return {
-        f"{token[:cut]} {token[cut:]}"
-        for token in tokens
-        for cut in range(1, min(len(token), 4096))
-    }
-
-
 def _merges(vocabulary: Vocabulary, pieces: dict[str, int], whole: bool) -> list[tuple[str, str]]:
     """None makes a special token, so no text can."""
     settings = vocabulary.settings
     if vocabulary.family == "gpt2" or "merges" in settings:
         listed = settings.texts("merges") if "merges" in settings else ()
-        barred = _written(vocabulary.special)
-        merges = listed if whole else filter(_written(pieces).__contains__, listed)
-        pairs = (merge.partition(" ")[::2] for merge in merges if merge not in barred)
-        return list(pairs)
+        if not whole:
+            made = map(str.replace, listed, *map(itertools.repeat, (" ", "", 1)))
+            listed = tuple(itertools.compress(listed, map(pieces.__contains__, made)))
+        pairs = (merge.partition(" ")[::2] for merge in listed)
+        return [(a, b) for a, b in pairs if a + b not in vocabulary.special]
     # SentencePiece joins whichever neighbours make the piece with the best score.
     kinds, scores = (
         vocabulary.kinds.tolist(),
@@ -51,12 +43,11 @@ def tables(
     if words is None:
         pieces = dict(numbered)
     else:
-        longest = max(map(len, vocabulary.tokens), default=0)
         parts = {
             word[start:end]
             for word in words
             for start in range(len(word))
-            for end in range(start + 1, min(start + longest, len(word)) + 1)
+            for end in range(start + 1, min(start + vocabulary.longest, len(word)) + 1)
         }
         parts |= vocabulary.of_kind(TokenType.BYTE, TokenType.UNKNOWN).keys()
         pieces = dict(itertools.compress(numbered, map(parts.__contains__, vocabulary.tokens)))

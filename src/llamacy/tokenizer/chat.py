@@ -1,12 +1,12 @@
-"""Rendering a chat template, and keeping the messages from spelling special tokens."""
+"""Keeping a chat's messages from spelling special tokens."""
 
+import bisect
 import dataclasses
-import functools
 import json
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
-from datetime import date, datetime
-from typing import Any, NoReturn
+from datetime import date
+from typing import Any
 
 import numpy as np
 
@@ -14,51 +14,6 @@ from llamacy.tokenizer.vocabulary import any_of
 
 # Rare ideographs: printable, so that repr leaves them alone, and without case.
 _STAND_INS = range(0x20000, 0x2A6D7)
-
-
-class RefusedMessagesError(ValueError):
-    """The template itself objects to the messages."""
-
-
-def _refuse(message: str) -> NoReturn:
-    raise RefusedMessagesError(f"the chat template refuses these messages: {message}")
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    # Jinja's own filter escapes HTML, which no model was trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-@functools.lru_cache(maxsize=16)
-def _compile(source: str) -> Any:
-    from jinja2.ext import Extension, loopcontrols
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class GenerationTag(Extension):
-        """Templates mark the assistant's words with this. It does not change the text."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment.from_string(source)
-
-
-def render(source: str, variables: Mapping[str, Any], blame: type[Exception]) -> str:
-    try:
-        return str(_compile(source).render(variables))
-    except (RefusedMessagesError, MemoryError):
-        raise
-    except Exception as error:
-        raise blame(f"the chat template failed: {type(error).__name__}: {error}") from error
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -97,8 +52,12 @@ def disguise(
         zip(sorted({spelling[:1] for spelling in special} & taken), unused, strict=False)
     )
     whole = any_of(special)
-    beginnings = {s[:cut] for s in special for cut in range(1, len(s)) if not s[0].isalnum()}
-    longest = max(map(len, beginnings), default=0)
+    marked = sorted(spelling for spelling in special if not spelling[:1].isalnum())
+    longest = max(map(len, marked), default=0)
+
+    def begins_one(text: str) -> bool:
+        at = bisect.bisect_right(marked, text)
+        return at < len(marked) and marked[at].startswith(text)
 
     def hide(text: str) -> str:
         letters = list(text)
@@ -109,7 +68,7 @@ def disguise(
         # A spelling might also start at the end of this text, and go on in whatever follows it.
         end = len(text.rstrip())
         for start in range(max(0, end - longest), end):
-            if text[start:end] in beginnings:
+            if begins_one(text[start:end]):
                 letters[start] = stand_ins[text[start]]
         return "".join(letters)
 

@@ -233,11 +233,19 @@ def _metaspace(scheme: str) -> _Step:
     return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True}
 
 
+def check_charsmap(data: bytes) -> bytes:
+    """`tokenizers` allocates what the first word says, and ends the process if it cannot."""
+    if int.from_bytes(data[:4], "little") > len(data):
+        raise ModelFileError("the tokenizer's map of characters is damaged")
+    return data
+
+
 def _unigram(vocabulary: Vocabulary) -> _Step:
     settings, normalizers = vocabulary.settings, []
     if "precompiled_charsmap" in settings:
-        charsmap = base64.b64encode(settings.numbers("precompiled_charsmap").tobytes()).decode()
-        normalizers.append({"type": "Precompiled", "precompiled_charsmap": charsmap})
+        charsmap = check_charsmap(settings.numbers("precompiled_charsmap").tobytes())
+        encoded = base64.b64encode(charsmap).decode()
+        normalizers += [{"type": "Precompiled", "precompiled_charsmap": encoded}] * bool(charsmap)
     scores = settings.numbers("scores", len(vocabulary.tokens)).tolist()
     ordinary = (vocabulary.kinds == TokenType.NORMAL).tolist()
     # No word holds a space, so the other tokens are never found.
@@ -283,3 +291,8 @@ def build_pipeline(
             options |= bpe.tables(vocabulary, words, options.get("ignore_merges", False))
         pipeline.model = getattr(models, options.pop("type"))(**options)
         return pipeline
+
+
+def ids_of(pipeline: Any, text: str) -> list[int]:
+    with blaming_the_file("the vocabulary is inconsistent"):
+        return list(pipeline.encode(text).ids)

@@ -18,7 +18,7 @@ from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary, any_of
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-_EARLY_TEXTS, _SHORT_TEXT = 4, 2000
+_EARLY_TEXTS, _SHORT_TEXT, _SHORT_TOKEN = 4, 2000, 256
 
 
 def _check_messages(messages: Any) -> None:
@@ -96,6 +96,8 @@ class Tokenizer:
         parse_special: bool = False,
     ) -> Ids:
         """The ids of a conversation. Special tokens come from the template alone."""
+        from llamacy.tokenizer.sandbox import render
+
         _check_messages(messages)
         template = self._own_template() if chat_template is None else _checked(chat_template)
         given = {**(template_args or {}), "messages": list(messages)}
@@ -110,7 +112,7 @@ class Tokenizer:
             **given,
         }
         plain = all(isinstance(message.get("content"), str) for message in messages)
-        text = chat.render(
+        text = render(
             template, variables, ModelFileError if plain and chat_template is None else ValueError
         )
         return np.array(self._encode(text, True, restore), np.int32)
@@ -189,7 +191,7 @@ class Tokenizer:
         pipeline = self._pipeline_for(texts)
         ids: list[int] = []
         for part, token in itertools.zip_longest(texts, parts[1::2]):
-            ids += pipeline.encode(part).ids if part else []
+            ids += pipelines.ids_of(pipeline, part) if part else []
             ids += [] if token is None else [self._added[token]]
         return ids
 
@@ -197,7 +199,8 @@ class Tokenizer:
         """A whole BPE model takes longer to build than a small model takes to load, so the first
         few short texts each get one of their own."""
         self._n_encoded += 1
-        early = self._n_encoded <= _EARLY_TEXTS and sum(map(len, texts)) <= _SHORT_TEXT
+        short = sum(map(len, texts)) <= _SHORT_TEXT and self._vocabulary.longest <= _SHORT_TOKEN
+        early = short and self._n_encoded <= _EARLY_TEXTS
         if early and self._vocabulary.family in ("gpt2", "llama") and "_pipeline" not in vars(self):
             return pipelines.build_pipeline(self._vocabulary, only_for=texts)
         return self._pipeline
@@ -211,7 +214,7 @@ class Tokenizer:
 
     def _encode_literally(self, text: str) -> list[int]:
         """Tokens whose bytes join to the text, as in the middle of a reply."""
-        return list(self._literal_pipeline.encode(text).ids)
+        return pipelines.ids_of(self._literal_pipeline, text)
 
     def _reply_bytes(self, token: int, starts_text: bool) -> bytes:
         """A model's head may be padded past its vocabulary; those tokens add nothing."""

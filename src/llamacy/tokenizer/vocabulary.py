@@ -9,6 +9,9 @@ import numpy as np
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 
+# In characters: one token, all of them, and those that are special or added by users.
+MAX_TOKEN, MAX_VOCABULARY, MAX_ADDED = 1 << 12, 1 << 24, 1 << 21
+
 SPACE = "▁"
 FAMILIES = {
     "gpt2": "byte-level BPE",
@@ -51,6 +54,11 @@ def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
+def _check_length(what: str, length: int, most: int) -> None:
+    if length > most:
+        raise ModelFileError(f"{what} has {length} characters; the limit is {most}")
+
+
 class Vocabulary:
     def __init__(self, metadata: Settings) -> None:
         self.own = metadata.under("tokenizer.llamacy")
@@ -62,9 +70,12 @@ class Vocabulary:
             have = ", ".join(f"{name} ({meaning})" for name, meaning in FAMILIES.items())
             raise UnsupportedError(f"the file's tokenizer is {self.family!r}; llamacy has {have}")
         self.tokens = settings.texts("tokens")
+        self.longest = max(map(len, self.tokens), default=0)
+        _check_length("a token", self.longest, MAX_TOKEN)
+        _check_length("the vocabulary", len("".join(self.tokens)), MAX_VOCABULARY)
         self.kinds = np.full(len(self.tokens), TokenType.NORMAL, np.int32)
         if "token_type" in settings:
-            self.kinds[:] = settings.numbers("token_type", len(self.tokens))
+            self.kinds[:] = settings.integers("token_type", len(self.tokens))
 
         self.bos = self._role("bos") if "bos_token_id" in settings else self._role("cls")
         self.eos = self._role("seperator" if self.family == "bert" else "eos")
@@ -81,6 +92,8 @@ class Vocabulary:
         )
         self.special = self.of_kind(TokenType.CONTROL, TokenType.UNKNOWN)
         self.user_defined = self.of_kind(TokenType.USER_DEFINED)
+        added = sum(map(len, self.special | self.user_defined))
+        _check_length("the list of special and added tokens", added, MAX_ADDED)
         self.strip_left, self.strip_right = self._strips(metadata)
 
     def of_kind(self, *kinds: TokenType) -> dict[str, int]:
@@ -124,7 +137,7 @@ class Vocabulary:
     def _ends(self) -> frozenset[int]:
         ends = {self.eos, *map(self._role, _END_ROLES)}
         if "eos_token_ids" in self.own:
-            ends.update(int(end) for end in self.own.numbers("eos_token_ids"))
+            ends.update(self.own.integers("eos_token_ids").tolist())
         for token in _END_SPELLINGS.intersection(self.tokens):
             index = self.tokens.index(token)
             # "</s>" is also an ordinary piece of HTML in some vocabularies.

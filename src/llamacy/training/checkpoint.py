@@ -22,7 +22,7 @@ _KIND, _VERSION = "llamacy-checkpoint", 1
 
 
 class Position(NamedTuple):
-    """How far training has got. The last four are of an epoch that is unfinished."""
+    """How far training has got. The last four are of the latest epoch; its counts end with it."""
 
     n_steps: int = 0
     n_epochs: int = 0

@@ -36,12 +36,15 @@ def _content_span(
     tokenizer: Tokenizer, messages: Messages, index: int, whole: Ids
 ) -> tuple[int, int]:
     """Where a message's content is: the tokens that change when it does."""
-    changed = [
-        *messages[:index],
-        {**messages[index], "content": "\N{INTERROBANG}"},
-        *messages[index + 1 :],
-    ]
-    other = tokenizer.encode_chat(changed, add_generation_prompt=False)
+    message = messages[index]
+    probe = {**message, "content": "?" if message.get("content") == "‽" else "‽"}
+    # Some templates write the call of a tool in place of the content.
+    for changed in (probe, {key: value for key, value in probe.items() if key != "tool_calls"}):
+        other = tokenizer.encode_chat(
+            [*messages[:index], changed, *messages[index + 1 :]], add_generation_prompt=False
+        )
+        if not np.array_equal(other, whole):
+            break
     start = _common_start(whole, other)
     return start, len(whole) - _common_start(whole[start:][::-1], other[start:][::-1])
 
@@ -83,6 +86,12 @@ def _is_pair(item: Any) -> bool:
     )
 
 
+def _is_one_pair(value: Any) -> bool:
+    """As a whole batch or dataset, a list of two is two items, and only a tuple is a pair."""
+    two = isinstance(value, tuple) and len(value) == 2 and is_one(value[1])
+    return two and _is_pair(value) and not isinstance(next(iter(value[1]), None), Mapping)
+
+
 def _example(model: Model, n_ctx: int, item: Any) -> Example:
     if _is_pair(item):
         tokens = token_ids(model, item[0])
@@ -108,9 +117,10 @@ def _example(model: Model, n_ctx: int, item: Any) -> Example:
 
 def dataset_examples(model: Model, n_ctx: int, dataset: Iterable[Any]) -> list[Example]:
     """A bad item is found before any work, and named by its index."""
-    if is_one(dataset):
+    if is_one(dataset) or _is_one_pair(dataset):
         raise TypeError(
-            "a dataset is a list of items; put a single text, chat or list of ids in one"
+            "a dataset is a list of texts, chats, lists of ids or (ids, labels) pairs; "
+            "put a single one in a list, and take rows' texts or messages out of their dicts"
         )
     examples = each(dataset, lambda item: _example(model, n_ctx, item), "item")
     if not examples:
@@ -120,7 +130,7 @@ def dataset_examples(model: Model, n_ctx: int, dataset: Iterable[Any]) -> list[E
 
 def batch_examples(model: Model, n_ctx: int, tokens: Any, labels: Any) -> list[Example]:
     """Of one input or many, each with its labels if there are any."""
-    if is_one(tokens):
+    if is_one(tokens) or (labels is None and _is_one_pair(tokens)):
         return [_example(model, n_ctx, tokens if labels is None else (tokens, _listed(labels)))]
     if labels is not None:
         tokens, labels = list(tokens), _listed(labels)

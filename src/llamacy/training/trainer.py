@@ -2,8 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,9 @@ from llamacy import _arguments, _native
 from llamacy._arguments import Floats, PathLike
 from llamacy._parameters import Parameters, matching
 from llamacy._progress import Progress, annotate, reporting
-from llamacy._resource import Resource
+from llamacy._resource import Resource, if_free
 from llamacy.context import Context
-from llamacy.errors import BusyError, UnsupportedError
+from llamacy.errors import UnsupportedError
 from llamacy.formats.file_types import FILE_TYPES
 from llamacy.lora import LoRA, checked_lora
 from llamacy.model import Model
@@ -40,6 +39,12 @@ def _check_trainable(model: Model) -> None:
         )
     if model._weights.offload.device:
         raise UnsupportedError("training runs on the CPU; open the model with device='cpu'")
+
+
+def _checked(optimizer: Optimizer) -> Optimizer:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be llamacy's AdamW or SGD, not {optimizer!r:.60}")
+    return optimizer
 
 
 def _own_copy(model: Model, trainable: str | Iterable[str] | None) -> Parameters:
@@ -73,21 +78,19 @@ class Trainer(Resource):
         recompute: bool | None = None,
     ) -> None:
         _check_trainable(model)
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"optimizer must be llamacy's AdamW or SGD, not {optimizer!r:.60}")
+        self._lora, self._optimizer = lora, _checked(optimizer)
         if lora is not None and trainable is not None:
             raise ValueError("give lora or trainable, not both; LoRA.new takes targets")
         if recompute is not None:
             recompute = _arguments.flag("recompute", recompute)
-        self.model, self.lora, self.optimizer = model, lora, optimizer
-        self.n_ctx = _arguments.integer("n_ctx", n_ctx, 2, 1 << 20)
+        n_ctx = _arguments.integer("n_ctx", n_ctx, 2, 1 << 20)
         self._scales = {} if lora is None else checked_lora(lora, model)._scales
         self._parameters = _own_copy(model, trainable) if lora is None else lora._open_parameters()
         self._moments = [self._parameters.zeros() for _ in range(optimizer._n_moments)]
         self._gradients = self._parameters.zeros()
         self._position = Position()
         self._lock = threading.Lock()
-        self._context = Context(model, n_ctx=self.n_ctx, n_ubatch=self.n_ctx, n_threads=n_threads)
+        self._context = Context(model, n_ctx=n_ctx, n_ubatch=n_ctx, n_threads=n_threads)
         self._handle = self._context._handle
         self._loss = Loss(self._context, self._parameters, self._scales, recompute)
         model._register(self)
@@ -101,17 +104,35 @@ class Trainer(Resource):
         """Those that have been finished."""
         return self._position.n_epochs
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
+    @property
+    def model(self) -> Model:
+        return self._context.model
+
+    @property
+    def lora(self) -> LoRA | None:
+        return self._lora
+
+    @property
+    def n_ctx(self) -> int:
+        return self._context.n_ctx
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """It may be replaced by one of the same kind, which takes over its moments."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        with self._turn():
+            if _checked(optimizer)._n_moments != len(self._moments):
+                raise ValueError("an optimizer of another kind needs a new trainer")
+            self._optimizer = optimizer
+
+    def _turn(self) -> "threading.Lock":
         self._check_open()
         if self.lora is not None:
             self.lora._check_open()
-        if not self._lock.acquire(blocking=False):
-            raise BusyError("the trainer is inside another call")
-        try:
-            yield
-        finally:
-            self._lock.release()
+        return if_free(self._lock, "trainer")
 
     def _changed(self) -> None:
         if self.lora is not None:
@@ -193,7 +214,7 @@ class Trainer(Resource):
                 now.n_targets + n_targets,
                 now.total_loss + total,
             )
-            return now if now.n_batches < len(batches) else Position(n_epochs=self.n_epochs + 1)
+            return now if now.n_batches < len(batches) else Position(0, self.n_epochs + 1, name)
 
         with reporting(progress, f"Epoch {self.n_epochs + 1}", "step") as report:
             for batch in batches[min(now.n_batches, len(batches) - 1) :]:

@@ -37,6 +37,7 @@ std::map<uint64_t, size_t> allocations;
 int64_t n_objects, n_graph_launches, allocations_left = -1;
 thread_local int n_pushed;
 CUresult sticky;
+bool captures_fail;
 const launch *current;
 
 #define CALL                                                                                       \
@@ -92,6 +93,7 @@ extern "C" {
 int64_t stand_in_objects() { return n_objects + allocations.size(); }
 int64_t stand_in_graph_launches() { return n_graph_launches; }
 // Every allocation after so many more fails; none if it is negative.
+void stand_in_fail_captures(bool fail) { captures_fail = fail; }
 void stand_in_allow_allocations(int count) { allocations_left = count; }
 void stand_in_set_lost(int lost) { sticky = lost ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS; }
 
@@ -103,8 +105,8 @@ CUresult cuDeviceGet(CUdevice *device, int index) { return *device = index, CUDA
 CUresult cuDeviceGetName(char *name, int size, CUdevice) {
     return snprintf(name, size, "stand-in"), CUDA_SUCCESS;
 }
-CUresult cuDeviceGetAttribute(int *major, CUdevice_attribute, CUdevice) {
-    return *major = 9, CUDA_SUCCESS;
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice) {
+    return *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0, CUDA_SUCCESS;
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) { return create(context, &lock); }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return n_objects--, CUDA_SUCCESS; }
@@ -180,6 +182,7 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
     CALL;
     stream *s = (stream *)handle;
     s->capturing = false;
+    if (captures_fail) return s->captured.clear(), CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
     return create(graph, new std::vector<launch>(std::move(s->captured)));
 }
 

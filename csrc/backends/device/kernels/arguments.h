@@ -17,9 +17,11 @@
     X(to_halves, norm)                                                                             \
     X(rope_table, rope)                                                                            \
     X(rope, rope)                                                                                  \
-    X(few_product, product) X(tiled_product, product) X(route, experts) X(mix_experts, experts)    \
-        X(store, attention) X(attend_rows, attention) X(attend_tiles, attention)                   \
-            X(merge, attention)
+    X(few_product, product)                                                                        \
+    X(tiled_product, product)                                                                      \
+    X(route, experts)                                                                              \
+    X(mix_experts, experts) X(store, attention) X(attend_rows, attention)                          \
+        X(attend_tiles, attention) X(merge, attention)
 
 // Moves 16 bytes a thread. With no source, it writes zeros.
 struct lc_copy_arguments {

@@ -86,8 +86,9 @@ FUNCTION void run() {
     // An expert's rows need not start at a quad.
     uint first_row = (start & ~3u) + own.first_row, quad = THREAD % n_quads,
          slice = THREAD / n_quads;
+    // Vulkan lets arguments be indexed only by what all threads agree on.
     four_rows rows =
-        rows_at(p.weights[own.weight + 4u * quad / n_rows],
+        rows_at(4u * quad < n_rows ? p.weights[own.weight] : p.weights[1],
                 min(first_row + 4u * quad % n_rows, (start + all_rows - 1u) & ~3u), p.depth);
     // No kernel writes weights, so these can be on their way while the one before finishes.
     fetch(rows, slice);
