@@ -1,7 +1,7 @@
 """Typed reading of a file's settings, whether GGUF metadata or JSON."""
 
-import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,8 +52,8 @@ class Settings:
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not (0 < value < math.inf or (zero and value == 0)):
-            raise self._wrong(key, "a positive number", value)
+        if type(value) not in (int, float) or not (1e-38 < value < 3e38 or (zero and value == 0)):
+            raise self._wrong(key, "a positive number that fits float32", value)
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:
@@ -77,7 +77,8 @@ class Settings:
     def numbers(self, key: str, length: int | None = None) -> NDArray[Any]:
         value = self._get(key, None)
         if isinstance(value, list) and all(type(each) in (int, float, bool) for each in value):
-            value = np.array(value, np.float64)
+            with suppress(OverflowError):
+                value = np.array(value, np.float64)
         if not isinstance(value, np.ndarray) or length not in (None, len(value)):
             raise self._wrong(key, f"an array of {length or 'some'} numbers", value)
         return value

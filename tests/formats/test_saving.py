@@ -122,3 +122,10 @@ def test_a_hub_repository_of_gguf_files(model, tiny_path, tmp_path, monkeypatch)
     code = "import llamacy; print(llamacy.Model('owner/repo:Q4_K_M').fingerprint)"
     offline = run_python(code, HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1")
     assert offline.stdout.strip() == model.fingerprint, offline.stderr
+
+
+def test_an_array_of_arrays_loads_but_is_not_saved(tmp_path):
+    model = llamacy.Model(tiny.write_llama(tmp_path / "m.gguf", metadata={"own": [[1], [2, 3]]}))
+    assert [each.tolist() for each in model.metadata["own"]] == [[1], [2, 3]]
+    with pytest.raises(llamacy.UnsupportedError, match="own is an array of arrays"):
+        model.save(tmp_path / "saved.gguf")

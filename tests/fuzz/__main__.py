@@ -64,12 +64,12 @@ def main():
     arguments.folder = folder = arguments.folder.resolve()
     if not (folder / "samples").exists():
         samples.write_all(folder / "samples")
-    if arguments.sanitizer:
-        sanitized.build(build := folder / arguments.sanitizer, arguments.sanitizer)
-        options = [f"--{name}={vars(arguments)[name]}" for name in ("first", "count", "seconds")]
-        command = ["-m", "fuzz", arguments.target, folder, *options]
-        return sanitized.python(build, arguments.sanitizer, *command)
     with tempfile.TemporaryDirectory() as scratch:
+        if sanitizer := arguments.sanitizer:
+            sanitized.install(folder / sanitizer, sanitizer, Path(scratch))
+            given = [f"--{name}={vars(arguments)[name]}" for name in ("first", "count", "seconds")]
+            command = ["-m", "fuzz", arguments.target, folder, *given]
+            return sanitized.python(scratch, sanitizer, *command)
         os.chdir(scratch)
         return run(arguments) > 0
 

@@ -28,6 +28,7 @@ WORDS = [
     "{{ 1 / 0 }}",
 ]
 WORDS += ["llama", "gpt2", "bert", "t5", "phi3", "gemma3", "qwen3moe", "yarn", "linear", "longrope"]
+WORDS += ["\ud800", "llama3", "deepseek-coder", "tekken"]
 
 _NUMBERS = dict(zip("BbHhIif?QqdlL", (0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 11, 10), strict=True))
 
@@ -129,7 +130,7 @@ def parts_of(path):
 def _encoded(value):
     """Its GGUF type and bytes, however unusual it is."""
     if isinstance(value, str):
-        return 8, struct.pack("<Q", len(value.encode())) + value.encode()
+        return 8, struct.pack("<Q", len(data := value.encode(errors="surrogatepass"))) + data
     if isinstance(value, bytes):
         return 9, struct.pack("<IQ", 0, len(value)) + value
     if isinstance(value, list):

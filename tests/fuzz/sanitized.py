@@ -7,26 +7,28 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from filelock import FileLock
+
 TESTS = Path(__file__).parent.parent
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
 _RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 _FLAGS = "-g1 -fno-sanitize-recover=all -fsanitize=float-cast-overflow"
 
 
-def build(folder, sanitizer):
-    """A folder that was built before is only brought up to date."""
+def install(build, sanitizer, target):
+    """A `build` folder that exists is only brought up to date."""
     options = [f"-Db_sanitize={SANITIZERS[sanitizer]}", "-Db_lundef=false", "-Doptimization=1"]
     options += [f"-Dc_args={_FLAGS}"] * (sanitizer == "address")
-    commands = [["meson", "setup", folder / "build", TESTS.parent, *options]]
-    for command in [*commands[(folder / "build").exists() :], ["ninja", "-C", folder / "build"]]:
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | {"CC": "gcc"}
-        )
-        assert done.returncode == 0, done.stdout[-3000:]
-    shutil.rmtree(folder / "llamacy", ignore_errors=True)
     sources = TESTS.parent / "src" / "llamacy"
-    shutil.copytree(sources, folder / "llamacy", ignore=shutil.ignore_patterns("_native"))
-    shutil.copy(next((folder / "build").rglob("_native.*.so")), folder / "llamacy")
+    shutil.copytree(sources, target / "llamacy", ignore=shutil.ignore_patterns("_native"))
+    with FileLock(build.with_suffix(".lock")):
+        setup = [] if build.exists() else [["meson", "setup", build, TESTS.parent, *options]]
+        for command in [*setup, ["ninja", "-C", build]]:
+            done = subprocess.run(
+                command, capture_output=True, text=True, env=os.environ | {"CC": "gcc"}
+            )
+            assert done.returncode == 0, done.stdout[-3000:]
+        shutil.copy(next(build.rglob("_native.*.so")), target / "llamacy")
 
 
 def python(folder, sanitizer, *arguments):
@@ -42,7 +44,7 @@ def python(folder, sanitizer, *arguments):
         # Python never frees some things. live_objects() and test_allocation.py look for our leaks.
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2",
         "UBSAN_OPTIONS": "print_stacktrace=1",
-        "TSAN_OPTIONS": "halt_on_error=1",
+        "TSAN_OPTIONS": f"halt_on_error=1:suppressions={TESTS / 'fuzz' / 'thread.suppressions'}",
         "OPENBLAS_NUM_THREADS": "1",
     }
     # The sanitizers' shadow memory can collide with addresses that are chosen at random.

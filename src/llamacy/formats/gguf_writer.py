@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from llamacy._progress import Report
+from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats.files import replacing
 from llamacy.tensor import QuantizedArray, types
 
@@ -44,6 +45,8 @@ def _add_metadata(writer: Any, key: str, value: Any) -> None:
         plain = value.item() if isinstance(value, np.generic) else value
         writer.add_key_value(key, plain, _value_type(value))
     elif len(value):
+        if isinstance(value[0], np.ndarray | tuple):
+            raise UnsupportedError(f"{key} is an array of arrays, which llamacy does not write")
         items = value.tolist() if isinstance(value, np.ndarray) else list(value)
         writer.add_key_value(key, items, GGUFValueType.ARRAY, _value_type(value[0]))
 
@@ -64,6 +67,8 @@ def _write_header(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    except (OverflowError, UnicodeError) as error:
+        raise ModelFileError(f"a setting cannot be stored in GGUF: {error}") from None
     finally:
         writer.close()
 

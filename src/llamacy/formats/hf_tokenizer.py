@@ -141,6 +141,11 @@ def _scores(description: dict[str, Any], n_vocab: int) -> Any:
     return scores
 
 
+def _is_id(value: Any) -> bool:
+    """Some files have -1, signed or not, for none."""
+    return type(value) is int and 0 <= value < 2**31
+
+
 def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: Settings) -> Any:
     named = {**read_json(folder / "special_tokens_map.json"), **options}
     found: dict[str, Any] = {}
@@ -150,12 +155,12 @@ def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: 
         token = token.get("content") if isinstance(token, dict) else token
         index = tokenizer.token_to_id(token) if isinstance(token, str) else None
         index = config.values.get(f"{role}_token_id") if index is None else index
-        if type(index) is int and index >= 0:
+        if _is_id(index):
             found[f"ggml.{key}_token_id"] = index
     if wordpiece and "ggml.eos_token_id" in found:
         found["ggml.seperator_token_id"] = found["ggml.eos_token_id"]
     ends = {**config.values, **read_json(folder / "generation_config.json")}.get("eos_token_id")
-    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if type(end) is int]
+    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if _is_id(end)]
     return {**found, "llamacy.eos_token_ids": np.array(ends, np.int32)}
 
 

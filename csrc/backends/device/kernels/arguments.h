@@ -20,8 +20,8 @@
     X(few_product, product)                                                                        \
     X(tiled_product, product)                                                                      \
     X(route, experts)                                                                              \
-    X(mix_experts, experts) X(store, attention) X(attend_rows, attention)                          \
-        X(attend_tiles, attention) X(merge, attention)
+    X(mix_experts, experts)                                                                        \
+    X(store, attention) X(attend_rows, attention) X(attend_tiles, attention) X(merge, attention)
 
 // Moves 16 bytes a thread. With no source, it writes zeros.
 struct lc_copy_arguments {
