@@ -5,17 +5,18 @@ import importlib.util
 import json
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
+from statistics import median
 
 from accuracy import divergences
 from limits import Machine
 from programs import LLAMACY, Engine, Test, ik_llama_cpp, llama_cpp, program_path, run
-from report import Line, interleave, plot, save, table
+from report import Line, plot, save, table
 
 from llamacy.formats.sources import resolve
 
 USUAL_TYPES = ["Q4_0", "Q4_K_M", "Q8_0", "F16"]
+CONTENDING = 0.8
 
 
 def prepared(name: str, options: argparse.Namespace) -> list[Path]:
@@ -44,27 +45,27 @@ def prepared(name: str, options: argparse.Namespace) -> list[Path]:
     return list(paths.values())
 
 
-def best_variant(engine: Engine, model: Path, test: Test, options: argparse.Namespace) -> int:
-    if len(engine.variants) == 1:
-        return 0
-    trial = test.shortened() if options.quick else test
-    return max(
-        range(len(engine.variants)),
-        key=lambda each: engine.measure(each, model, trial, 1, not options.quick),
-    )
-
-
 def speed(
     engines: list[Engine], model: Path, name: str, threads: int, options: argparse.Namespace
 ) -> Line:
-    test, line, measures = Test.parse(name, threads), Line(model.stem, name, threads), {}
+    """Every set of flags runs in the first round, and those near the best peer's in the others."""
+    test, line = Test.parse(name, threads), Line(model.stem, name, threads)
+    rates: dict[tuple[Engine, int], list[float]] = {
+        (engine, variant): [] for engine in engines for variant in range(len(engine.variants))
+    }
+    running = list(rates)
+    for turn in range(options.rounds):
+        for engine, variant in running[:: -1 if turn % 2 else 1]:
+            rate = engine.measure(variant, model, test, options.repetitions, not options.quick)
+            rates[engine, variant].append(rate)
+        best = max((median(rates[each]) for each in running[1:]), default=0)
+        running[1:] = [each for each in running[1:] if median(rates[each]) >= CONTENDING * best]
     for engine in engines:
-        best = best_variant(engine, model, test, options)
-        line.flags[engine.name] = " ".join(engine.variants[best])
-        measures[engine.name] = partial(
-            engine.measure, best, model, test, options.repetitions, not options.quick
-        )
-    return interleave(line, measures, options.rounds)
+        own = [each for each in rates if each[0] is engine]
+        chosen = max(own, key=lambda each: (each in running, median(rates[each])))
+        line.values[engine.name] = rates[chosen]
+        line.flags[engine.name] = " ".join(engine.variants[chosen[1]])
+    return line
 
 
 def loading(engines: list[Engine], model: Path, threads: int, rounds: int) -> list[Line]:
@@ -149,13 +150,15 @@ def main() -> None:
     parser.add_argument("-t", "--threads", type=int, nargs="+", default=[2])
     parser.add_argument("-r", "--repetitions", type=int, default=1, help="within a round")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--quick",
-        action="store_true",
-        help="for long tests: no warm-up, and flags chosen on a quarter",
-    )
+    parser.add_argument("--quick", action="store_true", help="for long tests: no warm-up")
     parser.add_argument("--no-limits", action="store_true", help="do not measure the machine")
     options = parser.parse_args()
+    for name in set(options.tests) - {"load"}:
+        Test.parse(name, 1)
+    if min(options.rounds, options.repetitions, options.windows, *options.threads) < 1:
+        parser.error("each count must be at least 1")
+    if options.text and not (options.llama_bench and options.text.is_file()):
+        parser.error("--text needs a file, and --llama-bench with llama-perplexity beside it")
 
     options.out.mkdir(parents=True, exist_ok=True)
     lines: list[Line] = []
@@ -165,6 +168,8 @@ def main() -> None:
         save(lines, options.out)
     if importlib.util.find_spec("matplotlib"):
         plot(lines, options.out / "run.png")
+    else:
+        print("there is no plot without matplotlib", file=sys.stderr)
     print(table(lines), end="")
 
 

@@ -11,6 +11,7 @@ from llamacy.tensor import types
 
 # More than any cache holds, as a model's weights are.
 STREAMED_BYTES = 300_000_000
+MOST_COPIES = 2000
 
 
 def random_weight(kind: types.TensorType, rows: int, cols: int) -> lt.QuantizedArray:
@@ -21,7 +22,7 @@ def random_weight(kind: types.TensorType, rows: int, cols: int) -> lt.QuantizedA
 
 def best_seconds(weight: lt.QuantizedArray, n_tokens: int, threads: int) -> float:
     """For one product. Few tokens are bound by memory, so they go through many copies."""
-    copies = max(1, STREAMED_BYTES // weight.data.size) if n_tokens <= 32 else 2
+    copies = min(max(1, STREAMED_BYTES // weight.data.size), MOST_COPIES) if n_tokens <= 32 else 2
     with lt.Graph() as graph, lt.Scheduler([lt.Backend("cpu")], n_threads=threads) as scheduler:
         x = graph.input("x", (n_tokens, weight.shape[1]))
         products = [lt.matmul(x, weight) for _ in range(copies)]
@@ -36,23 +37,32 @@ def best_seconds(weight: lt.QuantizedArray, n_tokens: int, threads: int) -> floa
     return min(times) / copies
 
 
+def shape(text: str) -> tuple[int, int]:
+    rows, cols = map(int, text.split("x"))
+    return rows, cols
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--types", nargs="+", default=list(types.SUPPORTED))
-    parser.add_argument("--shapes", nargs="+", default=["8192x2048"], help="rows x row length")
+    parser.add_argument(
+        "--types", nargs="+", type=str.lower, choices=types.SUPPORTED, default=list(types.SUPPORTED)
+    )
+    parser.add_argument(
+        "--shapes", nargs="+", type=shape, default=[(8192, 2048)], help="rows x row length"
+    )
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 512])
     parser.add_argument("-t", "--threads", type=int, default=2)
     options = parser.parse_args()
 
     print(f"{llamacy.cpu_info().isa}: G multiply-adds a second (GB of weights a second)")
     print(f"{'tokens':>16}", *(f"{count:>15}" for count in options.tokens))
-    for shape in options.shapes:
-        rows, cols = map(int, shape.split("x"))
+    for rows, cols in options.shapes:
         for kind in map(types.supported, options.types):
             if cols % kind.block_length:
+                print(f"{kind.name:5} needs rows that are a multiple of {kind.block_length} long")
                 continue
             weight = random_weight(kind, rows, cols)
-            print(f"{kind.name:5}{shape:>11}", end="")
+            print(f"{kind.name:5}{f'{rows}x{cols}':>11}", end="")
             for count in options.tokens:
                 rate = 1e-9 / best_seconds(weight, count, options.threads)
                 print(f"{rows * cols * count * rate:9.1f} ({weight.data.size * rate:4.1f})", end="")

@@ -1,6 +1,8 @@
 """Running llamacy and its peers as separate processes."""
 
+import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,19 +27,11 @@ class Test(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, n_threads: int) -> "Test":
-        match = re.fullmatch(r"pp(\d+)|tg(\d+)(?:@(\d+)|x(\d+))?", text)
+        match = re.fullmatch(r"pp([1-9]\d*)|tg([1-9]\d*)(?:@(\d+)|x([1-9]\d*))?", text)
         if not match:
             raise SystemExit(f"{text} is not a test. {cls.__doc__}")
         n_prompt, n_gen, n_depth, n_seq = (int(group or 0) for group in match.groups())
         return cls(n_prompt, n_gen, SEQUENCE_DEPTH if n_seq else n_depth, n_seq, n_threads)
-
-    def shortened(self) -> "Test":
-        """A quarter of the size, to choose flags with."""
-        return self._replace(
-            n_prompt=-(-self.n_prompt // 4),
-            n_gen=-(-self.n_gen // 4),
-            n_depth=self.n_depth // 4 or self.n_depth,
-        )
 
 
 class Finished(NamedTuple):
@@ -48,6 +42,8 @@ class Finished(NamedTuple):
 
 def program_path(text: str) -> Path:
     """Absolute, because Path drops the "./" that keeps a name from being looked for on PATH."""
+    if not os.access(text, os.X_OK) or os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"{text} is not a program")
     return Path(text).absolute()
 
 
@@ -150,7 +146,6 @@ def llama_cpp(program: Path) -> Engine:
 
 
 def ik_llama_cpp(program: Path) -> Engine:
-    variants = (("-rtr", "1"), ("-rtr", "0"))
-    return Engine(
-        "ik_llama.cpp", (str(program),), _ik_sizes, ("-w", "0"), variants, (("-rtr",), ())
-    )
+    variants = (("-rtr", "1"), ("-rtr", "0"), ("-rtr", "1", "-fa", "0"))
+    batched = (("-rtr",), (), ("-rtr", "-fa", "0"))
+    return Engine("ik_llama.cpp", (str(program),), _ik_sizes, ("-w", "0"), variants, batched)

@@ -2,10 +2,16 @@
 
 import argparse
 import json
+import platform
 import statistics
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from itertools import zip_longest
 from pathlib import Path
+
+import llamacy
 
 OURS = "llamacy"
 
@@ -27,13 +33,15 @@ class Line:
     def advantage(self, ours: float, theirs: float) -> float:
         return theirs / ours if self.less_is_better else ours / theirs
 
-    def ratios(self) -> list[float]:
+    def ratios(self, among: Collection[str] | None = None) -> list[float]:
         """Round by round, against the better peer. Above 1 is in our favour."""
-        peers = [engine for engine in self.values if engine != OURS]
-        if not peers:
-            return []
-        best = min(peers, key=lambda peer: self.advantage(1, self.median(peer)))
-        return list(map(self.advantage, self.values[OURS], self.values[best]))
+        peers = [each for each in self.values if each != OURS and (among is None or each in among)]
+        rounds = zip_longest(self.values[OURS], *(self.values[peer] for peer in peers))
+        return [
+            min(self.advantage(ours, each) for each in theirs if each is not None)
+            for ours, *theirs in rounds
+            if any(each is not None for each in theirs)
+        ]
 
 
 def _row(cells: list[str]) -> str:
@@ -66,22 +74,14 @@ def change(earlier: list[Line], later: list[Line]) -> str:
     for new in later:
         if old := before.get((new.model, new.test, new.n_threads)):
             was, now, relative = old.median(OURS), new.median(OURS), ""
-            if old.ratios() and new.ratios():
+            earlier_ratios, ratios = old.ratios(new.values), new.ratios(old.values)
+            if ratios:
                 relative = (
-                    f"{statistics.median(new.ratios()) / statistics.median(old.ratios()) - 1:+.0%}"
+                    f"{statistics.median(ratios) / statistics.median(earlier_ratios) - 1:+.0%}"
                 )
+            figures = [f"{each:.{new.decimals}f}" for each in (was, now)]
             gain = f"{new.advantage(now, was) - 1:+.0%}"
-            text += _row(
-                [
-                    new.model,
-                    new.test,
-                    str(new.n_threads),
-                    f"{was:.1f}",
-                    f"{now:.1f}",
-                    gain,
-                    relative,
-                ]
-            )
+            text += _row([new.model, new.test, str(new.n_threads), *figures, gain, relative])
     return text
 
 
@@ -103,9 +103,20 @@ def plot(lines: list[Line], path: Path) -> None:
     figure.savefig(path)
 
 
+def _circumstances() -> str:
+    described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    processor = described.partition("model name\t: ")[2].partition("\n")[0] or platform.machine()
+    return (
+        f"llamacy {llamacy.__version__} with {llamacy.cpu_info().isa} kernels on {processor}, "
+        f"{datetime.now():%Y-%m-%d %H:%M}: {' '.join(sys.argv)}"
+    )
+
+
 def save(lines: list[Line], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "run.json").write_text(json.dumps(list(map(asdict, lines)), indent=1))
+    (folder / "run.json").write_text(
+        json.dumps({"about": _circumstances(), "lines": list(map(asdict, lines))}, indent=1)
+    )
     (folder / "run.md").write_text(table(lines))
 
 
@@ -117,8 +128,10 @@ def interleave(line: Line, measures: Mapping[str, Callable[[], float]], rounds: 
     return line
 
 
-def load(path: Path) -> list[Line]:
-    return [Line(**line) for line in json.loads(path.read_text())]
+def load(path: Path) -> tuple[str, list[Line]]:
+    """A run's circumstances and lines, from its folder or its JSON file."""
+    run = json.loads((path / "run.json" if path.is_dir() else path).read_text())
+    return run["about"], [Line(**line) for line in run["lines"]]
 
 
 def main() -> None:
@@ -126,8 +139,9 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("later", type=Path, nargs="?")
     options = parser.parse_args()
-    lines = load(options.run)
-    print(change(lines, load(options.later)) if options.later else table(lines), end="")
+    abouts, runs = zip(*map(load, filter(None, (options.run, options.later))), strict=True)
+    print(*abouts, sep="\n", file=sys.stderr)
+    print(change(*runs) if options.later else table(*runs), end="")
 
 
 if __name__ == "__main__":

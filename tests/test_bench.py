@@ -33,7 +33,7 @@ def test_each_line_is_compared_with_the_peers_best_flags(tiny_path, tmp_path):
     table = bench(
         "compare.py", tiny_path, *flags, "--out", tmp_path, "--tests", "pp8", "tg4@9", "tg4x3"
     )
-    lines = json.loads((tmp_path / "run.json").read_text())
+    lines = json.loads((tmp_path / "run.json").read_text())["lines"]
     assert [(line["flags"]["llama.cpp"], line["values"]["llama.cpp"]) for line in lines] == [
         ("-fa 1", [50, 50]),
         ("-fa 0", [50, 50]),
@@ -43,21 +43,21 @@ def test_each_line_is_compared_with_the_peers_best_flags(tiny_path, tmp_path):
 
 
 def test_reports_use_the_better_peer_and_know_when_less_is_better(tmp_path):
-    def save(name, ours):
-        values = {"llamacy": [ours], "a": [20], "b": [40]}
+    def save(name, ours, **more):
+        values = {"llamacy": [ours], "a": [20], "b": [40], **more}
         line = {"model": "m", "n_threads": 2, "values": values}
         lines = [
             {**line, "test": "rate", "limit": 50},
             {**line, "test": "ms", "less_is_better": True},
         ]
-        (tmp_path / name).write_text(json.dumps(lines))
+        (tmp_path / name).write_text(json.dumps({"about": name, "lines": lines}))
         return tmp_path / name
 
     assert bench("report.py", save("old", 10)).splitlines()[2:] == [
         "| m | rate | 2 | 10.0 | 20.0 | 40.0 | 0.25 | 20% |",
         "| m | ms | 2 | 10.0 | 20.0 | 40.0 | 2.00 |  |",
     ]
-    assert bench("report.py", save("old", 10), save("new", 20)).splitlines()[2:] == [
+    assert bench("report.py", save("old", 10), save("new", 20, c=[99])).splitlines()[2:] == [
         "| m | rate | 2 | 10.0 | 20.0 | +100% | +100% |",
         "| m | ms | 2 | 10.0 | 20.0 | -50% | -50% |",
     ]

@@ -77,7 +77,7 @@ static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); // `yield` takes no time on most cores
 #endif
 }
 
@@ -118,7 +118,9 @@ void lc_barrier(lc_worker *worker) {
 
 bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
     while (worker->next_item >= worker->end_item) {
-        if (worker->exhausted == worker->count) return false;
+        // With an item each at most there is none to spare, and looking would cost every pair of
+        // cores a cache miss.
+        if (worker->exhausted == (n_items <= worker->count ? 1 : worker->count)) return false;
         int owner = (worker->index + worker->exhausted) % worker->count;
         int64_t first = lc_share_start(worker, owner, n_items);
         int64_t end = lc_share_start(worker, owner + 1, n_items);

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 from filelock import FileLock
@@ -37,7 +36,7 @@ def python(folder, sanitizer, *arguments):
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in (_RUNTIMES[sanitizer], "libstdc++.so")
     ]
-    path = [folder, TESTS, sysconfig.get_path("purelib"), sysconfig.get_path("platlib")]
+    path = [folder, TESTS, *sys.path]
     environment = {
         "LD_PRELOAD": ":".join(libraries),
         "PYTHONPATH": os.pathsep.join(map(str, path)),

@@ -10,7 +10,8 @@
 enum {
     SEGMENT = 128,
     QUERY_TILE = 12,
-    // With at most this many tokens, workers share each sequence's segments among them.
+    // With at most this many tokens, workers share each sequence's segments among them; and with a
+    // few more if some would otherwise have nothing to do.
     FEW_TOKENS = 8,
 };
 
@@ -78,7 +79,8 @@ static size_t set_up(attention *a, const lc_task *task) {
     a->width = lc_round_up(a->head_size, LC_PANEL);
     a->summary_size = a->width + SUMMARY_EXTRA;
     const lc_worker *worker = task->worker;
-    if (view->n_tokens <= FEW_TOKENS && worker->count > 1) {
+    bool idle_workers = view->n_stretches * a->layout->n_heads < worker->count;
+    if (view->n_tokens <= (idle_workers ? LC_MAX_STRETCH : FEW_TOKENS) && worker->count > 1) {
         for (int i = 0; i < view->n_stretches; i++) {
             int64_t length = keys_of(a, &view->stretches[i])->length;
             if (length > SEGMENT)

@@ -113,6 +113,8 @@ def _table_row(record: dict[str, Any]) -> str:
 def execute(arguments: argparse.Namespace) -> None:
     if arguments.repetitions < 1:
         raise ValueError("there must be at least one repetition")
+    if not any(arguments.n_prompt + arguments.n_gen):
+        raise ValueError("there is nothing to time: -p and -n are both 0")
     with open_model(arguments) as model:
         records = _records(model, arguments)
         if arguments.output == "json":
