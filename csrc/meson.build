@@ -58,7 +58,7 @@ engine = declare_dependency(
       'backends/cpu/attention_backward.c',
       'backends/cpu/cpu.c',
       'backends/cpu/experts.c',
-      'backends/cpu/general_product.c',
+      'backends/cpu/multiplier.c',
       'backends/cpu/gradients.c',
       'backends/cpu/kernels/select.c',
       'backends/cpu/matmul.c',

@@ -17,6 +17,7 @@ from llamacy._resource import Resource
 from llamacy.errors import ClosedError, ModelFileError, UnsupportedError
 from llamacy.model import Model
 from llamacy.models.variant import LoRAWeights, LowRank
+from llamacy.models.weights import EMBEDDINGS, HEAD
 from llamacy.tensor import types
 from llamacy.tensor.gguf_file import naming
 from llamacy.tensor.program import Shape
@@ -25,12 +26,11 @@ from llamacy.tensor.quantized import packed_shape
 if TYPE_CHECKING:
     from llamacy.formats.adapter_files import Factors
 
-_EMBEDDINGS = "token_embd.weight"
 _USUAL_TARGETS = re.compile(r".*blk\.\d+\.(cross_)?(attn|ffn)_(?!gate_inp).*")
 
 
 def _shapes(name: str, rows: int, cols: int, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    return ((rows, rank), (cols, rank)) if name == _EMBEDDINGS else ((rank, cols), (rows, rank))
+    return ((rows, rank), (cols, rank)) if name == EMBEDDINGS else ((rank, cols), (rows, rank))
 
 
 def _check_model(model: Model) -> None:
@@ -41,7 +41,7 @@ def _check_model(model: Model) -> None:
 
 def _check_fit(model: Model, name: str, factors: "Factors") -> None:
     entries = model._weights.entries
-    entry = entries.get(name) or (entries[_EMBEDDINGS] if name == "output.weight" else None)
+    entry = entries.get(name) or (entries[EMBEDDINGS] if name == HEAD else None)
     if entry is None or len(entry.shape) != 2:
         raise ModelFileError(f"the adapter changes {name}, which is not a matrix of the model")
     if name not in model._definition.adaptable:
@@ -145,7 +145,7 @@ class LoRA(Resource):
             a_shape, b_shape = _shapes(name, rows, cols, rank)
             random = np.random.RandomState([seed, zlib.crc32(name.encode())])
             a = (2 * random.random_sample(a_shape) - 1) / (
-                1 if name == _EMBEDDINGS else math.sqrt(cols)
+                1 if name == EMBEDDINGS else math.sqrt(cols)
             )
             factors[name] = Factors(a.astype(np.float32), np.zeros(b_shape, np.float32), scale)
         return cls(model, factors)

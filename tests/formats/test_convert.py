@@ -233,3 +233,27 @@ def test_a_hub_model_without_a_tokenizer_loads_offline(folder, tmp_path):
     code = "import llamacy; print(llamacy.Model('someone/tiny').n_vocab)"
     done = run_python(code, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub"))
     assert (done.stdout, done.stderr) == ("50\n", "")
+
+
+@pytest.mark.parametrize("epsilon", [1e300, 10**400, 1e-300])
+def test_a_setting_that_float32_cannot_hold_is_named(folder, epsilon):
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"rms_norm_eps": epsilon}))
+    with pytest.raises(ModelFileError, match=r"rms_norm_eps .* float32"):
+        Model(folder)
+
+
+def test_an_id_too_large_to_store_means_none(folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": 2**32 - 1}))
+    assert Model(folder).tokenizer.eos_ids == set()
+
+
+def test_a_merge_that_makes_no_token(folder):
+    model = {"type": "BPE", "byte_fallback": True, "vocab": {"a": 0, "b": 1}, "merges": ["a b"]}
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model}))
+    with pytest.raises(ModelFileError, match="ab"):
+        Model(folder)

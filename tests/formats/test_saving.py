@@ -10,7 +10,9 @@ import llamacy
 from llamacy import Model, ModelFileError
 from llamacy.cli import main
 from llamacy.formats import hub
+from llamacy.tensor import types
 
+from fuzz import damage
 from reference import tiny
 from support import run_python
 
@@ -129,3 +131,14 @@ def test_an_array_of_arrays_loads_but_is_not_saved(tmp_path):
     assert [each.tolist() for each in model.metadata["own"]] == [[1], [2, 3]]
     with pytest.raises(llamacy.UnsupportedError, match="own is an array of arrays"):
         model.save(tmp_path / "saved.gguf")
+
+
+@pytest.mark.parametrize("kind", types.SUPPORTED.values(), ids=lambda kind: kind.name)
+def test_every_type_is_saved_as_it_was(tmp_path, kind):
+    metadata, tensors = damage.parts_of(tiny.write_llama(tmp_path / "a.gguf", n_embd=256))
+    data = tiny.noise(kind.name, kind.row_bytes(256 * 261)).tobytes()
+    changed = tensors | {"output.weight": ([256, 261], kind.id, data)}
+    (tmp_path / "b.gguf").write_bytes(b"".join(damage.gguf_bytes(metadata, changed)))
+    Model(tmp_path / "b.gguf").save(tmp_path / "c.gguf")
+    assert data in (tmp_path / "c.gguf").read_bytes()
+    assert Model(tmp_path / "c.gguf").fingerprint == Model(tmp_path / "b.gguf").fingerprint

@@ -1,6 +1,6 @@
 // A mixture of experts. Each of a token's choices gets a slot, and slots are sorted by expert, so
 // that an expert's weights are read once and meet all of its tokens in one product.
-#include "backends/cpu/product.h"
+#include "backends/cpu/multiplier.h"
 
 typedef struct {
     int64_t slot;

@@ -1,6 +1,6 @@
 // Matrix products: first the tokens are normalised and quantised, then workers claim pairs of a
 // panel of weights and a range of tokens.
-#include "backends/cpu/product.h"
+#include "backends/cpu/multiplier.h"
 
 typedef struct {
     const lc_task *task;

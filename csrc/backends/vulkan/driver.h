@@ -21,14 +21,15 @@
     X(CreatePipelineLayout)                                                                        \
     X(DestroyPipelineLayout)                                                                       \
     X(CreateShaderModule)                                                                          \
-    X(DestroyShaderModule) X(CreateComputePipelines) X(DestroyPipeline) X(CreateBuffer)            \
-        X(DestroyBuffer) X(GetBufferMemoryRequirements) X(AllocateMemory) X(FreeMemory)            \
-            X(BindBufferMemory) X(MapMemory) X(GetBufferDeviceAddress) X(CreateCommandPool)        \
-                X(DestroyCommandPool) X(ResetCommandPool) X(AllocateCommandBuffers)                \
-                    X(BeginCommandBuffer) X(EndCommandBuffer) X(CmdBindPipeline)                   \
-                        X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) X(CreateFence)    \
-                            X(DestroyFence) X(ResetFences) X(GetFenceStatus) X(WaitForFences)      \
-                                X(QueueSubmit)
+    X(DestroyShaderModule)                                                                         \
+    X(CreateComputePipelines)                                                                      \
+    X(DestroyPipeline) X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements)             \
+        X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) X(MapMemory) X(GetBufferDeviceAddress) \
+            X(CreateCommandPool) X(DestroyCommandPool) X(ResetCommandPool)                         \
+                X(AllocateCommandBuffers) X(BeginCommandBuffer) X(EndCommandBuffer)                \
+                    X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier)    \
+                        X(CreateFence) X(DestroyFence) X(ResetFences) X(GetFenceStatus)            \
+                            X(WaitForFences) X(QueueSubmit)
 
 #define LC_VULKAN_MEMBER(name) PFN_vk##name name;
 extern struct lc_vulkan_functions {

@@ -15,7 +15,7 @@ import numpy as np
 from llamacy._arguments import Floats
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats import checkpoint
+from llamacy.formats import hf_folder
 from llamacy.formats.gguf_writer import PendingTensor, write_gguf
 from llamacy.models import Architecture
 from llamacy.tensor import GGUFFile, dequantize, quantize
@@ -128,12 +128,12 @@ def _peft_scale(config: Settings, module: str, rank: int) -> float:
 
 
 def _peft_lora(folder: Path, architecture: Architecture, head_size: int) -> dict[str, Factors]:
-    config = Settings(checkpoint.read_json(folder / "adapter_config.json", required=True))
+    config = Settings(hf_folder.read_json(folder / "adapter_config.json", required=True))
     _check_peft_options(config)
     if not (weights := folder / "adapter_model.safetensors").is_file():
         raise ModelFileError(f"there is no {weights.name}")
     found: dict[str, dict[str, Floats]] = defaultdict(dict)
-    for name, stored in checkpoint.stored_tensors([weights]).items():
+    for name, stored in hf_folder.stored_tensors([weights]).items():
         if match := _PEFT_NAME.fullmatch(name):
             values = stored.read().astype(np.float32)
             found[match[1]][match[3].lower()] = values.T if match[2] and match[3] == "A" else values

@@ -11,7 +11,7 @@ from llamacy._arguments import Floats
 from llamacy._progress import Progress, Report, reporting
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats import checkpoint
+from llamacy.formats import hf_folder
 from llamacy.formats.file_types import FILE_TYPES, tensor_types
 from llamacy.formats.gguf_writer import PendingTensor, write_gguf
 from llamacy.formats.hf_tokenizer import tokenizer_metadata
@@ -68,7 +68,7 @@ def _tie_head(sources: Sources) -> None:
 
 
 def _read_config(folder: Path) -> tuple[Architecture, Settings]:
-    given = Settings(checkpoint.read_json(folder / checkpoint.CONFIG, required=True))
+    given = Settings(hf_folder.read_json(folder / hf_folder.CONFIG, required=True))
     if "quantization_config" in given:
         raise UnsupportedError(f"{folder} is already quantised; llamacy converts float weights")
     architecture = architecture_for_checkpoint(given.text("model_type"))
@@ -83,8 +83,8 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     head_size = settings["attention.key_length"]
     derived = {key: settings.pop(key) for key in list(settings) if key.endswith(".weight")}
     sources = {name: Source("f32", array.shape, array.copy) for name, array in derived.items()}
-    files = checkpoint.weight_files(folder)
-    for stored in checkpoint.stored_tensors(files, conversion.ignored).values():
+    files = hf_folder.weight_files(folder)
+    for stored in hf_folder.stored_tensors(files, conversion.ignored).values():
         name = conversion.gguf_name(stored.name)
         if not stored.shape or 0 in stored.shape:
             raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")

@@ -62,7 +62,8 @@ def _write_header(
             if key not in ("general.architecture", "general.alignment"):
                 _add_metadata(writer, key, value)
         for tensor in tensors:
-            kind = gguf.GGMLQuantizationType(types.supported(tensor.type).id)
+            # A plain number: the package has no name for the newest types.
+            kind: Any = types.supported(tensor.type).id
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.nbytes, kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

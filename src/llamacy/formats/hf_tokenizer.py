@@ -10,7 +10,8 @@ import numpy as np
 
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.checkpoint import read_json, read_small_file
+from llamacy.formats import hf_pipelines
+from llamacy.formats.hf_folder import read_json, read_small_file
 from llamacy.tokenizer import pipelines
 from llamacy.tokenizer.vocabulary import FAMILIES, SPACE, TokenType
 
@@ -52,7 +53,7 @@ def _wordpiece(description: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unigram(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
-    charsmap, prefixed = pipelines.unigram_settings(description)
+    charsmap, prefixed = hf_pipelines.unigram_settings(description)
     scores = [score for _, score in description["model"]["vocab"]]
     return {
         "ggml.model": "t5",
@@ -76,9 +77,9 @@ def _family(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
         )
     merges = [" ".join(pair) for pair in model["merges"]]
     if not model["byte_fallback"]:
-        name = pipelines.byte_level_name(description)
+        name = hf_pipelines.byte_level_name(description)
         return {"ggml.model": "gpt2", "ggml.pre": name, "ggml.merges": merges}
-    scheme = pipelines.space_prefix_scheme(description)
+    scheme = hf_pipelines.space_prefix_scheme(description)
     return {
         "ggml.model": "llama",
         "ggml.pre": "default",
@@ -137,7 +138,9 @@ def _scores(description: dict[str, Any], n_vocab: int) -> Any:
     scores = np.full(n_vocab, -1e9, np.float32)
     vocabulary = description["model"]["vocab"]
     for rank, pair in reversed(list(enumerate(description["model"]["merges"]))):
-        scores[vocabulary["".join(pair)]] = -rank
+        if (made := "".join(pair)) not in vocabulary:
+            raise ModelFileError(f"a merge makes {made!r:.40}, which is not a token")
+        scores[vocabulary[made]] = -rank
     return scores
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from llamacy._progress import Progress, Report, reporting
 from llamacy.errors import UnsupportedError
-from llamacy.formats import checkpoint
+from llamacy.formats import hf_folder
 from llamacy.formats.files import cache_folder
 from llamacy.tensor.gguf_shards import SHARD_NAME, shard_names
 
@@ -19,13 +19,13 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        config = try_to_load_from_cache(repo, checkpoint.CONFIG, revision=revision)
+        config = try_to_load_from_cache(repo, hf_folder.CONFIG, revision=revision)
     except ValueError:  # a malformed name, which the download will report
         return None
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    return folder if all(path.exists() for path in checkpoint.weight_files(folder)) else None
+    return folder if all(path.exists() for path in hf_folder.weight_files(folder)) else None
 
 
 def _marker(folder: Path) -> Path:
@@ -37,7 +37,7 @@ def _complete(folder: Path) -> bool:
     """Another program may have fetched only the files that it needed."""
     has_template = (
         folder / "chat_template.jinja"
-    ).exists() or "chat_template" in checkpoint.read_json(folder / "tokenizer_config.json")
+    ).exists() or "chat_template" in hf_folder.read_json(folder / "tokenizer_config.json")
     last = "generation_config.json" if has_template else "1_Pooling/config.json"
     has_rest = all((folder / name).exists() for name in ("tokenizer.json", last))
     return has_rest or _marker(folder).exists()
@@ -82,13 +82,13 @@ def _download_folder(repo: str, revision: str | None, progress: Progress) -> Pat
     from huggingface_hub import list_repo_files
 
     names = set(list_repo_files(repo, revision=revision))
-    if checkpoint.CONFIG not in names or not names & {checkpoint.WEIGHTS, checkpoint.INDEX}:
+    if hf_folder.CONFIG not in names or not names & {hf_folder.WEIGHTS, hf_folder.INDEX}:
         hint = f"; name one of its GGUF files, as in {repo}:Q4_K_M" if _models(names) else ""
         raise UnsupportedError(f"{repo} has no safetensors model{hint}")
-    folder = _fetch(repo, checkpoint.CONFIG, revision, False).parent
-    for name in sorted(names.intersection(checkpoint.SMALL_FILES)):
+    folder = _fetch(repo, hf_folder.CONFIG, revision, False).parent
+    for name in sorted(names.intersection(hf_folder.SMALL_FILES)):
         _fetch(repo, name, revision, False)
-    for path in checkpoint.weight_files(folder):
+    for path in hf_folder.weight_files(folder):
         _fetch(repo, path.name, revision, progress)
     cache_folder().mkdir(parents=True, exist_ok=True)
     _marker(folder).touch()
@@ -139,7 +139,7 @@ def _download_gguf(repo: str, tag: str, revision: str | None, progress: Progress
 
 
 def _warn_if_pooling_is_unknown(repo: str, folder: Path) -> None:
-    classes = str(checkpoint.read_json(folder / checkpoint.CONFIG).get("architectures"))
+    classes = str(hf_folder.read_json(folder / hf_folder.CONFIG).get("architectures"))
     if re.search(r"(?<!Head)Model'", classes) and not (folder / "modules.json").exists():
         warnings.warn(
             f"{repo} cannot be reached, and its cached copy does not say how to pool embeddings",

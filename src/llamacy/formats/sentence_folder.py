@@ -5,7 +5,7 @@ from typing import Any
 
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.checkpoint import read_any_json, read_json
+from llamacy.formats.hf_folder import read_any_json, read_json
 
 LENGTH_KEY = "tokenizer.llamacy.truncation_length"
 

@@ -54,7 +54,7 @@ def file_type(quantize: str | None) -> str | None:
 def files_of(path: Path) -> list[Path]:
     """Every file that the model in a folder or GGUF file is read from."""
     if path.is_dir():
-        from llamacy.formats.checkpoint import source_files
+        from llamacy.formats.hf_folder import source_files
 
         return source_files(path)
     with Shards(path) as shards:

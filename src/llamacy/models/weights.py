@@ -17,6 +17,7 @@ from llamacy.tensor.gguf_shards import Shards
 from llamacy.tensor.program import Shape
 from llamacy.tensor.quantized import packed_shape
 
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 # llama.cpp's tools store a matrix of one row as a vector.
 _MATRICES = ("token_types.weight", "cls.output.weight")
 

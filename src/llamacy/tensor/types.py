@@ -19,7 +19,6 @@ class TensorType(NamedTuple):
 F32 = TensorType(0, "f32", 1, 4)
 F16 = TensorType(1, "f16", 1, 2)
 I32 = TensorType(26, "i32", 1, 4)
-BF16 = TensorType(30, "bf16", 1, 2)
 
 _ENGINE_TYPES = _native.packed_types()
 SUPPORTED = {row[1]: TensorType(*row[:4]) for row in _ENGINE_TYPES}

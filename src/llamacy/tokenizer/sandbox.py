@@ -15,9 +15,10 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import nodes, pass_context
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.runtime import Undefined
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -121,7 +122,7 @@ def _price(name: str, subject: Any, arguments: list[Any]) -> None:
         budget.spend(budget.size(subject) * (budget.size(subject) if name == "sum" else widest))
 
 
-def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _metered(name: str, function: Any) -> Callable[..., Any]:
     """A filter or a test, which others such as `map` may call many times."""
     at = int(hasattr(function, "jinja_pass_arg"))
 

@@ -13,14 +13,13 @@ from llamacy.formats.adapter_files import Factors
 from llamacy.formats.convert import write_model
 from llamacy.model import Model
 from llamacy.models.conversion import Source
-
-_EMBEDDINGS = "token_embd.weight"
+from llamacy.models.weights import EMBEDDINGS, HEAD
 
 
 def merged(model: Model, name: str, factors: Factors) -> Floats:
     a, b = factors.folded()
-    change = lt.matmul(a, b) if name == _EMBEDDINGS else lt.matmul(b, np.transpose(a))
-    return model.tensor(name if name in model._weights.entries else _EMBEDDINGS) + change
+    change = lt.matmul(a, b) if name == EMBEDDINGS else lt.matmul(b, np.transpose(a))
+    return model.tensor(name if name in model._weights.entries else EMBEDDINGS) + change
 
 
 def write_changed(
@@ -35,7 +34,7 @@ def write_changed(
     weights = model._weights
     origins = {name: name for name in weights.entries}
     if untied:
-        origins.setdefault("output.weight", _EMBEDDINGS)
+        origins.setdefault(HEAD, EMBEDDINGS)
     sources = {
         name: Source(
             "f32" if name in changed else weights.stored_type(origin),

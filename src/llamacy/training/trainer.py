@@ -18,6 +18,7 @@ from llamacy.errors import UnsupportedError
 from llamacy.formats.file_types import FILE_TYPES
 from llamacy.lora import LoRA, checked_lora
 from llamacy.model import Model
+from llamacy.models.weights import EMBEDDINGS, HEAD
 from llamacy.training.checkpoint import Checkpoint, Position, read_checkpoint, write_checkpoint
 from llamacy.training.examples import Example, batch_examples, dataset_examples, digest, packed
 from llamacy.training.loss import Loss
@@ -258,7 +259,7 @@ class Trainer(Resource):
                     for name, factors in self.lora._factors().items()
                 }
             # An adapter changes only one of the two uses of a tied matrix.
-            untied = not self._scales.keys().isdisjoint(("token_embd.weight", "output.weight"))
+            untied = not self._scales.keys().isdisjoint((EMBEDDINGS, HEAD))
             write_changed(_arguments.path(path), self.model, changed, untied, quantize, report)
 
     def _checkpoint(self) -> Checkpoint:

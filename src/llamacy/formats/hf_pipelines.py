@@ -1,0 +1,80 @@
+"""Recognising the steps of a tokenizer.json as those that GGUF has a name for."""
+
+import base64
+import json
+from typing import Any
+
+from llamacy.errors import UnsupportedError
+from llamacy.tokenizer.pre_tokenizers import PRE_TOKENIZERS, ByteLevel, Step, split
+from llamacy.tokenizer.vocabulary import SPACE
+
+
+def _steps(stage: Step | None) -> list[Step]:
+    if stage is None:
+        return []
+    if stage["type"] == "Sequence":
+        inner = stage.get("pretokenizers") or stage.get("normalizers") or []
+        return [step for each in inner for step in _steps(each)]
+    # To keep only a pattern's matches is to isolate them, where it matches all of any text.
+    inverted = (stage.get("behavior"), stage.get("invert")) == ("Removed", True)
+    if inverted and stage["pattern"].get("Regex", "").endswith(r"|\s+"):
+        return [split(stage["pattern"]["Regex"])]
+    # Offsets do not affect ids.
+    return [{**stage, "trim_offsets": True} if "trim_offsets" in stage else stage]
+
+
+def byte_level_name(description: dict[str, Any]) -> str:
+    """The table's name for a tokenizer.json's pipeline."""
+    found = ByteLevel(
+        _steps(description["pre_tokenizer"]),
+        description["model"]["ignore_merges"],
+        tuple(_steps(description["normalizer"])),
+    )
+    for name, known in PRE_TOKENIZERS.items():
+        if known == found:
+            return name
+    raise UnsupportedError(
+        f"the pre-tokenizer {json.dumps(found.steps)} is none of {', '.join(PRE_TOKENIZERS)}"
+    )
+
+
+def space_prefix_scheme(description: dict[str, Any]) -> str:
+    """Where a SentencePiece tokenizer.json puts a space before text; see Tokenizer._prefixed."""
+    steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+    if steps == [{"type": "Prepend", "prepend": SPACE}, replace]:
+        return "sentencepiece"
+    # Gemma's goes on to split at spaces, of which none is left.
+    at_spaces = {
+        "type": "Split",
+        "pattern": {"String": " "},
+        "behavior": "MergedWithPrevious",
+        "invert": False,
+    }
+    if steps in ([replace], [replace, at_spaces]):
+        return "never"
+    for scheme in ("first", "always", "never"):
+        metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme}
+        if steps == [{**metaspace, "split": False}]:
+            return scheme
+    raise UnsupportedError(f"the SentencePiece pipeline {json.dumps(steps)} is not supported")
+
+
+def unigram_settings(description: dict[str, Any]) -> tuple[bytes, bool]:
+    """A tokenizer.json's map of characters, and whether it puts a space before each word."""
+    charsmap, prefixed = b"", None
+    for step in _steps(description["normalizer"]) + _steps(description["pre_tokenizer"]):
+        trims = step["type"] in ("Strip", "WhitespaceSplit") or step.get("pattern") == {
+            "Regex": " {2,}"
+        }
+        if step["type"] == "Precompiled":
+            charsmap = base64.b64decode(step["precompiled_charsmap"])
+        elif step["type"] == "Metaspace" and step["replacement"] == SPACE:
+            prefixed = step["prepend_scheme"] != "never"
+        elif not trims:
+            raise UnsupportedError(
+                f"the step {json.dumps(step):.200} of a Unigram tokenizer is not supported"
+            )
+    if prefixed is None or description["model"].get("byte_fallback"):
+        raise UnsupportedError("this Unigram tokenizer is not of T5's or XLM-RoBERTa's kind")
+    return charsmap, prefixed
