@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 import llamacy
 from llamacy import Model, ModelFileError, UnsupportedError
+from llamacy.formats import hf_tokenizer
 
 from reference import tiny
 from support import SMOL, all_logits, assert_same_bits, run_python
@@ -252,8 +253,18 @@ def test_an_id_too_large_to_store_means_none(folder):
     assert Model(folder).tokenizer.eos_ids == set()
 
 
-def test_a_merge_that_makes_no_token(folder):
-    model = {"type": "BPE", "byte_fallback": True, "vocab": {"a": 0, "b": 1}, "merges": ["a b"]}
-    (folder / "tokenizer.json").write_text(json.dumps({"model": model}))
-    with pytest.raises(ModelFileError, match="ab"):
+def test_a_merge_that_makes_no_token():
+    """`tokenizers` lets one through if two tokens have the same id, and then keeps either."""
+    with pytest.raises(ModelFileError, match="'ab', which is not a token"):
+        hf_tokenizer._scores({"model": {"vocab": {"a": 0, "b": 1}, "merges": [["a", "b"]]}}, 2)
+
+
+@pytest.mark.parametrize("name", ["a" * 5000, "a\0", "\ud800", ".."], ids=range(4))
+def test_a_name_that_no_file_of_the_folder_could_have(folder, name):
+    (folder / "modules.json").write_text(json.dumps([{"type": "Pooling", "path": name}]))
+    with pytest.raises(ModelFileError, match="its own folder"):
+        Model(folder)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
+    with pytest.raises(ModelFileError, match="its own folder"):
         Model(folder)

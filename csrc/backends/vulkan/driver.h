@@ -23,8 +23,9 @@
     X(CreateShaderModule)                                                                          \
     X(DestroyShaderModule)                                                                         \
     X(CreateComputePipelines)                                                                      \
-    X(DestroyPipeline) X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements)             \
-        X(AllocateMemory) X(FreeMemory) X(BindBufferMemory) X(MapMemory) X(GetBufferDeviceAddress) \
+    X(DestroyPipeline)                                                                             \
+    X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(AllocateMemory)              \
+        X(FreeMemory) X(BindBufferMemory) X(MapMemory) X(GetBufferDeviceAddress)                   \
             X(CreateCommandPool) X(DestroyCommandPool) X(ResetCommandPool)                         \
                 X(AllocateCommandBuffers) X(BeginCommandBuffer) X(EndCommandBuffer)                \
                     X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier)    \

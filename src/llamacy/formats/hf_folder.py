@@ -58,16 +58,22 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     return content
 
 
+def inside(folder: Path, name: object) -> Path:
+    """For a name that one of the folder's files gives."""
+    plain = isinstance(name, str) and name.isprintable() and len(name.encode()) < 256
+    if not plain or name == ".." or "/" in str(name):
+        raise ModelFileError(f"{folder} names {name!r:.60}, which is not a file in its own folder")
+    return folder / str(name)
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that should be there."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [folder / WEIGHTS]
     shards = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(
-        isinstance(name, str) and name == Path(name).name for name in shards.values()
-    ):
+    if not isinstance(shards, dict):
         raise ModelFileError(f"{folder / INDEX} must map tensors to files in its own folder")
-    return [folder / name for name in sorted(set(shards.values()))]
+    return sorted({inside(folder, name) for name in shards.values()})
 
 
 def source_files(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from llamacy._settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.hf_folder import read_any_json, read_json
+from llamacy.formats.hf_folder import inside, read_any_json, read_json
 
 LENGTH_KEY = "tokenizer.llamacy.truncation_length"
 
@@ -35,7 +35,7 @@ def sentence_metadata(folder: Path, architecture: str) -> dict[str, Any]:
     for module in map(Settings, modules):
         kind = module.text("type").rpartition(".")[2]
         if kind == "Pooling":
-            path = folder / Path(module.text("path")).name / "config.json"
+            path = inside(folder, Path(module.text("path")).name) / "config.json"
             metadata[f"{architecture}.pooling_type"] = _pooling_type(path)
         elif kind not in ("Transformer", "Normalize"):
             raise UnsupportedError(
