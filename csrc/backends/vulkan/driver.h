@@ -8,29 +8,19 @@
 
 #include "backends/device/platform.h"
 
+// clang-format off
 #define LC_VULKAN_FUNCTIONS(X)                                                                     \
-    X(EnumeratePhysicalDevices)                                                                    \
-    X(GetPhysicalDeviceProperties)                                                                 \
-    X(GetPhysicalDeviceProperties2)                                                                \
-    X(GetPhysicalDeviceFeatures2)                                                                  \
-    X(GetPhysicalDeviceQueueFamilyProperties)                                                      \
-    X(GetPhysicalDeviceMemoryProperties)                                                           \
-    X(CreateDevice)                                                                                \
-    X(DestroyDevice)                                                                               \
-    X(GetDeviceQueue)                                                                              \
-    X(CreatePipelineLayout)                                                                        \
-    X(DestroyPipelineLayout)                                                                       \
-    X(CreateShaderModule)                                                                          \
-    X(DestroyShaderModule)                                                                         \
-    X(CreateComputePipelines)                                                                      \
-    X(DestroyPipeline)                                                                             \
-    X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(AllocateMemory)              \
-        X(FreeMemory) X(BindBufferMemory) X(MapMemory) X(GetBufferDeviceAddress)                   \
-            X(CreateCommandPool) X(DestroyCommandPool) X(ResetCommandPool)                         \
-                X(AllocateCommandBuffers) X(BeginCommandBuffer) X(EndCommandBuffer)                \
-                    X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier)    \
-                        X(CreateFence) X(DestroyFence) X(ResetFences) X(GetFenceStatus)            \
-                            X(WaitForFences) X(QueueSubmit)
+    X(EnumeratePhysicalDevices) X(GetPhysicalDeviceProperties) X(GetPhysicalDeviceProperties2)     \
+    X(GetPhysicalDeviceFeatures2) X(GetPhysicalDeviceQueueFamilyProperties)                        \
+    X(GetPhysicalDeviceMemoryProperties) X(CreateDevice) X(DestroyDevice) X(GetDeviceQueue)        \
+    X(CreatePipelineLayout) X(DestroyPipelineLayout) X(CreateShaderModule) X(DestroyShaderModule)  \
+    X(CreateComputePipelines) X(DestroyPipeline) X(CreateBuffer) X(DestroyBuffer)                  \
+    X(GetBufferMemoryRequirements) X(AllocateMemory) X(FreeMemory) X(BindBufferMemory)             \
+    X(MapMemory) X(GetBufferDeviceAddress) X(CreateCommandPool) X(DestroyCommandPool)              \
+    X(ResetCommandPool) X(AllocateCommandBuffers) X(BeginCommandBuffer) X(EndCommandBuffer)        \
+    X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) X(CreateFence)     \
+    X(DestroyFence) X(ResetFences) X(GetFenceStatus) X(WaitForFences) X(QueueSubmit)
+// clang-format on
 
 #define LC_VULKAN_MEMBER(name) PFN_vk##name name;
 extern struct lc_vulkan_functions {
