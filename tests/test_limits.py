@@ -55,6 +55,8 @@ def _repeated(start, step):
 BIG = "{% set s = 'a' * 1000000 %}"
 TEMPLATES = {
     "seconds": [
+        "{{ (['a'] * 99999) | map(attribute='0.' * 99999 ~ '0') | list }}",
+        "{{ range(0, 99999 * (2**61 - 1), 2**61 - 1) | unique | list }}",
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{% for a in range(99) %}{% for b in range(99999) if b < 0 %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{% if n %}{{ f(n - 1) ~ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
@@ -71,20 +73,26 @@ TEMPLATES = {
         _repeated("1", "{% set n.x = (n.x, n.x) %}"),
         _repeated("1", "{% set n.x = dict(a=n.x, b=n.x).items() %}"),
         _repeated("'a'", "{% set y %}{{ n.x }}{{ n.x }}{% endset %}{% set n.x = y %}"),
-    ],
-    "more text in all": [
-        BIG + "{{ s.replace('a', s) }}",
+        BIG + "{{ s.replace('a', 'b' * 200) }}",
         BIG + "{{ s | replace(new=s, old='a') }}",
         BIG + "{{ s.join(s) }}",
         BIG + "{{ s | select | join(s) }}",
-        BIG + "{{ s.rfind('b' + s[:500000]) }}",
-        BIG + "{{ ('{0}' * 9999).format(s) }}",
-        BIG + "{{ ('%(a)s' * 9999) % {'a': s} }}",
-        BIG + "{{ " + " ~ ".join(["s"] * 2000) + " }}",
-        "{{ ([[1]] * 99999) | sum(start=[]) }}",
+        BIG + "{{ " + " ~ ".join(["s"] * 200) + " }}",
         "{{ ('\n' * 999999) | indent(4000) }}",
+        "{{ ([[1]] * 9999) | tojson(indent=4000) }}",
+    ],
+    "more text in all": [
+        BIG + "{% set y %}{% for i in range(9999) %}{{ s }}{% endfor %}{% endset %}",
+    ],
+    "more work than": [
+        BIG + "{{ s.rfind('b' + s[:500000]) }}",
+        BIG + "{{ ('{0}' * 999).format(s) }}",
+        BIG + "{{ ('%(a)s' * 999) % {'a': s} }}",
+        "{{ ([[1]] * 99999) | sum(start=[]) }}",
+        "{{ dict(range(50000) | batch(2)) }}",
     ],
     "places": [
+        "{{ strftime_now('%9000Y' * 99999) }}",
         "{{ 9 ** (9 ** 9) }}",
         _repeated("3", "{% set n.x = n.x * n.x %}"),
         "{{ 'a'.ljust(10**10) }}",
@@ -99,6 +107,7 @@ TEMPLATES = {
     "must be written in the format": ["{{ '%*d' % (10**10, 1) }}", "{{ '{:{}}'.format(1, 9) }}"],
     "template failed": [
         "{{ lipsum(10**9) }}",
+        "{{ {}.fromkeys(range(9)) }}",
         "{{ (1).to_bytes(10**10, 'big') }}",
         "{{ " + "(" * 9999 + "1" + ")" * 9999 + " }}",
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
@@ -125,12 +134,13 @@ def test_chat_templates(assert_refused):
 def test_a_long_conversation_is_within_the_limits(model):
     template = (
         "{% set n = namespace(text='') %}{% for m in messages %}"
-        "{% set n.text = n.text + m.content.replace('b', 'cc') | trim %}"
-        "{% if messages[loop.index:] | length == 0 %}{{ n.text | length }}{% endif %}{% endfor %}"
+        "{% set n.text = n.text + m.content.replace('b', 'cc', 5000) | trim %}"
+        "{% set n.text = n.text[:m.content.rfind('z', 0, 5000)] ~ '%.1s' | format('c (9) 5000') %}"
+        "{% if loop.last %}{{ n.text | length }}{% endif %}{% endfor %}"
     )
-    messages = [{"role": "user", "content": "ab" * 2000}] * 500
+    messages = [{"role": "user", "content": "ab" * 100}] * 4000
     ids = model.tokenizer.encode_chat(messages, chat_template=template)
-    assert model.tokenizer.decode(ids) == "3000000"
+    assert model.tokenizer.decode(ids) == "1200000"
 
 
 def _text(text):

@@ -70,6 +70,7 @@ class Settings:
 
     def texts(self, key: str) -> tuple[str, ...]:
         value = self._get(key, None)
+        value = tuple(value) if isinstance(value, list) else value
         if not isinstance(value, tuple) or (value and not isinstance(value[0], str)):
             raise self._wrong(key, "an array of strings", value)
         return value

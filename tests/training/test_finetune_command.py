@@ -103,7 +103,7 @@ def test_after_a_stop_only_the_same_command_goes_on(command, tmp_path, stop, cap
         os.kill(job.pid, stop)
         assert "run this again" in job.communicate()[1]
     assert (job.returncode, [path.name for path in tmp_path.glob("out*")]) == (
-        130,
+        128 + stop,
         ["out.gguf.checkpoint"],
     )
     for other in (command("chats.jsonl", "out.gguf"), [*arguments, "--seed", "1"]):

@@ -49,12 +49,12 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _stopping_in_order() -> Iterator[None]:
-    """`kill` and a closed terminal act as Ctrl-C does, which saves what can be saved."""
+    """`kill` and a closed terminal unwind as Ctrl-C does, which saves what can be saved."""
     numbers = (signal.SIGTERM, signal.SIGHUP) * (current_thread() is main_thread())
     taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     try:
         for number in taken:
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, lambda number, frame: sys.exit(128 + number))
         yield
     finally:
         for number in taken:

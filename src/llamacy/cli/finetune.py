@@ -148,7 +148,7 @@ def execute(arguments: argparse.Namespace) -> None:
         try:
             _train(trainer, items, held_out, checkpoint, arguments)
             (trainer if trainer.lora is None or arguments.merge else trainer.lora).save(output)
-        except (KeyboardInterrupt, OSError):
+        except (KeyboardInterrupt, SystemExit, OSError):
             trainer.save_checkpoint(checkpoint)
             print(
                 f"llamacy: step {trainer.n_steps} is in {checkpoint}; run this again to go on",

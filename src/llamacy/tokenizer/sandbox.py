@@ -9,7 +9,7 @@ import json
 import re
 import string
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -23,20 +23,27 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 MAX_SOURCE = 1 << 18
-MAX_SECONDS = 5
+MAX_SECONDS, _SECONDS_A_MESSAGE = 5, 0.02
 MAX_WIDTH = 4096  # of padding and indents, and in bits of an integer
 # No value may be longer than this many characters, plus so many times the template's arguments.
 _SPARE_LENGTH, _GROWTH = 1 << 20, 8
-_TOTAL_LENGTHS = 256  # of such values, in all
+# Of such values in all. Some templates copy their whole text for each message.
+_COPIES, _COPIES_A_MESSAGE = 256, 4
 
-# By name, of filters and methods. Their work is their subject's length times an argument's.
-_MULTIPLYING = {
-    *("batch", "center", "expandtabs", "indent", "join", "ljust", "lstrip", "replace", "rfind"),
-    *("rindex", "rjust", "round", "rpartition", "rsplit", "rstrip", "slice", "strip", "sum"),
-    *("tojson", "trim", "zfill"),
-}
+# By name, of filters and methods.
+_PADDING = {"batch", "center", "expandtabs", "indent", "ljust", "rjust", "round", "slice", "zfill"}
+_SEARCHING = {"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"}
 # No chat needs these, and they cannot be priced so simply.
-_WITHHELD = {"encode", "lipsum", "striptags", "to_bytes", "translate", "urlize", "wordwrap"}
+_WITHHELD = {
+    "encode",
+    "fromkeys",
+    "to_bytes",
+    "translate",
+    "lipsum",
+    "striptags",
+    "urlize",
+    "wordwrap",
+}
 
 
 class RefusedMessagesError(ValueError):
@@ -45,11 +52,13 @@ class RefusedMessagesError(ValueError):
 
 class _Budget:
     def __init__(self, variables: Mapping[str, Any]) -> None:
-        self._deadline = time.thread_time() + MAX_SECONDS
+        n_messages = len(variables["messages"])
+        self._seconds = MAX_SECONDS + _SECONDS_A_MESSAGE * n_messages
+        self._deadline = time.thread_time() + self._seconds
         # Containers never change here. Each is kept, so that its id stays its own.
         self._sizes: dict[int, tuple[object, int]] = {}
         self.longest = _SPARE_LENGTH + _GROWTH * self.size(variables)
-        self._left = _TOTAL_LENGTHS * self.longest
+        self._left = (_COPIES + _COPIES_A_MESSAGE * n_messages) * self.longest
 
     def size(self, value: Any) -> int:
         """About the length of its text, which counts a shared part each time that it occurs."""
@@ -67,7 +76,12 @@ class _Budget:
         if self._left < 0:
             raise SecurityError("it makes more text in all than the limit allows")
         if time.thread_time() > self._deadline:
-            raise SecurityError(f"it runs for longer than the limit of {MAX_SECONDS} seconds")
+            raise SecurityError(f"it runs for longer than the limit of {self._seconds:.0f} seconds")
+
+    def check_work(self, steps: int) -> None:
+        """Of one operation, which the clock cannot interrupt."""
+        if steps > _COPIES * self.longest:
+            raise SecurityError("one of its operations is more work than the limit allows")
 
     def check_length(self, length: int) -> None:
         if length > self.longest:
@@ -97,29 +111,32 @@ def _price_format(pattern: str, arguments: Any, *, braces: bool) -> None:
     if braces:
         fields = [spec for _, _, spec, _ in string.Formatter().parse(pattern) if spec is not None]
     else:
-        fields = re.findall(r"[%)][-+ #\d.*]*", pattern)
+        fields = re.findall(("[%)]" if "%(" in pattern else "%") + r"[-+ #\d.*]*", pattern)
     for field in fields:
         if "{" in field or (not braces and "*" in field):
             raise SecurityError("a format's width must be written in the format")
         for digits in re.findall(r"\d+", field):
             _check_width(int(digits))
     budget = _budget.get()
-    budget.spend(len(fields) * (MAX_WIDTH + budget.size(arguments)))
+    budget.check_work(16 * len(fields) * (MAX_WIDTH + budget.size(arguments)))
 
 
 def _price(name: str, subject: Any, arguments: list[Any]) -> None:
-    if name not in _MULTIPLYING:
-        return
     budget = _budget.get()
-    for each in arguments:
-        _check_width(each if isinstance(each, int) else 0)
-    widest = max((abs(x) if isinstance(x, int) else budget.size(x) for x in arguments), default=1)
-    if name == "replace" and arguments[1:]:
-        budget.spend(str(subject).count(str(arguments[0])) * widest)
-    elif name == "join":
-        budget.spend(len(subject) * widest)
-    else:
-        budget.spend(budget.size(subject) * (budget.size(subject) if name == "sum" else widest))
+    texts = [each for each in arguments if isinstance(each, str)]
+    widest = max(map(len, texts), default=1)
+    if name in _PADDING or name == "tojson":
+        _check_width(widest := max([widest, *(abs(x) for x in arguments if isinstance(x, int))]))
+    if name in ("indent", "expandtabs"):
+        budget.check_length(len(re.findall(r"[^\S ]", str(subject))) * widest)
+    elif name == "replace" and arguments[1:]:
+        budget.check_length(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
+    elif name == "join" and arguments:
+        budget.check_length(len(subject) * max(map(budget.size, arguments)))
+    elif name in _SEARCHING:
+        budget.check_work(budget.size(subject) * widest)
+    elif name == "sum":
+        budget.check_work(budget.size(subject) ** 2)
 
 
 def _metered(name: str, function: Any) -> Callable[..., Any]:
@@ -131,6 +148,8 @@ def _metered(name: str, function: Any) -> Callable[..., Any]:
         subject, arguments = given[at], given[at + 1 :]
         if name in ("join", "sum"):
             subject = list(subject)
+        if name == "unique":
+            subject = map(_counted, subject)
         if name == "format":
             _price_format(str(subject), [arguments, options], braces=False)
         # In the order of their names, `old` comes after `new`.
@@ -154,6 +173,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         withheld = attr in _WITHHELD and callable(value)
         return not withheld and super().is_safe_attribute(obj, attr, value)
 
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        """A filter may follow a long path of these for each of many items."""
+        _budget.get().spend(1)
+        return super().getitem(obj, argument)
+
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
         if (formats := super().wrap_str_format(value)) is None:
             return None
@@ -172,6 +196,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif isinstance(subject, str):
             given = [value for key, value in options.items() if not key.startswith("_")]
             _price(name, subject, [*arguments, *given])
+        elif function in (dict, _Opaque) and arguments:
+            # Its keys may all have one hash.
+            arguments = (arguments[0] if isinstance(arguments[0], Mapping) else list(arguments[0]),)
+            _budget.get().check_work(len(arguments[0]) ** 2)
         return _counted(super().call(context, function, *arguments, **options))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
@@ -196,12 +224,14 @@ class _Metering(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.Output | nodes.Concat):
             node.nodes = [_through("string", part) for part in node.nodes]
+        if isinstance(node, nodes.Concat):
+            return _through("joined", nodes.List(node.nodes))
         if isinstance(node, nodes.For):
             node.iter = _through("counted", node.iter)
             node.test = node.test and _through("counted", node.test)
             # This filter takes the context, so that it is not worked out ahead of time.
             node.body.insert(0, nodes.ExprStmt(_through("tick", nodes.Const(None))))
-        makers = nodes.BinExpr | nodes.Compare | nodes.Concat | nodes.Dict | nodes.List
+        makers = nodes.BinExpr | nodes.Compare | nodes.Dict | nodes.List
         made = isinstance(node, makers | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
         sliced = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
         return _through("counted", node) if made or sliced else node
@@ -221,10 +251,22 @@ def _refuse(message: str) -> NoReturn:
     raise RefusedMessagesError(f"the chat template refuses these messages: {message}")
 
 
+def _now(pattern: str) -> str:
+    _check_width(len(pattern))
+    return datetime.now().strftime(pattern)
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    budget, kept, length = _budget.get(), [], 0
+    for piece in pieces:
+        kept.append(piece)
+        budget.check_length(length := length + len(piece))
+    return "".join(kept)
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML, which no model was trained on.
-    pieces: Iterator[str] = json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value)
-    return "".join(map(_counted, pieces))
+    return _joined(json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value))
 
 
 @functools.lru_cache(maxsize=16)
@@ -240,23 +282,23 @@ def _compile(source: str) -> Any:
         sandbox.globals.pop(name, None)
     sandbox.filters = {name: _metered(name, each) for name, each in sandbox.filters.items()}
     sandbox.tests = {name: _metered(name, each) for name, each in sandbox.tests.items()}
-    sandbox.filters |= {"counted": _counted, "tick": pass_context(lambda _, x: _counted(x))}
+    sandbox.filters |= {
+        "counted": _counted,
+        "joined": _joined,
+        "tick": pass_context(lambda _, x: _counted(x)),
+    }
     sandbox.globals |= {
         "namespace": _Opaque,
         "raise_exception": _refuse,
-        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        "strftime_now": _now,
     }
     return sandbox.from_string(_Metering().visit(sandbox.parse(source)).set_environment(sandbox))
 
 
 def render(source: str, variables: Mapping[str, Any], blame: type[Exception]) -> str:
-    before = _budget.set(budget := _Budget(variables))
+    before = _budget.set(_Budget(variables))
     try:
-        pieces, length = [], 0
-        for piece in _compile(source).generate(variables):
-            pieces.append(piece)
-            budget.check_length(length := length + len(piece))
-        return "".join(pieces)
+        return _joined(_compile(source).generate(variables))
     except (RefusedMessagesError, MemoryError):
         raise
     except Exception as error:
