@@ -12,6 +12,7 @@ from llamacy import Batch, Context, LoRA, Model
 from llamacy import tensor as lt
 from llamacy.memory import Memory
 
+from fuzz.files import is_deliberate
 from fuzz.samples import TEXT
 
 ODD = [
@@ -190,6 +191,8 @@ class Session:
             assert not watched or context.get_state() == before, (function, arguments)
             return False
         except BaseException as error:
+            if isinstance(error, OverflowError) and is_deliberate(error):
+                return False
             raise AssertionError(f"{function} with {arguments!r:.1000}") from error
         if isinstance(result, bytes) or type(result).__module__.startswith("llamacy"):
             self.objects.append(result)

@@ -97,3 +97,11 @@ def test_reserving_and_splits(scheduler):
     scheduler.reserve(g, x=(1000, 64))
     assert scheduler.size >= lt.GraphAllocator(g, x=(1000, 64)).size == 1000 * 64 * 4
     assert scheduler.splits(g) == [("cpu", ("silu", "silu"))]
+
+
+def test_a_name_is_a_string():
+    graph = lt.Graph()
+    x = graph.input("x", (3,))
+    for call in (lambda: graph.input(graph, (3,)), lambda: graph.output(1, x)):
+        with pytest.raises(TypeError, match="name must be a string"):
+            call()

@@ -66,16 +66,17 @@ KERNEL(merge)
 };
 }
 
-// `WAITS` is false for a kernel that has work to do before it waits for its inputs. One with few
-// tokens may take every register: left to itself, the compiler would sooner spill.
-#define ENTRY(name, TYPE, SIZE, WAITS) \
-    extern "C" __global__ void __launch_bounds__(LC_GROUP_SIZE, SIZE == LC_FEW_TOKENS) \
+// `WAITS` is false for a kernel that has work to do before it waits for its inputs. `GROUPS` is how
+// many must fit a multiprocessor at once; at 0 the compiler chooses, and for products would spill.
+#define ENTRY_FOR(GROUPS, name, TYPE, SIZE, WAITS) \
+    extern "C" __global__ void __launch_bounds__(LC_GROUP_SIZE, GROUPS) \
     name##_##TYPE##_##SIZE(const __grid_constant__ name##_arguments p) { \
         let_next_kernel_start(); \
         if (WAITS) wait_for_inputs(); \
         name##_kernel<TYPE, SIZE>(p).run(); \
     }
 
+#define ENTRY(...) ENTRY_FOR(0, __VA_ARGS__)
 #define PLAIN(name) ENTRY(name, 0, 0, true)
 PLAIN(copy) PLAIN(map) PLAIN(norm) PLAIN(to_halves) PLAIN(rope_table) PLAIN(rope)
 PLAIN(route) PLAIN(mix_experts) PLAIN(merge)
@@ -83,8 +84,8 @@ PLAIN(route) PLAIN(mix_experts) PLAIN(merge)
 // What is float32 stays so: it has no tiled kernels.
 #define EXACT_WEIGHTS(TYPE) \
     ENTRY(take_weights, TYPE, 0, true) \
-    ENTRY(few_product, TYPE, 1, false) ENTRY(few_product, TYPE, 4, false)
-#define WEIGHTS(name, TYPE, ...) EXACT_WEIGHTS(TYPE) ENTRY(tiled_product, TYPE, 0, true)
+    ENTRY(few_product, TYPE, 1, false) ENTRY_FOR(1, few_product, TYPE, 4, false)
+#define WEIGHTS(name, TYPE, ...) EXACT_WEIGHTS(TYPE) ENTRY_FOR(2, tiled_product, TYPE, 0, true)
 EXACT_WEIGHTS(0) WEIGHTS(F16, 1, ) WEIGHTS(BF16, 30, ) LC_TUNED_TYPES(WEIGHTS)
 
 #define EXACT_CACHE(TYPE) ENTRY(store, TYPE, 0, true) ENTRY(attend_rows, TYPE, 0, true)

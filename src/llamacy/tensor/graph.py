@@ -63,6 +63,13 @@ def dense_array(values: ArrayLike, integers: bool) -> NDArray[Any]:
     return np.ascontiguousarray(np.atleast_2d(array), np.float32)
 
 
+def _check_name(name: str, taken: dict[str, int], what: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"an {what}'s name must be a string, not {type(name).__name__}")
+    if name in taken:
+        raise ValueError(f"the graph already has an {what} named {name!r}")
+
+
 class Graph(Resource):
     """Owns tensors and the ops between them. Each op's shapes are checked as it is added."""
 
@@ -80,8 +87,7 @@ class Graph(Resource):
         `rows` may be None or a name, to be fixed by each run. Inputs that use the same one must
         then have the same number of rows.
         """
-        if name in self._program.inputs:
-            raise ValueError(f"the graph already has an input named {name!r}")
+        _check_name(name, self._program.inputs, "input")
         if np.dtype(dtype) == np.int32 and len(shape) == 1:
             kind, rows, cols = types.I32, shape[0], 1
         elif np.dtype(dtype) == np.float32 and len(shape) in (1, 2):
@@ -112,8 +118,7 @@ class Graph(Resource):
 
     def output(self, name: str, tensor: Tensor) -> None:
         """Have each run return `tensor` under `name`."""
-        if name in self._program.outputs:
-            raise ValueError(f"the graph already has an output named {name!r}")
+        _check_name(name, self._program.outputs, "output")
         value, program = self._value_of(tensor), self._program
         if value in (*program.outputs.values(), *program.inputs.values(), *program.constants):
             tensor = self._apply("copy", (tensor,))
