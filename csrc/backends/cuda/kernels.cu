@@ -85,7 +85,9 @@ PLAIN(route) PLAIN(mix_experts) PLAIN(merge)
 #define EXACT_WEIGHTS(TYPE) \
     ENTRY(take_weights, TYPE, 0, true) \
     ENTRY(few_product, TYPE, 1, false) ENTRY_FOR(1, few_product, TYPE, 4, false)
-#define WEIGHTS(name, TYPE, ...) EXACT_WEIGHTS(TYPE) ENTRY_FOR(2, tiled_product, TYPE, 0, true)
+// Q3_K (11) needs a register more than two groups could each have.
+#define WEIGHTS(name, TYPE, ...) \
+    EXACT_WEIGHTS(TYPE) ENTRY_FOR(TYPE == 11 ? 1 : 2, tiled_product, TYPE, 0, true)
 EXACT_WEIGHTS(0) WEIGHTS(F16, 1, ) WEIGHTS(BF16, 30, ) LC_TUNED_TYPES(WEIGHTS)
 
 #define EXACT_CACHE(TYPE) ENTRY(store, TYPE, 0, true) ENTRY(attend_rows, TYPE, 0, true)
