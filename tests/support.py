@@ -53,8 +53,15 @@ def llama_cpp(program, *arguments):
     if not os.environ.get("LLAMACY_TEST_LLAMA_CPP"):
         pytest.skip("LLAMACY_TEST_LLAMA_CPP is not set")
     command = [Path(os.environ["LLAMACY_TEST_LLAMA_CPP"]) / program, *map(str, arguments)]
+    # A build with Vulkan would print what the validation layers of our own tests say of it.
+    plain = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
     done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=plain,
     )
     assert done.returncode == 0, done.stderr[-2000:]
     return done

@@ -53,10 +53,11 @@ def _tokenizers():
 
 
 def _write_folders(folder):
-    from reference.checkpoints import save_random_model
+    from reference.checkpoints import save_random_model, transformers
     from reference.decoders import DECODERS
     from reference.encoders import ENCODER_SIZES, ENCODERS, T5S
 
+    transformers.logging.disable_progress_bar()
     kinds = ({"kind": ""}, {"kind": "ForSequenceClassification"})
     encoders = [each | ENCODER_SIZES | kind for each in ENCODERS.values() for kind in kinds]
     yarn = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}}

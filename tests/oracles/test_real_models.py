@@ -50,11 +50,16 @@ def test_minilm_from_llama_cpps_file(minilm_folder, sentence_vectors, tmp_path):
 
 def test_our_minilm_file_runs_in_llama_cpp(minilm_folder, sentence_vectors, tmp_path):
     Model(minilm_folder).save(tmp_path / "ours.gguf")
-    flags = ["-m", tmp_path / "ours.gguf", "-p", TEXTS[0], "--embd-output-format", "array"]
-    # On a busy machine it may exit before its log's thread has written the result.
-    outputs = (llama_cpp("llama-embedding", *flags).stdout.strip() for _ in range(5))
-    whole = next(output for output in outputs if output.endswith("]]"))
-    assert json.loads(whole)[0] @ sentence_vectors[256][0] > 0.9999
+    done = llama_cpp(
+        "llama-embedding",
+        "-m",
+        tmp_path / "ours.gguf",
+        "-p",
+        TEXTS[0],
+        "--embd-output-format",
+        "array",
+    )
+    assert json.loads(done.stdout)[0] @ sentence_vectors[256][0] > 0.9999
 
 
 @pytest.mark.parametrize(

@@ -124,3 +124,13 @@ def test_options_that_would_mislead_are_refused(tokenizer, options):
 
 def test_a_tokenizer_pickles(tokenizer):
     assert pickle.loads(pickle.dumps(tokenizer)).encode_chat(user("a"))[0] == IM_START
+
+
+def test_a_special_token_may_be_spelt_in_a_variables_name(tmp_path):
+    kinds = [3 if index == ord("g") or index > 255 else 1 for index in range(261)]
+    path = tiny.write_llama(tmp_path / "m.gguf", metadata={"tokenizer.ggml.token_type": kinds})
+    template = "{{ messages[0].content }}{{ tag }}"
+    ids = Tokenizer.from_gguf(path).encode_chat(
+        user("a"), chat_template=template, template_args={"tag": "b"}
+    )
+    assert ids.tolist() == list(b"ab")

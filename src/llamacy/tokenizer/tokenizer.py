@@ -103,7 +103,8 @@ class Tokenizer:
         given = {**(template_args or {}), "messages": list(messages)}
         restore: Callable[[str], str] = str
         if not _arguments.flag("parse_special", parse_special):
-            given, restore = chat.disguise(given, self._vocabulary.special, template)
+            values, restore = chat.disguise(given.values(), self._vocabulary.special, template)
+            given = dict(zip(given, values, strict=True))
         variables = {
             **self._token_variables(),
             "tools": None,
