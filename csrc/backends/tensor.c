@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "backends/backend.h"
-#include "base/pool.h"
 #include "quant/types.h"
 
 lc_status lc_shape_check(lc_shape shape) {
@@ -83,30 +82,9 @@ static lc_status close_view(const lc_tensor *tensor, lc_tensor *view, lc_status 
     return status;
 }
 
-static void populate(lc_worker *worker, void *data) {
-    const lc_span *span = data;
-    for (int64_t page; lc_claim(worker, lc_ceil_div(span->size, LC_HUGE_PAGE), &page);)
-        lc_populate((char *)span->data + page * LC_HUGE_PAGE,
-                    lc_min(LC_HUGE_PAGE, span->size - page * LC_HUGE_PAGE));
-}
-
-// Clearing fresh pages can be half of loading. Threads that pack one tensor would clear the same
-// huge page twice over, so they first share out each stretch of the buffer that begins in it.
-static lc_status take_pages(const lc_tensor *tensor, lc_pool *pool, int n_threads) {
-    const lc_buffer *buffer = tensor->buffer;
-    int64_t stretch = 16 * LC_HUGE_PAGE, offset = (char *)tensor->data - (char *)buffer->data;
-    int64_t start = lc_round_up(offset, stretch);
-    int64_t end = lc_min(lc_round_up(offset + size_of(tensor), stretch), buffer->size);
-    if (lc_tensor_on_device(tensor) || start >= end) return LC_OK;
-    lc_span span = {(char *)buffer->data + start, end - start};
-    return lc_pool_run(pool, lc_min(n_threads, lc_ceil_div(span.size, LC_HUGE_PAGE)), populate,
-                       NULL, &span);
-}
-
 lc_status lc_tensor_fill(lc_tensor *tensor, const lc_source *source, lc_pool *pool, int n_threads) {
     LC_TRY(check_source_size(tensor, source->size));
     if (source->size == 0) return LC_OK;
-    LC_TRY(take_pages(tensor, pool, n_threads));
     lc_backend *backend = tensor->buffer->backend;
     lc_tensor view;
     lc_status status = open_view(tensor, false, &view);

@@ -47,11 +47,8 @@ lc_status lc_grow(void *array, int64_t *capacity, int64_t needed, size_t size);
 
 // Zeroed pages straight from the system, so that unmapping returns them at once. Large ranges sit
 // on huge pages where allowed.
-enum { LC_HUGE_PAGE = 2 << 20 };
 void *lc_map(size_t size);
 void lc_unmap(void *memory, size_t size);
-// Takes the pages of a part now, where the system allows. It starts at a page.
-void lc_populate(void *memory, size_t size);
 // Gives back the whole pages in a part of such a range, whose contents are then unspecified.
 void lc_discard(void *memory, size_t size);
 

@@ -18,6 +18,8 @@ enum { GUARD_BYTES = 4096 };
 enum { GUARD_BYTES = 0 };
 #endif
 
+enum { HUGE_PAGE = 2 << 20 };
+
 void *lc_allocate(size_t count, size_t size) { return calloc(count ? count : 1, size); }
 
 lc_status lc_grow(void *array, int64_t *capacity, int64_t needed, size_t size) {
@@ -37,13 +39,13 @@ static size_t whole_pages(size_t size) {
 }
 
 static char *map_pages(size_t size) {
-    size_t slack = size >= LC_HUGE_PAGE ? LC_HUGE_PAGE : 0;
+    size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
     char *mapped =
         mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED) return NULL;
     if (!slack) return mapped;
 
-    size_t head = -(uintptr_t)mapped % LC_HUGE_PAGE;
+    size_t head = -(uintptr_t)mapped % HUGE_PAGE;
     if (head) munmap(mapped, head);
     munmap(mapped + head + size, slack - head);
 #ifdef MADV_HUGEPAGE
@@ -63,15 +65,6 @@ void lc_unmap(void *memory, size_t size) {
     if (!memory) return;
     ASAN_UNPOISON_MEMORY_REGION((char *)memory + size, whole_pages(size) - size);
     munmap(memory, whole_pages(size));
-}
-
-void lc_populate(void *memory, size_t size) {
-#ifdef __linux__
-    enum { POPULATE_WRITE = 23 }; // older headers lack it, and older kernels refuse it
-    madvise(memory, size, POPULATE_WRITE);
-#else
-    (void)memory, (void)size;
-#endif
 }
 
 void lc_discard(void *memory, size_t size) {
