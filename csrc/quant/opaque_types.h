@@ -1,211 +1,218 @@
-// Decoders for GGUF's rarer types. Each writes one GGUF block into a lane of an LC_WIDE panel.
+// Decoders for GGUF's rarer types. Each kernel set compiles them for its own width.
 #pragma once
 
-#include "base/numbers.h"
-#include "quant/pack.h"
+#include "quant/lanes.h"
 
-#define EACH_OF_EIGHT(byte) (0x0101010101010101u * (byte))
+#define ONES LC_EACH_BYTE(1)
 
-LC_INLINE uint16_t half_at(const uint8_t *bytes, int index) {
-    return bytes[2 * index] | bytes[2 * index + 1] << 8;
-}
+// Byte i of the result is bit i, of four.
+LC_INLINE words spread_bits(words bits) { return bits * 0x204081 & ONES; }
 
-LC_INLINE uint64_t eight_at(const uint8_t *bytes, int index) {
-    uint64_t eight;
-    memcpy(&eight, bytes + 8 * index, sizeof eight);
-    return eight;
-}
-
-LC_INLINE int nibble_at(const uint8_t *bytes, int index) {
-    return bytes[index / 2] >> index % 2 * 4 & 15;
-}
-
-// The scale of the index-th sixteen weights.
-LC_INLINE void put_scale(uint32_t *wide, int index, float scale) {
-    wide[(index / 2 * LC_WIDE_WORDS + index % 2) * LC_PANEL] = lc_bits(scale);
-}
-
-// The codes of the index-th eight weights.
-LC_INLINE void put_eight(uint32_t *wide, int index, uint64_t codes) {
-    uint32_t *planes = wide + (index / 4 * LC_WIDE_WORDS + 2 + index % 4 * 2) * LC_PANEL;
-    planes[0] = codes;
-    planes[LC_PANEL] = codes >> 32;
-}
-
-// Byte i of the result is bit i.
-LC_INLINE uint64_t spread_bits(unsigned bits) {
-    return ((EACH_OF_EIGHT(bits) & 0x8040201008040201u) + EACH_OF_EIGHT(0x7f)) >> 7 &
-           EACH_OF_EIGHT(1);
-}
-
-LC_INLINE uint64_t with_signs(uint64_t magnitudes, unsigned signs) {
-    uint64_t negative = spread_bits(signs);
-    return ((magnitudes | EACH_OF_EIGHT(128)) ^ negative * 255) + negative;
+// Each byte of `negative` is 0 or 1.
+LC_INLINE words with_signs(words magnitudes, words negative) {
+    return ((magnitudes | 128 * ONES) ^ negative * 255) + negative;
 }
 
 // The eighth sign makes the number of negative ones even.
-LC_INLINE unsigned seven_signs(uint32_t bits) {
-    return (bits & 127) | __builtin_parity(bits & 127) << 7;
+LC_INLINE words eight_signs(words seven) {
+    words parity = seven ^ seven >> 4;
+    parity ^= parity >> 2;
+    return seven | ((parity ^ parity >> 1) & 1) << 7;
 }
 
-LC_INLINE uint64_t two_fours(const uint8_t *codebook, int first, int second) {
-    return lc_word_at(codebook, first) | (uint64_t)lc_word_at(codebook, second) << 32;
+// Four of the levels, from 0 to 2, in a codebook's entry for eight weights.
+LC_INLINE words levels_of(words entry, int half) { return entry >> 4 * half & 3 * ONES; }
+
+// The index-th eight weights of a 2-bit type, whose levels stand for 8, 25 and 43.
+LC_INLINE void put_two_bit_eight(blocks b, int index, words entry, words signs) {
+    entry = entry_at(b, entry);
+    for_each (half, 2) {
+        words levels = levels_of(entry, half);
+        put_quad(b, 2 * index + half,
+                 with_signs(levels * 17 + (levels >> 1 & ONES) + 8 * ONES,
+                            spread_bits(signs >> 4 * half & 15)));
+    }
 }
 
-LC_INLINE float factor_of(const uint8_t *block) { return lc_from_f16(half_at(block, 0)); }
+LC_INLINE floats half_at(blocks b, int offset) { return from_halves(bits_at(b, offset, 0, 16)); }
 
-#define DECODER(name)                                                                              \
-    LC_INLINE void decode_##name(const uint8_t *block,                                             \
-                                 __attribute__((unused)) const uint8_t *codebook, uint32_t *wide)
-#define for_each(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < count; i++)
+LC_INLINE floats and_a_half(words x) { return 0.5f + to_floats(x); }
+
+LC_INLINE floats odd(words x) { return to_floats(2 * x + 1); }
+
+#define DECODER(name) LC_INLINE void decode_##name(blocks b)
 
 DECODER(IQ2_XXS) {
-    const uint8_t *rest = block + 2;
-    float factor = factor_of(block);
-    for_each (g, 16) put_scale(wide, g, factor * (0.5f + (rest[g / 2 * 8 + 7] >> 4)) * 0.25f);
-    for_each (i, 32) {
-        unsigned signs = seven_signs(lc_word_at(rest, i / 4 * 2 + 1) >> i % 4 * 7);
-        put_eight(wide, i, with_signs(eight_at(codebook, rest[i / 4 * 8 + i % 4]), signs));
-    }
+    floats factor = half_at(b, 0);
+    for_each (g, 16) put_scale(b, g, factor * and_a_half(bits_at(b, 9 + g / 2 * 8, 4, 4)) * 0.25f);
+    for_each (i, 32)
+        put_two_bit_eight(b, i, element(b, 2 + i / 4 * 8, 8, i % 4),
+                          eight_signs(element(b, 6 + i / 4 * 8, 7, i % 4)));
 }
 
 DECODER(IQ2_XS) {
-    float factor = factor_of(block);
-    for_each (g, 16) put_scale(wide, g, factor * (0.5f + nibble_at(block + 66, g)) * 0.25f);
-    for_each (i, 32) {
-        unsigned entry = half_at(block + 2, i);
-        put_eight(wide, i, with_signs(eight_at(codebook, entry & 511), seven_signs(entry >> 9)));
-    }
+    floats factor = half_at(b, 0);
+    for_each (g, 16) put_scale(b, g, factor * and_a_half(element(b, 66, 4, g)) * 0.25f);
+    for_each (i, 32)
+        put_two_bit_eight(b, i, bits_at(b, 2 + 2 * i, 0, 9),
+                          eight_signs(bits_at(b, 2 + 2 * i, 9, 7)));
 }
 
 DECODER(IQ2_S) {
-    float factor = factor_of(block);
-    for_each (g, 16) put_scale(wide, g, factor * (0.5f + nibble_at(block + 74, g)) * 0.25f);
-    for_each (i, 32) {
-        int entry = block[2 + i] | (block[66 + i / 4] >> i % 4 * 2 & 3) << 8;
-        put_eight(wide, i, with_signs(eight_at(codebook, entry), block[34 + i]));
-    }
+    floats factor = half_at(b, 0);
+    for_each (g, 16) put_scale(b, g, factor * and_a_half(element(b, 74, 4, g)) * 0.25f);
+    for_each (i, 32)
+        put_two_bit_eight(b, i, element(b, 2, 8, i) | element(b, 66, 2, i) << 8,
+                          element(b, 34, 8, i));
 }
 
 DECODER(IQ3_XXS) {
-    const uint8_t *words = block + 66;
-    float factor = factor_of(block);
-    for_each (g, 16) put_scale(wide, g, factor * (0.5f + (lc_word_at(words, g / 2) >> 28)) * 0.5f);
-    for_each (i, 32)
-        put_eight(wide, i,
-                  with_signs(two_fours(codebook, block[2 + 2 * i], block[3 + 2 * i]),
-                             seven_signs(lc_word_at(words, i / 4) >> i % 4 * 7)));
-}
-
-DECODER(IQ3_S) {
-    float factor = factor_of(block);
-    for_each (g, 16) put_scale(wide, g, factor * (1 + 2 * nibble_at(block + 106, g / 2)));
+    floats factor = half_at(b, 0);
+    for_each (g, 16) put_scale(b, g, factor * and_a_half(bits_at(b, 69 + g / 2 * 4, 4, 4)) * 0.5f);
     for_each (i, 32) {
-        int high = block[66 + i / 4] >> i % 4 * 2;
-        int first = block[2 + 2 * i] | (high & 1) << 8, second = block[3 + 2 * i] | (high & 2) << 7;
-        put_eight(wide, i, with_signs(two_fours(codebook, first, second), block[74 + i]));
+        words signs = eight_signs(element(b, 66 + i / 4 * 4, 7, i % 4));
+        for_each (half, 2)
+            put_quad(b, 2 * i + half,
+                     with_signs(entry_at(b, element(b, 2, 8, 2 * i + half)),
+                                spread_bits(signs >> 4 * half & 15)));
     }
 }
 
+DECODER(IQ3_S) {
+    floats factor = half_at(b, 0);
+    for_each (g, 16) put_scale(b, g, factor * odd(element(b, 106, 4, g / 2)));
+    for_each (q, 64)
+        put_quad(b, q,
+                 with_signs(entry_at(b, element(b, 2, 8, q) | element(b, 66, 1, q) << 8),
+                            spread_bits(element(b, 74, 4, q))));
+}
+
 // -1, 0 or 1, and then an eighth more or less: in eighths.
-LC_INLINE uint64_t nudged(const uint8_t *codebook, int entry, bool down) {
-    return eight_at(codebook, entry) * 8 + EACH_OF_EIGHT(121) - down * EACH_OF_EIGHT(2);
+LC_INLINE void put_nudged_eight(blocks b, int index, words entry, words down) {
+    entry = entry_at(b, entry);
+    for_each (half, 2)
+        put_quad(b, 2 * index + half, levels_of(entry, half) * 8 + 121 * ONES - (-down & 2 * ONES));
 }
 
 DECODER(IQ1_S) {
-    float factor = factor_of(block);
-    for_each (g, 16)
-        put_scale(wide, g, factor * (2 * (half_at(block + 34, g / 2) >> 12 & 7) + 1) / 8);
+    floats factor = half_at(b, 0);
+    for_each (g, 16) put_scale(b, g, factor * odd(bits_at(b, 34 + g / 2 * 2, 12, 3)) / 8);
     for_each (i, 32) {
-        int high = half_at(block + 34, i / 4);
-        put_eight(wide, i,
-                  nudged(codebook, block[2 + i] | (high >> i % 4 * 3 & 7) << 8, high >> 15));
+        int high = 34 + i / 4 * 2;
+        put_nudged_eight(b, i, element(b, 2, 8, i) | element(b, high, 3, i % 4) << 8,
+                         bits_at(b, high, 15, 1));
     }
 }
 
 // The factor is spread over the top nibbles of the four halves that hold the scales.
 DECODER(IQ1_M) {
-    uint16_t bits = 0;
-    for_each (i, 4) bits |= half_at(block + 48, i) >> 12 << 4 * i;
-    float factor = lc_from_f16(bits);
-    for_each (g, 16)
-        put_scale(wide, g, factor * (2 * (half_at(block + 48, g / 4) >> g % 4 * 3 & 7) + 1) / 8);
-    for_each (i, 32) {
-        int high = nibble_at(block + 32, i);
-        put_eight(wide, i, nudged(codebook, block[i] | (high & 7) << 8, high >> 3));
-    }
+    words bits = {0};
+    for_each (i, 4) bits |= bits_at(b, 48 + 2 * i, 12, 4) << 4 * i;
+    floats factor = from_halves(bits);
+    for_each (g, 16) put_scale(b, g, factor * odd(element(b, 48 + g / 4 * 2, 3, g % 4)) / 8);
+    for_each (i, 32)
+        put_nudged_eight(b, i, element(b, 0, 8, i) | bits_at(b, 32, 4 * i, 3) << 8,
+                         bits_at(b, 32, 4 * i + 3, 1));
 }
 
 // Codes from 0 to 3 that stand for -1 to 2. They are spread over the byte, as products take every
 // type's codes to be: bunched around 128, their sums would lose digits to the offset.
 enum { TERNARY_STEP = 32 };
 
-LC_INLINE uint64_t ternary(uint64_t codes) {
-    return codes * TERNARY_STEP + EACH_OF_EIGHT(128 - TERNARY_STEP);
+LC_INLINE words ternary(words codes) {
+    return codes * TERNARY_STEP + LC_EACH_BYTE(128 - TERNARY_STEP);
 }
 
-// A byte is a fraction whose digits in base 3 are weights: 5 in each of 32 bytes, then of 16, and
-// then 4 in each of 4.
-DECODER(TQ1_0) {
-    static const uint8_t POWERS[] = {1, 3, 9, 27, 81}, RUNS[][2] = {{32, 5}, {16, 5}, {4, 4}};
-    uint8_t codes[LC_MAX_UNIT], *next = codes;
-    float factor = factor_of(block + 52);
-    for_each (run, 3) {
-        for (int digit = 0; digit < RUNS[run][1]; digit++)
-            for (int i = 0; i < RUNS[run][0]; i++)
-                *next++ = (uint8_t)(block[i] * POWERS[digit]) * 3 >> 8;
-        block += RUNS[run][0];
+LC_INLINE void put_ternary_scales(blocks b, int offset, int count) {
+    floats scale = half_at(b, offset) / (float)TERNARY_STEP;
+    for_each (g, count) put_scale(b, g, scale);
+}
+
+// A byte is a fraction whose digits in base 3 are weights. The index-th four bytes hold the quads
+// that are `step` apart from `first`.
+LC_INLINE void put_digits(blocks b, int index, int n_digits, int first, int step) {
+    const uint32_t every_other = 0x00ff00ff;
+    words even = element(b, 0, 32, index), odd = even >> 8;
+    for_each (digit, n_digits) {
+        even = (even & every_other) * 3, odd = (odd & every_other) * 3;
+        put_quad(b, first + digit * step,
+                 ternary((even >> 8 & every_other) | (odd & ~every_other)));
     }
-    for_each (g, 16) put_scale(wide, g, factor / TERNARY_STEP);
-    for_each (i, 32) put_eight(wide, i, ternary(eight_at(codes, i)));
+}
+
+DECODER(TQ1_0) {
+    put_ternary_scales(b, 52, 16);
+    for_each (i, 8) put_digits(b, i, 5, i, 8);
+    for_each (i, 4) put_digits(b, 8 + i, 5, 40 + i, 4);
+    put_digits(b, 12, 4, 60, 1);
 }
 
 DECODER(TQ2_0) {
-    float factor = factor_of(block + 64);
-    for_each (g, 16) put_scale(wide, g, factor / TERNARY_STEP);
-    for_each (i, 32) {
-        uint64_t pairs = eight_at(block, i / 16 * 4 + i % 4) >> i / 4 % 4 * 2;
-        put_eight(wide, i, ternary(pairs & EACH_OF_EIGHT(3)));
-    }
+    put_ternary_scales(b, 64, 16);
+    for_each (q, 64)
+        put_quad(b, q, ternary(element(b, 0, 32, q / 32 * 8 + q % 8) >> q / 8 % 4 * 2 & 3 * ONES));
 }
 
-// Twice the 4-bit floats in the low or high nibbles of eight bytes.
-LC_INLINE uint64_t small_floats(const uint8_t *bytes, bool high) {
-    static const int8_t DOUBLED[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-    uint64_t codes = 0;
-    for_each (i, 8) codes |= (uint64_t)(128 + DOUBLED[bytes[i] >> 4 * high & 15]) << 8 * i;
-    return codes;
+// Twice the 4-bit floats in the low nibbles: 0, 1, 2, 3, 4, 6, 8 or 12, and a sign.
+LC_INLINE words small_floats(words nibbles) {
+    words beyond = (nibbles & 3 * ONES) + (nibbles & nibbles << 1 & 2 * ONES);
+    return with_signs((nibbles & 7 * ONES) + (beyond & (nibbles >> 2 & ONES) * 7),
+                      nibbles >> 3 & ONES);
 }
 
 // The scale is 2^(byte - 127), which is halved here.
 DECODER(MXFP4) {
-    uint32_t bits = block[0] < 2 ? 0x200000u << block[0] : (block[0] - 1u) << 23;
-    for_each (g, 2) put_scale(wide, g, lc_from_bits(bits));
-    for_each (i, 4) put_eight(wide, i, small_floats(block + 1 + i % 2 * 8, i / 2));
+    words byte = element(b, 0, 8, 0);
+    for_each (g, 2) put_scale(b, g, (floats)CHOOSE(byte < 2, (byte + 1) << 21, (byte - 1) << 23));
+    for_each (q, 8) put_quad(b, q, small_floats(element(b, 1, 32, q % 4) >> q / 4 * 4));
 }
 
 // A scale has 4 bits of exponent and 3 of fraction, and is halved here. Its NaN counts as zero.
 DECODER(NVFP4) {
     for_each (g, 4) {
-        int exponent = block[g] >> 3 & 15, fraction = block[g] & 7;
-        int steps = exponent ? (8 + fraction) << (exponent - 1) : fraction;
-        put_scale(wide, g, block[g] == 0x7f ? 0 : steps * 0x1p-10f);
+        words byte = element(b, 0, 8, g), bits = byte & 127;
+        words scale =
+            CHOOSE(bits < 8, (words)(to_floats(bits) * 0x1p-10f), (bits << 20) + ((127 - 8) << 23));
+        put_scale(b, g, (floats)CHOOSE(byte == 0x7f, 0, scale));
     }
-    for_each (i, 8) put_eight(wide, i, small_floats(block + 4 + i / 2 * 8, i % 2));
+    for_each (q, 16)
+        put_quad(b, q, small_floats(element(b, 4, 32, q / 4 * 2 + q % 2) >> q / 2 % 2 * 4));
 }
 
 DECODER(Q1_0) {
-    float factor = factor_of(block);
-    for_each (g, 8) put_scale(wide, g, factor / TERNARY_STEP);
-    for_each (i, 16) put_eight(wide, i, ternary(spread_bits(block[2 + i]) * 2));
+    put_ternary_scales(b, 0, 8);
+    for_each (q, 32) put_quad(b, q, ternary(spread_bits(element(b, 2, 4, q)) * 2));
 }
 
 DECODER(Q2_0) {
-    float factor = factor_of(block);
-    for_each (g, 4) put_scale(wide, g, factor / TERNARY_STEP);
-    for_each (i, 8) {
-        uint64_t pairs = half_at(block + 2, i), codes = 0;
-        for_each (j, 8) codes += (pairs >> 2 * j & 3) << 8 * j;
-        put_eight(wide, i, ternary(codes));
+    put_ternary_scales(b, 0, 4);
+    for_each (q, 16) {
+        words pairs = element(b, 2, 8, q);
+        pairs |= pairs << 12;
+        put_quad(b, q, ternary((pairs | pairs << 6) & 3 * ONES));
+    }
+}
+
+#define WIDENER(name, number, length, bytes, ...)                                                  \
+    __attribute__((noinline)) static void widen_##name(const uint8_t *restrict unit, int lane,     \
+                                                       const uint32_t *restrict codebook,          \
+                                                       uint32_t *restrict wide) {                  \
+        decode_##name((blocks){unit, lane, bytes, codebook, wide});                                \
+    }
+LC_OPAQUE_TYPES(WIDENER)
+
+// The first `cols` weights of rows [first, end) of a panel, to the same rows of an LC_WIDE panel.
+LC_INLINE void widen_rows(const lc_type *type, const uint8_t *panel, int first, int end,
+                          int64_t cols, uint8_t *wide) {
+    const uint32_t *codebook = lc_type_codebook(type);
+    const int length = lc_unit_length(type->format);
+    for (int64_t done = 0; done < cols; done += length) {
+#define WIDEN(name, number, ...)                                                                   \
+    case number: widen_##name(panel, lane, codebook, (uint32_t *)wide); break;
+        for (int lane = first; lane < end; lane += LANES) switch (type->id) {
+                LC_OPAQUE_TYPES(WIDEN)
+            }
+        panel += lc_unit_bytes(type->format) * LC_PANEL;
+        wide += length / LC_BLOCK * LC_WIDE_WORDS * sizeof(uint32_t) * LC_PANEL;
     }
 }

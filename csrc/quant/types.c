@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "quant/k_types.h"
-#include "quant/opaque_types.h"
 
 #define PACKER(name)                                                                               \
     static void pack_##name(__attribute__((unused)) const lc_type *type, const uint8_t *row,       \
@@ -18,7 +17,13 @@ PACKER(16_bits) { interleave(2, row, cols, panel, lane); }
 PACKER(32_bits) { interleave(4, row, cols, panel, lane); }
 
 PACKER(opaque) {
-    interleave(lc_unit_bytes(type->format), row, cols / lc_unit_length(type->format), panel, lane);
+    const int size = lc_unit_bytes(type->format), odd = size % 4;
+    for (int64_t left = cols / lc_unit_length(type->format); left > 0; left--) {
+        interleave(1, row, odd, panel, lane);
+        interleave(4, row + odd, size / 4, panel + odd * LC_PANEL, lane);
+        row += size;
+        panel += size * LC_PANEL;
+    }
 }
 
 #define TUNED_FUNCTION(name, number, bits, scaling, nonlinear)                                     \
@@ -27,26 +32,18 @@ PACKER(opaque) {
     }
 LC_TUNED_TYPES(TUNED_FUNCTION)
 
-#define OPAQUE_FUNCTION(name, number, length, bytes, codebook_size)                                \
-    static void widen_##name(const uint8_t *units, int n_lanes, const uint8_t *codebook,           \
-                             uint32_t *wide) {                                                     \
-        for (int lane = 0; lane < n_lanes; lane++)                                                 \
-            decode_##name(units + lane * bytes, codebook, wide + lane);                            \
-    }
-LC_OPAQUE_TYPES(OPAQUE_FUNCTION)
-
 #define FLOAT_ROW(name, bits)                                                                      \
-    {LC_##name, #name, {bits, LC_FLOATS, false, 0, 0}, pack_##bits##_bits, NULL, 0},
+    {LC_##name, #name, {bits, LC_FLOATS, false, 0, 0}, pack_##bits##_bits, 0},
 #define TUNED_ROW(name, number, bits, scaling, nonlinear)                                          \
-    {number, #name, {bits, scaling, nonlinear, 0, 0}, pack_##name, NULL, 0},
-#define OPAQUE_ROW(name, number, length, bytes, codebook_size)                                     \
-    {number, #name, {0, LC_OPAQUE, false, length, bytes}, pack_opaque, widen_##name, codebook_size},
+    {number, #name, {bits, scaling, nonlinear, 0, 0}, pack_##name, 0},
+#define OPAQUE_ROW(name, number, length, bytes, entries)                                           \
+    {number, #name, {0, LC_OPAQUE, false, length, bytes}, pack_opaque, 4 * entries},
 #define FLOAT_TYPES(X) X(F32, 32) X(F16, 16) X(BF16, 16)
 static const lc_type TYPES[] = {FLOAT_TYPES(FLOAT_ROW) LC_TUNED_TYPES(TUNED_ROW)
                                     LC_OPAQUE_TYPES(OPAQUE_ROW)};
 
 // Set once, and kept until the process ends.
-static _Atomic(uint8_t *) codebooks[LC_COUNT(TYPES)];
+static _Atomic(uint32_t *) codebooks[LC_COUNT(TYPES)];
 
 const lc_type *lc_type_find(int id) {
     for (int i = 0; i < LC_COUNT(TYPES); i++)
@@ -62,7 +59,7 @@ const char *lc_packed_type(int index, lc_type_info *info) {
     return type->name;
 }
 
-const uint8_t *lc_type_codebook(const lc_type *type) {
+const uint32_t *lc_type_codebook(const lc_type *type) {
     return atomic_load(&codebooks[type - TYPES]);
 }
 
@@ -70,7 +67,7 @@ lc_status lc_set_codebook(int id, lc_span entries) {
     const lc_type *type = lc_type_find(id);
     if (!type || !entries.size || entries.size != type->codebook_size)
         return lc_fail(LC_BAD_ARGUMENT, "this is not the codebook of tensor type %d", id);
-    uint8_t *copy = lc_allocate(1, entries.size), *none = NULL;
+    uint32_t *copy = lc_allocate(1, entries.size), *none = NULL;
     if (!copy) return lc_fail_memory();
     memcpy(copy, entries.data, entries.size);
     if (!atomic_compare_exchange_strong(&codebooks[type - TYPES], &none, copy)) free(copy);

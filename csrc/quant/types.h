@@ -13,7 +13,10 @@
 // low bits (4, or 2 for the narrowest types), plane q % n holds those of quad q from bit q / n * n
 // of each byte, and further planes hold the bits above them, packed upwards from bit 0.
 //
-// A panel of an opaque type is GGUF's own blocks, as [unit][row]. Products decode it to LC_WIDE.
+// A unit of an opaque type is GGUF's own block of `size` bytes, which products decode to LC_WIDE:
+//
+//   uint8_t bytes[size % 4][LC_PANEL]
+//   uint32_t words[size / 4][LC_PANEL]
 //
 // Every panel takes exactly the bytes that GGUF takes.
 #pragma once
@@ -23,15 +26,15 @@
 
 enum { LC_PANEL = 32, LC_BLOCK = 32, LC_QUADS = LC_BLOCK / 4, LC_MAX_UNIT = 256 };
 
-// X(name, GGUF's number, weights in a unit, its bytes, bytes of codebook)
+// X(name, GGUF's number, weights in a unit, its bytes, entries in its codebook)
 #define LC_OPAQUE_TYPES(X)                                                                         \
-    X(IQ2_XXS, 16, 256, 66, 256 * 8)                                                               \
-    X(IQ2_XS, 17, 256, 74, 512 * 8)                                                                \
-    X(IQ3_XXS, 18, 256, 98, 256 * 4)                                                               \
-    X(IQ1_S, 19, 256, 50, 2048 * 8)                                                                \
-    X(IQ3_S, 21, 256, 110, 512 * 4)                                                                \
-    X(IQ2_S, 22, 256, 82, 1024 * 8)                                                                \
-    X(IQ1_M, 29, 256, 56, 2048 * 8)                                                                \
+    X(IQ2_XXS, 16, 256, 66, 256)                                                                   \
+    X(IQ2_XS, 17, 256, 74, 512)                                                                    \
+    X(IQ3_XXS, 18, 256, 98, 256)                                                                   \
+    X(IQ1_S, 19, 256, 50, 2048)                                                                    \
+    X(IQ3_S, 21, 256, 110, 512)                                                                    \
+    X(IQ2_S, 22, 256, 82, 1024)                                                                    \
+    X(IQ1_M, 29, 256, 56, 2048)                                                                    \
     X(TQ1_0, 34, 256, 54, 0)                                                                       \
     X(TQ2_0, 35, 256, 66, 0)                                                                       \
     X(MXFP4, 39, 32, 17, 0)                                                                        \
@@ -93,15 +96,13 @@ typedef struct lc_type {
     // Puts one row of GGUF bytes into lane `lane` of a panel.
     void (*pack_row)(const struct lc_type *type, const uint8_t *row, int64_t cols, uint8_t *panel,
                      int lane);
-    // Of an opaque type: decodes `n_lanes` consecutive GGUF blocks to as many lanes of LC_WIDE.
-    void (*decode)(const uint8_t *units, int n_lanes, const uint8_t *codebook, uint32_t *wide);
     size_t codebook_size;
 } lc_type;
 
 // NULL if there is no such type.
 const lc_type *lc_type_find(int id);
 // NULL until lc_set_codebook has given it.
-const uint8_t *lc_type_codebook(const lc_type *type);
+const uint32_t *lc_type_codebook(const lc_type *type);
 
 // One row's share of a unit, spelled out. Scales and mins are per group.
 typedef struct {
@@ -116,7 +117,7 @@ void lc_dequantize_lane(lc_format format, const uint8_t *panel, int lane, int64_
 // Dequantises one row of a packed matrix.
 void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int64_t cols,
                    float *values);
-// An opaque panel, as LC_WIDE.
+// An opaque panel as LC_WIDE, a row at a time.
 void lc_widen_panel(const lc_type *type, const uint8_t *panel, int64_t cols, uint8_t *wide);
 // The GGUF rows that were packed.
 lc_status lc_restore_rows(const lc_type *type, const uint8_t *matrix, int64_t rows, int64_t cols,

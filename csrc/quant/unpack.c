@@ -2,6 +2,9 @@
 #include "base/numbers.h"
 #include "quant/pack.h"
 
+#define LANES 1
+#include "quant/opaque_types.h"
+
 static void unpack_codes(lc_format format, const uint32_t *planes, uint8_t *codes) {
     int bits = format.bits, low = lc_low_bits(bits), extra = bits - low;
     for (int q = 0; q < LC_QUADS; q++) {
@@ -83,12 +86,7 @@ void lc_dequantize_lane(lc_format format, const uint8_t *panel, int lane, int64_
 }
 
 void lc_widen_panel(const lc_type *type, const uint8_t *panel, int64_t cols, uint8_t *wide) {
-    int length = lc_unit_length(type->format);
-    for (int64_t first = 0; first < cols; first += length) {
-        type->decode(panel, LC_PANEL, lc_type_codebook(type), (uint32_t *)wide);
-        panel += lc_unit_bytes(type->format) * LC_PANEL;
-        wide += lc_row_bytes(LC_WIDE, length) * LC_PANEL;
-    }
+    widen_rows(type, panel, 0, LC_PANEL, cols, wide);
 }
 
 void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int64_t cols,
@@ -102,9 +100,10 @@ void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int6
     } else if (format.scaling == LC_OPAQUE) {
         uint32_t wide[LC_MAX_UNIT / LC_BLOCK * LC_WIDE_WORDS * LC_PANEL];
         for (int64_t unit = 0, length = lc_unit_length(format); unit < cols / length; unit++) {
-            type->decode(panel + (unit * LC_PANEL + lane) * lc_unit_bytes(format), 1,
-                         lc_type_codebook(type), wide);
-            lc_dequantize_lane(LC_WIDE, (const uint8_t *)wide, 0, length, values + unit * length);
+            widen_rows(type, panel + unit * LC_PANEL * lc_unit_bytes(format), lane, lane + 1,
+                       length, (uint8_t *)wide);
+            lc_dequantize_lane(LC_WIDE, (const uint8_t *)wide, lane, length,
+                               values + unit * length);
         }
     } else {
         lc_dequantize_lane(format, panel, lane, cols, values);

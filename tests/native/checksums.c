@@ -1,11 +1,10 @@
-// Prints checksums of a small model's results, through the C interface alone. Every processor and
-// kernel set must print the same, so this tests those that have no Python to hand.
+// Prints checksums of a small model's results, and of the decoders', without Python. Every
+// processor and kernel set must print the same, so this tests those that have no Python to hand.
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/numbers.h"
-#include "quant/types.h"
+#include "backends/cpu/kernels/kernels.h"
 
 enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, TOKENS = 150 };
 
@@ -114,7 +113,7 @@ static int build_model(void) {
     int embeddings = weight(LC_TYPE_Q6_K, VOCABULARY, WIDTH), frequencies = vector(HEAD / 2, 0.2f);
     int x = OP("take_rows", 2, {embeddings, inputs[LC_INPUT_TOKENS]}, {0}).results[0];
     int table = OP("rope_table", 2, {inputs[LC_INPUT_POSITIONS], frequencies}, {1}).results[0];
-    // The opaque types share one kernel, so one of them stands for all.
+    // The opaque types share one product, so one of them stands for all.
     lc_type_info type;
     for (int i = 0; lc_packed_type(i, &type); i++)
         if (lc_type_find(type.id)->format.scaling != LC_OPAQUE || type.id == LC_TYPE_Q2_0)
@@ -152,6 +151,24 @@ static void report(int kv_type, int n_layers, int n_ubatch, int n_threads) {
     lc_release(scheduler);
 }
 
+// Random bytes of each opaque type, through a random codebook.
+static void report_decoders(void) {
+    static uint64_t bytes[LC_MAX_UNIT * LC_PANEL / 8], codebook[1024];
+    static uint32_t wide[LC_MAX_UNIT / LC_BLOCK * LC_WIDE_WORDS * LC_PANEL];
+    const lc_kernels *kernels;
+    must(lc_kernels_select(&kernels));
+    for (int i = 0; i < LC_COUNT(bytes); i++) bytes[i] = noise();
+    for (int i = 0; i < LC_COUNT(codebook); i++) codebook[i] = noise();
+    lc_type_info type;
+    for (int i = 0; lc_packed_type(i, &type); i++) {
+        if (lc_type_find(type.id)->format.scaling != LC_OPAQUE) continue;
+        if (type.codebook_size)
+            must(lc_set_codebook(type.id, (lc_span){codebook, type.codebook_size}));
+        kernels->widen(lc_type_find(type.id), (uint8_t *)bytes, LC_MAX_UNIT, (uint8_t *)wide);
+        printf("%016" PRIx64 "\n", lc_checksum(wide, sizeof wide, 0));
+    }
+}
+
 int main(int argc, char **argv) {
     if (argc != 3) return fprintf(stderr, "usage: checksums N_UBATCH N_THREADS\n"), 2;
     must(lc_backend_open("cpu", &backend));
@@ -160,6 +177,7 @@ int main(int argc, char **argv) {
     const int kv_types[] = {LC_F32, LC_F16, LC_Q8_0};
     for (int i = 0; i < LC_COUNT(kv_types); i++)
         report(kv_types[i], n_layers, atoi(argv[1]), atoi(argv[2]));
+    report_decoders();
     lc_release(graph);
     lc_release(pool);
     lc_release(backend);

@@ -43,7 +43,7 @@ def by_clang(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected(by_clang):
     lines = checksums(by_clang, 512, 1, isa="scalar")
-    assert len(set(lines)) == 3
+    assert len(set(lines)) == len(lines) > 3
     return lines
 
 

@@ -71,7 +71,7 @@ void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next,
         return;
     }
     bool opaque = format.scaling == LC_OPAQUE;
-    if (opaque) lc_widen_panel(panel.type, panel.data, m->depth, m->wide);
+    if (opaque) m->kernels->widen(panel.type, panel.data, m->depth, m->wide);
     int64_t n_blocks = m->depth / LC_BLOCK;
     m->kernels->multiply_codes(&(lc_code_product){
         .type = opaque ? LC_TYPE_WIDE : panel.type->id,

@@ -37,7 +37,7 @@ static void read_panel(const lc_kernels *kernels, lc_view v, int64_t row, int64_
     }
     _Alignas(LC_ALIGNMENT) uint32_t wide[LC_MAX_UNIT / LC_BLOCK * LC_WIDE_WORDS * LC_PANEL];
     int64_t within = first % lc_unit_length(format);
-    lc_widen_panel(v.type, unit_at(v, row, first), within + count, (uint8_t *)wide);
+    kernels->widen(v.type, unit_at(v, row, first), within + count, (uint8_t *)wide);
     kernels->dequantize(LC_TYPE_WIDE, (const uint8_t *)wide, within, count, out);
 }
 

@@ -32,7 +32,11 @@ def _give_codebook(kind: TensorType) -> None:
 
     quant = getattr(gguf.quants, kind.name.upper())
     quant.init_grid()
-    _native.set_codebook(kind.id, (quant.grid + (quant.grid.min() < 0)).astype("u1"))
+    entries = quant.grid.reshape(quant.grid_shape)
+    if entries.shape[1] == 8:
+        ranks = sum(entries > level for level in quant.grid_map)
+        entries = ranks[:, :4] | ranks[:, 4:] << 4
+    _native.set_codebook(kind.id, entries.astype("u1"))
     _lacking_codebooks.discard(kind.name)
 
 

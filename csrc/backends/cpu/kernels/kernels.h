@@ -111,6 +111,8 @@ typedef struct {
     void (*blend)(float *x, float x_weight, const float *y, float y_weight, int64_t count);
     void (*to_f16)(const float *x, int64_t count, uint16_t *out);
     float (*dot)(const float *x, const float *y, int64_t count);
+    // The first `cols` columns of an opaque panel, as LC_WIDE.
+    void (*widen)(const lc_type *type, const uint8_t *panel, int64_t cols, uint8_t *wide);
     // Some columns of a panel, as [column][LC_PANEL]. Of a quantised type, they are whole blocks.
     void (*dequantize)(int type, const uint8_t *panel, int64_t first, int count, float *out);
     // `rows` and `cols` are those of x.
@@ -119,9 +121,9 @@ typedef struct {
 
 // The table of a set whose functions have these names.
 #define LC_KERNELS(name, token_tile)                                                               \
-    {name,     token_tile, quantize,   multiply_codes, multiply_floats, map,                       \
-     rms_norm, center,     maximum,    exponentials,   lc_exp_function, blend,                     \
-     to_f16,   dot,        dequantize, transpose}
+    {name,     token_tile, quantize, multiply_codes, multiply_floats, map,                         \
+     rms_norm, center,     maximum,  exponentials,   lc_exp_function, blend,                       \
+     to_f16,   dot,        widen,    dequantize,     transpose}
 
 extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512_kernels;
 extern const lc_kernels lc_emulated_avx512_kernels, lc_neon_kernels;

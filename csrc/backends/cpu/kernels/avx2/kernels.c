@@ -32,6 +32,7 @@ typedef __m256i vi;
 #define vi_or _mm256_or_si256
 #define vi_xor _mm256_xor_si256
 #define vi_look_up _mm256_shuffle_epi8
+#define vi_gather(table, index) _mm256_i32gather_epi32((const int *)(table), index, 4)
 #define vi_shift_left _mm256_slli_epi32
 #define vi_shift_right _mm256_srli_epi32
 #define vi_shift_right_signed _mm256_srai_epi32
@@ -105,5 +106,6 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 #include "backends/cpu/kernels/vector/code_product.h"
 #include "backends/cpu/kernels/vector/rows.h"
 #include "backends/cpu/kernels/vector/tiles.h"
+#include "backends/cpu/kernels/vector/widen.h"
 
 const lc_kernels lc_avx2_kernels = VECTOR_KERNELS("avx2");

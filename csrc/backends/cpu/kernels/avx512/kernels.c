@@ -42,6 +42,9 @@ typedef __m512i vi;
 #define vi_shift_right _mm512_srli_epi32
 #define vi_shift_right_signed _mm512_srai_epi32
 #define vi_to_float _mm512_cvtepi32_ps
+#ifndef LC_EMULATE
+#define vi_gather(table, index) _mm512_i32gather_epi32(index, table, 4)
+#endif
 
 LC_INLINE vf vf_load_f16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
 
@@ -93,6 +96,7 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 #include "backends/cpu/kernels/vector/code_product.h"
 #include "backends/cpu/kernels/vector/rows.h"
 #include "backends/cpu/kernels/vector/tiles.h"
+#include "backends/cpu/kernels/vector/widen.h"
 
 #ifdef LC_EMULATE
 const lc_kernels lc_emulated_avx512_kernels = VECTOR_KERNELS("avx512-emulated");

@@ -129,5 +129,6 @@ LC_INLINE void transpose_square(float *out, int64_t out_stride, const float *x, 
 #include "backends/cpu/kernels/vector/code_product.h"
 #include "backends/cpu/kernels/vector/rows.h"
 #include "backends/cpu/kernels/vector/tiles.h"
+#include "backends/cpu/kernels/vector/widen.h"
 
 const lc_kernels lc_neon_kernels = VECTOR_KERNELS("neon");

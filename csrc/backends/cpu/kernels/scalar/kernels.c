@@ -13,13 +13,13 @@ static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
 
 static float add_unit(lc_format format, const lc_unit *w, const lc_activations *x, float sum) {
     int groups = lc_block_groups(format), length = LC_BLOCK / groups;
-    int widen = 1 << (8 - lc_code_bits(format));
+    int stretch = 1 << (8 - lc_code_bits(format));
     for (int g = 0; g < lc_unit_length(format) / length; g++) {
         const lc_activations *block = x + g / groups;
         int dot = 0;
         for (int i = 0; i < length; i++)
             dot += w->codes[g * length + i] * block->codes[g % groups * length + i];
-        float wide_dot = dot * widen, scale = w->scales[g] / widen;
+        float wide_dot = dot * stretch, scale = w->scales[g] / stretch;
         float offset = groups == 1 ? block->offset : block->half_offsets[g % groups];
         if (lc_has_mins(format)) {
             sum = fmaf(wide_dot * block->scale, scale, sum);
@@ -140,6 +140,10 @@ static void blend(float *x, float x_weight, const float *y, float y_weight, int6
 
 static void to_f16(const float *x, int64_t count, uint16_t *out) {
     for (int64_t i = 0; i < count; i++) out[i] = lc_to_f16(x[i]);
+}
+
+static void widen(const lc_type *type, const uint8_t *panel, int64_t cols, uint8_t *wide) {
+    lc_widen_panel(type, panel, cols, wide);
 }
 
 static void dequantize(int type, const uint8_t *panel, int64_t first, int count, float *out) {

@@ -1,0 +1,85 @@
+// Reading the GGUF blocks of LANES neighbouring rows of an opaque panel, and writing them to an
+// LC_WIDE one. The includer defines LANES, and vi_gather if the processor has that.
+#pragma once
+
+#include "quant/pack.h"
+
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef float floats __attribute__((vector_size(4 * LANES)));
+
+typedef struct {
+    const uint8_t *unit;
+    int lane, size; // the first row, and the bytes of a block
+    const uint32_t *codebook;
+    uint32_t *wide;
+} blocks;
+
+#define for_each(i, count) _Pragma("GCC unroll 64") for (int i = 0; i < (count); i++)
+
+LC_INLINE words stored_byte(blocks b, int offset) {
+    words bytes = {0};
+    for_each (i, LANES) bytes[i] = b.unit[offset * LC_PANEL + b.lane + i];
+    return bytes;
+}
+
+LC_INLINE words stored_word(blocks b, int offset) {
+    words word;
+    memcpy(&word, b.unit + offset * LC_PANEL + 4 * b.lane, sizeof word);
+    return word;
+}
+
+// `count` bits, up to 32, from bit `first` of what follows the block's byte `offset`.
+LC_INLINE words bits_at(blocks b, int offset, int first, int count) {
+    words bits = {0};
+    first += 8 * offset;
+    for_each (byte, (first % 8 + count + 7) / 8) {
+        int at = first / 8 + byte, within = at < b.size % 4 ? 0 : (at - b.size % 4) % 4;
+        if (byte > 0 && within > 0) continue; // it came with the byte before
+        words stored = at < b.size % 4 ? stored_byte(b, at) : stored_word(b, at - within);
+        int shift = 8 * (at - within) - first;
+        bits |= shift < 0 ? stored >> -shift : stored << shift;
+    }
+    return bits & UINT32_MAX >> (32 - count);
+}
+
+// Element `index` of an array of `width`-bit numbers.
+LC_INLINE words element(blocks b, int offset, int width, int index) {
+    return bits_at(b, offset, index * width, width);
+}
+
+LC_INLINE words entry_at(blocks b, words index) {
+#ifdef vi_gather
+    return (words)vi_gather(b.codebook, (vi)index);
+#else
+    for_each (i, LANES) index[i] = b.codebook[index[i]];
+    return index;
+#endif
+}
+
+// For numbers below 2^31.
+LC_INLINE floats to_floats(words x) {
+    typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+    return __builtin_convertvector((integers)x, floats);
+}
+
+#define CHOOSE(condition, yes, no) (((words)(condition) & (yes)) | (~(words)(condition) & (no)))
+
+// As lc_from_f16.
+LC_INLINE floats from_halves(words bits) {
+    words magnitude = bits & 0x7fff, gap = CHOOSE(magnitude >= 0x7c00, 255 - 31, 127 - 15);
+    words small = (words)(to_floats(magnitude) * 0x1p-24f);
+    return (floats)(bits >> 15 << 31 |
+                    CHOOSE(magnitude < 0x400, small, (magnitude << 13) + (gap << 23)));
+}
+
+// The scale of the index-th sixteen weights.
+LC_INLINE void put_scale(blocks b, int index, floats scale) {
+    memcpy(b.wide + (index / 2 * LC_WIDE_WORDS + index % 2) * LC_PANEL + b.lane, &scale,
+           sizeof scale);
+}
+
+// The codes of the index-th four weights.
+LC_INLINE void put_quad(blocks b, int index, words codes) {
+    memcpy(b.wide + (index / LC_QUADS * LC_WIDE_WORDS + 2 + index % LC_QUADS) * LC_PANEL + b.lane,
+           &codes, sizeof codes);
+}
