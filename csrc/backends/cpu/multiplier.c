@@ -47,13 +47,12 @@ static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *
     int64_t window = lc_min(m->depth, lc_round_up(lc_ceil_div(m->depth, n_windows), FLOAT_CHUNK));
     for (int64_t first = 0; first < m->depth; first += window) {
         int64_t end = lc_min(first + window, m->depth);
-        uintptr_t upcoming = (uintptr_t)(end < m->depth ? panel.data + end * column_bytes : next);
+        const void *upcoming = end < m->depth ? panel.data + end * column_bytes : next;
         for (int64_t k = first; k < end; k += FLOAT_CHUNK)
             m->kernels->multiply_floats(&(lc_float_product){
                 .type = panel.type->id,
                 .panel = panel.data + k * column_bytes,
-                .upcoming = {(const void *)(upcoming + (k - first) * column_bytes / LC_STREAMS),
-                             window * column_bytes / LC_STREAMS},
+                .upcoming = lc_upcoming_at(upcoming, window * column_bytes, (k - first) * column_bytes),
                 .depth = lc_min(FLOAT_CHUNK, end - k),
                 .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
                 .n_rows = rows.count,
@@ -76,7 +75,7 @@ void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next,
     m->kernels->multiply_codes(&(lc_code_product){
         .type = opaque ? LC_TYPE_WIDE : panel.type->id,
         .panel = opaque ? m->wide : panel.data,
-        .upcoming = {next, lc_row_bytes(format, m->depth) * LC_PANEL / LC_STREAMS},
+        .upcoming = lc_upcoming_at(next, lc_row_bytes(format, m->depth) * LC_PANEL, 0),
         .n_blocks = n_blocks,
         .x = m->codes + rows.first * n_blocks,
         .n_tokens = rows.count,

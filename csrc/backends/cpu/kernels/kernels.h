@@ -34,13 +34,24 @@ LC_INLINE void lc_set_offsets(lc_activations *block, float scale, int first, int
 enum { LC_TOKEN_PANEL = 132, LC_UNPACK_SCRATCH = 28 << 10 };
 
 // The memory that a later product will read, which this one fetches as it works: as many bytes as
-// it reads itself, from LC_STREAMS parts at once. A core reads a third faster so than in one
-// stream. With no start, there is none.
+// it reads itself, LC_STREAMS lines at a time. With no start, there is none.
 enum { LC_STREAMS = 8 };
 typedef struct {
     const void *start;
-    intptr_t part_size;
+    int spacing, pace; // between those lines; and how far `start` moves for a byte of each stream
 } lc_upcoming;
+
+// An Intel core reads a third faster from LC_STREAMS places at once, and an AMD one a fifth slower.
+// lc_kernels_select sets this.
+extern atomic_bool lc_fetch_in_order;
+
+// The rest of `size` bytes, of which earlier products fetched `done`.
+LC_INLINE lc_upcoming lc_upcoming_at(const void *start, int64_t size, int64_t done) {
+    bool in_order = atomic_load_explicit(&lc_fetch_in_order, memory_order_relaxed);
+    int pace = in_order ? LC_STREAMS : 1;
+    return (lc_upcoming){(const void *)((uintptr_t)start + done * pace / LC_STREAMS),
+                         in_order ? 64 : size / LC_STREAMS, pace};
+}
 
 // sums[t][r] = row r of `panel` times token t, with sums[] LC_PANEL wide.
 typedef struct {

@@ -80,7 +80,12 @@ const char *lc_cpu_available(int index) {
     return NULL;
 }
 
+atomic_bool lc_fetch_in_order;
+
 lc_status lc_kernels_select(const lc_kernels **kernels) {
+#ifdef __x86_64__
+    atomic_store(&lc_fetch_in_order, __builtin_cpu_is("amd") != 0);
+#endif
     const char *wanted = getenv("LLAMACY_ISA");
     for (int set = LC_COUNT(SETS) - 1; set >= 0; set--) {
         *kernels = SETS[set].kernels;

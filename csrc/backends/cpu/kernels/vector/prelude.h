@@ -29,8 +29,8 @@ LC_INLINE void prefetch(const void *base, intptr_t distance) {
 // The next line of each stream.
 LC_INLINE void fetch(lc_upcoming *upcoming, intptr_t advance) {
     for_unrolled (int i = 0; i < LC_STREAMS; i++)
-        prefetch(upcoming->start, i * upcoming->part_size);
-    upcoming->start = (const void *)((uintptr_t)upcoming->start + advance);
+        prefetch(upcoming->start, i * (intptr_t)upcoming->spacing);
+    upcoming->start = (const void *)((uintptr_t)upcoming->start + advance * upcoming->pace);
 }
 
 // Spreads the fetching evenly over work that takes much longer than the reading.
