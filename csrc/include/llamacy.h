@@ -145,9 +145,9 @@ typedef struct {
 
 // Describes the index-th type that can be packed, and returns its name; NULL past the last.
 const char *lc_packed_type(int index, lc_type_info *info);
-// A type with a codebook needs this once before its first tensor: GGUF's grid, in four bytes an
-// entry. Eight values are given by their ranks, from 0: four in the low nibbles and four in the
-// high.
+// A type with a codebook needs this once before its first tensor: GGUF's grid, in two bytes an
+// entry. Values are given by their ranks, from 0, and value i is in nibble 0, 2, 1 or 3 by i % 4.
+// Of eight values, the last four take the upper two bits of those nibbles.
 lc_status lc_set_codebook(int type, lc_span entries);
 // Rounds floats to GGUF's blocks of Q4_K, Q5_K or Q6_K.
 lc_status lc_round_to_type(int type, lc_span values, lc_span blocks);

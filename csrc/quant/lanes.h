@@ -1,5 +1,5 @@
 // Reading the GGUF blocks of LANES neighbouring rows of an opaque panel, and writing them to an
-// LC_WIDE one. The includer defines LANES, and vi_gather if the processor has that.
+// LC_WIDE one. The includer defines LANES, and vi_entries if it has a fast way to do that.
 #pragma once
 
 #include "quant/pack.h"
@@ -9,8 +9,8 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
     const uint8_t *unit;
-    int lane, size; // the first row, and the bytes of a block
-    const uint32_t *codebook;
+    int lane, size, n_entries; // the first row, the bytes of a block, and the codebook's length
+    const uint16_t *codebook;
     uint32_t *wide;
 } blocks;
 
@@ -47,13 +47,32 @@ LC_INLINE words element(blocks b, int offset, int width, int index) {
     return bits_at(b, offset, index * width, width);
 }
 
-LC_INLINE words entry_at(blocks b, words index) {
-#ifdef vi_gather
-    return (words)vi_gather(b.codebook, (vi)index);
+// Up to 64 places in the codebook, two to a word, which look_up replaces by what is there.
+typedef struct {
+    words pairs[32];
+} entries;
+
+LC_INLINE void set_place(entries *e, int index, words place) {
+    e->pairs[index / 2] = index % 2 ? e->pairs[index / 2] | place << 16 : place;
+}
+
+LC_INLINE void look_up(blocks b, entries *e, int count) {
+#pragma GCC unroll 1
+    for (words *pair = e->pairs; pair < e->pairs + count / 2; pair++) {
+#ifdef vi_entries
+        *pair = (words)vi_entries(b.codebook, b.n_entries, (vi)*pair);
 #else
-    for_each (i, LANES) index[i] = b.codebook[index[i]];
-    return index;
+        for_each (i, LANES)
+            (*pair)[i] = b.codebook[(*pair)[i] & 0xffff] | (uint32_t)b.codebook[(*pair)[i] >> 16]
+                                                               << 16;
 #endif
+    }
+}
+
+// An entry's four nibbles, one at the bottom of each byte. The bits above them are not cleared.
+LC_INLINE words nibbles_of(const entries *e, int index) {
+    words entry = index % 2 ? e->pairs[index / 2] >> 16 : e->pairs[index / 2] & 0xffff;
+    return entry | entry << 12;
 }
 
 // For numbers below 2^31.

@@ -10,7 +10,7 @@ LC_INLINE words spread_bits(words bits) { return bits * 0x204081 & ONES; }
 
 // Each byte of `negative` is 0 or 1.
 LC_INLINE words with_signs(words magnitudes, words negative) {
-    return ((magnitudes | 128 * ONES) ^ negative * 255) + negative;
+    return (magnitudes ^ (128 * ONES - negative)) + negative;
 }
 
 // The eighth sign makes the number of negative ones even.
@@ -20,14 +20,15 @@ LC_INLINE words eight_signs(words seven) {
     return seven | ((parity ^ parity >> 1) & 1) << 7;
 }
 
-// Four of the levels, from 0 to 2, in a codebook's entry for eight weights.
-LC_INLINE words levels_of(words entry, int half) { return entry >> 4 * half & 3 * ONES; }
+// Half of the levels, from 0 to 2, in an entry for eight weights.
+LC_INLINE words levels_of(const entries *e, int index, int half) {
+    return nibbles_of(e, index) >> 2 * half & 3 * ONES;
+}
 
 // The index-th eight weights of a 2-bit type, whose levels stand for 8, 25 and 43.
-LC_INLINE void put_two_bit_eight(blocks b, int index, words entry, words signs) {
-    entry = entry_at(b, entry);
+LC_INLINE void put_two_bit_eight(blocks b, const entries *e, int index, words signs) {
     for_each (half, 2) {
-        words levels = levels_of(entry, half);
+        words levels = levels_of(e, index, half);
         put_quad(b, 2 * index + half,
                  with_signs(levels * 17 + (levels >> 1 & ONES) + 8 * ONES,
                             spread_bits(signs >> 4 * half & 15)));
@@ -45,63 +46,71 @@ LC_INLINE floats odd(words x) { return to_floats(2 * x + 1); }
 DECODER(IQ2_XXS) {
     floats factor = half_at(b, 0);
     for_each (g, 16) put_scale(b, g, factor * and_a_half(bits_at(b, 9 + g / 2 * 8, 4, 4)) * 0.25f);
-    for_each (i, 32)
-        put_two_bit_eight(b, i, element(b, 2 + i / 4 * 8, 8, i % 4),
-                          eight_signs(element(b, 6 + i / 4 * 8, 7, i % 4)));
+    entries e;
+    for_each (i, 32) set_place(&e, i, element(b, 2 + i / 4 * 8, 8, i % 4));
+    look_up(b, &e, 32);
+    for_each (i, 32) put_two_bit_eight(b, &e, i, eight_signs(element(b, 6 + i / 4 * 8, 7, i % 4)));
 }
 
 DECODER(IQ2_XS) {
     floats factor = half_at(b, 0);
     for_each (g, 16) put_scale(b, g, factor * and_a_half(element(b, 66, 4, g)) * 0.25f);
-    for_each (i, 32)
-        put_two_bit_eight(b, i, bits_at(b, 2 + 2 * i, 0, 9),
-                          eight_signs(bits_at(b, 2 + 2 * i, 9, 7)));
+    entries e;
+    for_each (i, 32) set_place(&e, i, bits_at(b, 2 + 2 * i, 0, 9));
+    look_up(b, &e, 32);
+    for_each (i, 32) put_two_bit_eight(b, &e, i, eight_signs(bits_at(b, 2 + 2 * i, 9, 7)));
 }
 
 DECODER(IQ2_S) {
     floats factor = half_at(b, 0);
     for_each (g, 16) put_scale(b, g, factor * and_a_half(element(b, 74, 4, g)) * 0.25f);
-    for_each (i, 32)
-        put_two_bit_eight(b, i, element(b, 2, 8, i) | element(b, 66, 2, i) << 8,
-                          element(b, 34, 8, i));
+    entries e;
+    for_each (i, 32) set_place(&e, i, element(b, 2, 8, i) | element(b, 66, 2, i) << 8);
+    look_up(b, &e, 32);
+    for_each (i, 32) put_two_bit_eight(b, &e, i, element(b, 34, 8, i));
 }
 
+// The levels stand for 4, 12 and so on to 52, and then 62.
 DECODER(IQ3_XXS) {
     floats factor = half_at(b, 0);
     for_each (g, 16) put_scale(b, g, factor * and_a_half(bits_at(b, 69 + g / 2 * 4, 4, 4)) * 0.5f);
-    for_each (i, 32) {
-        words signs = eight_signs(element(b, 66 + i / 4 * 4, 7, i % 4));
-        for_each (half, 2)
-            put_quad(b, 2 * i + half,
-                     with_signs(entry_at(b, element(b, 2, 8, 2 * i + half)),
-                                spread_bits(signs >> 4 * half & 15)));
+    entries e;
+    for_each (q, 64) set_place(&e, q, element(b, 2, 8, q));
+    look_up(b, &e, 64);
+    for_each (q, 64) {
+        words signs = eight_signs(element(b, 66 + q / 8 * 4, 7, q / 2 % 4)) >> q % 2 * 4 & 15;
+        words levels = nibbles_of(&e, q) & 7 * ONES, last = (levels + ONES) >> 2 & 2 * ONES;
+        put_quad(b, q, with_signs(levels * 8 | last | 4 * ONES, spread_bits(signs)));
     }
 }
 
 DECODER(IQ3_S) {
     floats factor = half_at(b, 0);
     for_each (g, 16) put_scale(b, g, factor * odd(element(b, 106, 4, g / 2)));
+    entries e;
+    for_each (q, 64) set_place(&e, q, element(b, 2, 8, q) | element(b, 66, 1, q) << 8);
+    look_up(b, &e, 64);
     for_each (q, 64)
         put_quad(b, q,
-                 with_signs(entry_at(b, element(b, 2, 8, q) | element(b, 66, 1, q) << 8),
+                 with_signs((nibbles_of(&e, q) * 2 & 14 * ONES) | ONES,
                             spread_bits(element(b, 74, 4, q))));
 }
 
 // -1, 0 or 1, and then an eighth more or less: in eighths.
-LC_INLINE void put_nudged_eight(blocks b, int index, words entry, words down) {
-    entry = entry_at(b, entry);
+LC_INLINE void put_nudged_eight(blocks b, const entries *e, int index, words down) {
     for_each (half, 2)
-        put_quad(b, 2 * index + half, levels_of(entry, half) * 8 + 121 * ONES - (-down & 2 * ONES));
+        put_quad(b, 2 * index + half,
+                 levels_of(e, index, half) * 8 + 121 * ONES - (-down & 2 * ONES));
 }
 
 DECODER(IQ1_S) {
     floats factor = half_at(b, 0);
     for_each (g, 16) put_scale(b, g, factor * odd(bits_at(b, 34 + g / 2 * 2, 12, 3)) / 8);
-    for_each (i, 32) {
-        int high = 34 + i / 4 * 2;
-        put_nudged_eight(b, i, element(b, 2, 8, i) | element(b, high, 3, i % 4) << 8,
-                         bits_at(b, high, 15, 1));
-    }
+    entries e;
+    for_each (i, 32)
+        set_place(&e, i, element(b, 2, 8, i) | element(b, 34 + i / 4 * 2, 3, i % 4) << 8);
+    look_up(b, &e, 32);
+    for_each (i, 32) put_nudged_eight(b, &e, i, bits_at(b, 34 + i / 4 * 2, 15, 1));
 }
 
 // The factor is spread over the top nibbles of the four halves that hold the scales.
@@ -110,9 +119,10 @@ DECODER(IQ1_M) {
     for_each (i, 4) bits |= bits_at(b, 48 + 2 * i, 12, 4) << 4 * i;
     floats factor = from_halves(bits);
     for_each (g, 16) put_scale(b, g, factor * odd(element(b, 48 + g / 4 * 2, 3, g % 4)) / 8);
-    for_each (i, 32)
-        put_nudged_eight(b, i, element(b, 0, 8, i) | bits_at(b, 32, 4 * i, 3) << 8,
-                         bits_at(b, 32, 4 * i + 3, 1));
+    entries e;
+    for_each (i, 32) set_place(&e, i, element(b, 0, 8, i) | bits_at(b, 32, 4 * i, 3) << 8);
+    look_up(b, &e, 32);
+    for_each (i, 32) put_nudged_eight(b, &e, i, bits_at(b, 32, 4 * i + 3, 1));
 }
 
 // Codes from 0 to 3 that stand for -1 to 2. They are spread over the byte, as products take every
@@ -193,18 +203,18 @@ DECODER(Q2_0) {
     }
 }
 
-#define WIDENER(name, number, length, bytes, ...)                                                  \
+#define WIDENER(name, number, length, bytes, n_entries)                                            \
     __attribute__((noinline)) static void widen_##name(const uint8_t *restrict unit, int lane,     \
-                                                       const uint32_t *restrict codebook,          \
+                                                       const uint16_t *restrict codebook,          \
                                                        uint32_t *restrict wide) {                  \
-        decode_##name((blocks){unit, lane, bytes, codebook, wide});                                \
+        decode_##name((blocks){unit, lane, bytes, n_entries, codebook, wide});                     \
     }
 LC_OPAQUE_TYPES(WIDENER)
 
 // The first `cols` weights of rows [first, end) of a panel, to the same rows of an LC_WIDE panel.
 LC_INLINE void widen_rows(const lc_type *type, const uint8_t *panel, int first, int end,
                           int64_t cols, uint8_t *wide) {
-    const uint32_t *codebook = lc_type_codebook(type);
+    const uint16_t *codebook = lc_type_codebook(type);
     const int length = lc_unit_length(type->format);
     for (int64_t done = 0; done < cols; done += length) {
 #define WIDEN(name, number, ...)                                                                   \

@@ -37,13 +37,13 @@ LC_TUNED_TYPES(TUNED_FUNCTION)
 #define TUNED_ROW(name, number, bits, scaling, nonlinear)                                          \
     {number, #name, {bits, scaling, nonlinear, 0, 0}, pack_##name, 0},
 #define OPAQUE_ROW(name, number, length, bytes, entries)                                           \
-    {number, #name, {0, LC_OPAQUE, false, length, bytes}, pack_opaque, 4 * entries},
+    {number, #name, {0, LC_OPAQUE, false, length, bytes}, pack_opaque, 2 * entries},
 #define FLOAT_TYPES(X) X(F32, 32) X(F16, 16) X(BF16, 16)
 static const lc_type TYPES[] = {FLOAT_TYPES(FLOAT_ROW) LC_TUNED_TYPES(TUNED_ROW)
                                     LC_OPAQUE_TYPES(OPAQUE_ROW)};
 
 // Set once, and kept until the process ends.
-static _Atomic(uint32_t *) codebooks[LC_COUNT(TYPES)];
+static _Atomic(uint16_t *) codebooks[LC_COUNT(TYPES)];
 
 const lc_type *lc_type_find(int id) {
     for (int i = 0; i < LC_COUNT(TYPES); i++)
@@ -59,7 +59,7 @@ const char *lc_packed_type(int index, lc_type_info *info) {
     return type->name;
 }
 
-const uint32_t *lc_type_codebook(const lc_type *type) {
+const uint16_t *lc_type_codebook(const lc_type *type) {
     return atomic_load(&codebooks[type - TYPES]);
 }
 
@@ -67,7 +67,8 @@ lc_status lc_set_codebook(int id, lc_span entries) {
     const lc_type *type = lc_type_find(id);
     if (!type || !entries.size || entries.size != type->codebook_size)
         return lc_fail(LC_BAD_ARGUMENT, "this is not the codebook of tensor type %d", id);
-    uint32_t *copy = lc_allocate(1, entries.size), *none = NULL;
+    // Gathers read an entry as the start of a word.
+    uint16_t *copy = lc_allocate(1, entries.size + sizeof *copy), *none = NULL;
     if (!copy) return lc_fail_memory();
     memcpy(copy, entries.data, entries.size);
     if (!atomic_compare_exchange_strong(&codebooks[type - TYPES], &none, copy)) free(copy);

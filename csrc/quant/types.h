@@ -102,7 +102,7 @@ typedef struct lc_type {
 // NULL if there is no such type.
 const lc_type *lc_type_find(int id);
 // NULL until lc_set_codebook has given it.
-const uint32_t *lc_type_codebook(const lc_type *type);
+const uint16_t *lc_type_codebook(const lc_type *type);
 
 // One row's share of a unit, spelled out. Scales and mins are per group.
 typedef struct {

@@ -33,10 +33,9 @@ def _give_codebook(kind: TensorType) -> None:
     quant = getattr(gguf.quants, kind.name.upper())
     quant.init_grid()
     entries = quant.grid.reshape(quant.grid_shape)
-    if entries.shape[1] == 8:
-        ranks = sum(entries > level for level in quant.grid_map)
-        entries = ranks[:, :4] | ranks[:, 4:] << 4
-    _native.set_codebook(kind.id, entries.astype("u1"))
+    ranks = (entries[..., None] > quant.grid_map).sum(-1)
+    shifts = [0, 8, 4, 12, 2, 10, 6, 14][: ranks.shape[1]]
+    _native.set_codebook(kind.id, (ranks << shifts).sum(-1).astype("u2"))
     _lacking_codebooks.discard(kind.name)
 
 

@@ -42,9 +42,6 @@ typedef __m512i vi;
 #define vi_shift_right _mm512_srli_epi32
 #define vi_shift_right_signed _mm512_srai_epi32
 #define vi_to_float _mm512_cvtepi32_ps
-#ifndef LC_EMULATE
-#define vi_gather(table, index) _mm512_i32gather_epi32(index, table, 4)
-#endif
 
 LC_INLINE vf vf_load_f16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
 
@@ -54,6 +51,29 @@ LC_INLINE vi vi_load_halves(const void *at) {
 
 // Sixteen bytes, for vi_look_up.
 LC_INLINE vi vi_table(const void *at) { return _mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
+
+#ifndef LC_EMULATE
+// The table's entry for each 16-bit place. Permutes beat gathers on all but the longest tables.
+#define vi_entries vi_entries
+LC_INLINE vi vi_entries(const uint16_t *table, int length, vi places) {
+    enum { LONGEST = 1024 };
+    if (length > LONGEST) {
+        vi low = _mm512_i32gather_epi32(vi_and(places, vi_set(0xffff)), table, 2);
+        vi high = _mm512_i32gather_epi32(vi_shift_right(places, 16), table, 2);
+        return _mm512_mask_blend_epi16(0xaaaaaaaa, low, vi_shift_left(high, 16));
+    }
+    vi found[LONGEST / 64];
+    for_unrolled (int i = 0; i < length / 64; i++)
+        found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), places,
+                                             _mm512_loadu_si512(table + 64 * i + 32));
+    for_unrolled (int bit = 6; 1 << bit < length; bit++) {
+        __mmask32 upper = _mm512_test_epi16_mask(places, _mm512_set1_epi16(1 << bit));
+        for_unrolled (int i = 0; i < length >> (bit + 1); i++)
+            found[i] = _mm512_mask_blend_epi16(upper, found[2 * i], found[2 * i + 1]);
+    }
+    return found[0];
+}
+#endif
 
 LC_INLINE vf vf_load_bytes(const void *at) {
     return vi_to_float(_mm512_cvtepi8_epi32(_mm_loadu_si128(at)));
