@@ -1,5 +1,5 @@
 // Reading the GGUF blocks of LANES neighbouring rows of an opaque panel, and writing them to an
-// LC_WIDE one. The includer defines LANES, and vi_entries if it has a fast way to do that.
+// LC_WIDE one. The includer defines LANES, and may define vi_permute_table for short tables.
 #pragma once
 
 #include "quant/pack.h"
@@ -48,8 +48,9 @@ LC_INLINE words element(blocks b, int offset, int width, int index) {
 }
 
 // Up to 64 places in the codebook, two to a word, which look_up replaces by what is there.
-typedef struct {
+typedef union {
     words pairs[32];
+    uint16_t each[64 * LANES];
 } entries;
 
 LC_INLINE void set_place(entries *e, int index, words place) {
@@ -57,15 +58,20 @@ LC_INLINE void set_place(entries *e, int index, words place) {
 }
 
 LC_INLINE void look_up(blocks b, entries *e, int count) {
+#ifdef MOST_PERMUTED
+    if (b.n_entries <= MOST_PERMUTED) {
 #pragma GCC unroll 1
-    for (words *pair = e->pairs; pair < e->pairs + count / 2; pair++) {
-#ifdef vi_entries
-        *pair = (words)vi_entries(b.codebook, b.n_entries, (vi)*pair);
-#else
-        for_each (i, LANES)
-            (*pair)[i] = b.codebook[(*pair)[i] & 0xffff] | (uint32_t)b.codebook[(*pair)[i] >> 16]
-                                                               << 16;
+        for (int i = 0; i < count / 2; i++)
+            e->pairs[i] = (words)vi_permute_table(b.codebook, b.n_entries, (vi)e->pairs[i]);
+        return;
+    }
 #endif
+#pragma GCC unroll 16
+    for (int i = 0; i < count * LANES; i++) {
+        uint32_t entry = b.codebook[e->each[i]];
+        // Keeps the loop scalar, which is faster than the gathers or inserts of a vector one.
+        __asm__("" : "+r"(entry));
+        e->each[i] = entry;
     }
 }
 

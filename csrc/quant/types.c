@@ -67,8 +67,7 @@ lc_status lc_set_codebook(int id, lc_span entries) {
     const lc_type *type = lc_type_find(id);
     if (!type || !entries.size || entries.size != type->codebook_size)
         return lc_fail(LC_BAD_ARGUMENT, "this is not the codebook of tensor type %d", id);
-    // Gathers read an entry as the start of a word.
-    uint16_t *copy = lc_allocate(1, entries.size + sizeof *copy), *none = NULL;
+    uint16_t *copy = lc_allocate(1, entries.size), *none = NULL;
     if (!copy) return lc_fail_memory();
     memcpy(copy, entries.data, entries.size);
     if (!atomic_compare_exchange_strong(&codebooks[type - TYPES], &none, copy)) free(copy);

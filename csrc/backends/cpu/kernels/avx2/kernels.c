@@ -37,15 +37,6 @@ typedef __m256i vi;
 #define vi_shift_right_signed _mm256_srai_epi32
 #define vi_to_float _mm256_cvtepi32_ps
 
-// The table's entry for each 16-bit place.
-#define vi_entries vi_entries
-LC_INLINE vi vi_entries(const uint16_t *table, int length, vi places) {
-    (void)length;
-    vi low = _mm256_i32gather_epi32((const int *)table, vi_and(places, vi_set(0xffff)), 2);
-    vi high = _mm256_i32gather_epi32((const int *)table, vi_shift_right(places, 16), 2);
-    return _mm256_blend_epi16(low, vi_shift_left(high, 16), 0xaa);
-}
-
 LC_INLINE vi vi_load(const void *at) { return _mm256_load_si256(at); }
 
 LC_INLINE vf vf_load_f16(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }

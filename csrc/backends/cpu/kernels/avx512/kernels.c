@@ -53,16 +53,10 @@ LC_INLINE vi vi_load_halves(const void *at) {
 LC_INLINE vi vi_table(const void *at) { return _mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
 
 #ifndef LC_EMULATE
-// The table's entry for each 16-bit place. Permutes beat gathers on all but the longest tables.
-#define vi_entries vi_entries
-LC_INLINE vi vi_entries(const uint16_t *table, int length, vi places) {
-    enum { LONGEST = 1024 };
-    if (length > LONGEST) {
-        vi low = _mm512_i32gather_epi32(vi_and(places, vi_set(0xffff)), table, 2);
-        vi high = _mm512_i32gather_epi32(vi_shift_right(places, 16), table, 2);
-        return _mm512_mask_blend_epi16(0xaaaaaaaa, low, vi_shift_left(high, 16));
-    }
-    vi found[LONGEST / 64];
+// The table's entry for each 16-bit place.
+#define MOST_PERMUTED 1024
+LC_INLINE vi vi_permute_table(const uint16_t *table, int length, vi places) {
+    vi found[MOST_PERMUTED / 64];
     for_unrolled (int i = 0; i < length / 64; i++)
         found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), places,
                                              _mm512_loadu_si512(table + 64 * i + 32));
