@@ -5,8 +5,11 @@
 
 #define ONES LC_EACH_BYTE(1)
 
-// Byte i of the result is bit i, of four.
-LC_INLINE words spread_bits(words bits) { return bits * 0x204081 & ONES; }
+// Byte i of the result is bit i of that half of a byte.
+LC_INLINE words spread_bits(words byte, int half) {
+    byte |= byte << 7;
+    return (byte | byte << 14) >> 4 * half & ONES;
+}
 
 // Each byte of `negative` is 0 or 1.
 LC_INLINE words with_signs(words magnitudes, words negative) {
@@ -29,9 +32,9 @@ LC_INLINE words levels_of(const entries *e, int index, int half) {
 LC_INLINE void put_two_bit_eight(blocks b, const entries *e, int index, words signs) {
     for_each (half, 2) {
         words levels = levels_of(e, index, half);
-        put_quad(b, 2 * index + half,
-                 with_signs(levels * 17 + (levels >> 1 & ONES) + 8 * ONES,
-                            spread_bits(signs >> 4 * half & 15)));
+        put_quad(
+            b, 2 * index + half,
+            with_signs(levels * 17 + (levels >> 1 & ONES) + 8 * ONES, spread_bits(signs, half)));
     }
 }
 
@@ -78,9 +81,9 @@ DECODER(IQ3_XXS) {
     for_each (q, 64) set_place(&e, q, element(b, 2, 8, q));
     look_up(b, &e, 64);
     for_each (q, 64) {
-        words signs = eight_signs(element(b, 66 + q / 8 * 4, 7, q / 2 % 4)) >> q % 2 * 4 & 15;
+        words signs = eight_signs(element(b, 66 + q / 8 * 4, 7, q / 2 % 4));
         words levels = nibbles_of(&e, q) & 7 * ONES, last = (levels + ONES) >> 2 & 2 * ONES;
-        put_quad(b, q, with_signs(levels * 8 | last | 4 * ONES, spread_bits(signs)));
+        put_quad(b, q, with_signs(levels * 8 | last | 4 * ONES, spread_bits(signs, q % 2)));
     }
 }
 
@@ -93,7 +96,7 @@ DECODER(IQ3_S) {
     for_each (q, 64)
         put_quad(b, q,
                  with_signs((nibbles_of(&e, q) * 2 & 14 * ONES) | ONES,
-                            spread_bits(element(b, 74, 4, q))));
+                            spread_bits(element(b, 74, 8, q / 2), q % 2)));
 }
 
 // -1, 0 or 1, and then an eighth more or less: in eighths.
@@ -191,7 +194,7 @@ DECODER(NVFP4) {
 
 DECODER(Q1_0) {
     put_ternary_scales(b, 0, 8);
-    for_each (q, 32) put_quad(b, q, ternary(spread_bits(element(b, 2, 4, q)) * 2));
+    for_each (q, 32) put_quad(b, q, ternary(spread_bits(element(b, 2, 8, q / 2), q % 2) * 2));
 }
 
 DECODER(Q2_0) {

@@ -52,7 +52,8 @@ static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *
             m->kernels->multiply_floats(&(lc_float_product){
                 .type = panel.type->id,
                 .panel = panel.data + k * column_bytes,
-                .upcoming = lc_upcoming_at(upcoming, window * column_bytes, (k - first) * column_bytes),
+                .upcoming =
+                    lc_upcoming_at(upcoming, window * column_bytes, (k - first) * column_bytes),
                 .depth = lc_min(FLOAT_CHUNK, end - k),
                 .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
                 .n_rows = rows.count,
