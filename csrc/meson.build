@@ -11,19 +11,27 @@ engine_includes = include_directories('.', 'include')
 kernel_sets = {'scalar': ['scalar', []]}
 if host_machine.cpu_family() == 'x86_64'
   avx2 = ['-mavx2', '-mfma', '-mf16c']
-  avx512 = ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
-  kernel_sets += {'avx2': ['avx2', avx2], 'avx512': ['avx512', avx2 + avx512]}
+  avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+  kernel_sets += {
+    'avx2': ['avx2', avx2],
+    'avx512bw': ['avx512', avx512 + '-DLC_WITHOUT_VNNI'],
+    'avx512': ['avx512', avx512 + '-mavx512vnni'],
+  }
   if cc.has_header('simde/x86/avx512.h', required: get_option('emulation'))
     emulated = ['-DLC_EMULATE', '-I' + meson.project_source_root() / 'tests', '-O1', '-Wno-psabi']
     kernel_sets += {'emulated_avx512': ['avx512', avx2 + emulated]}
-    engine_args += '-DLC_HAVE_EMULATED_AVX512'
   endif
 elif host_machine.cpu_family() == 'aarch64'
   kernel_sets += {'neon': ['neon', ['-march=armv8.2-a+dotprod']]}
 endif
 
 kernel_libraries = []
+platform_args = []
 foreach name, kernel_set : kernel_sets
+  if name not in get_option('kernels') + ['scalar', 'emulated_avx512']
+    continue
+  endif
+  platform_args += '-DLC_HAVE_' + name.to_upper()
   kernel_libraries += static_library(
     'kernels_' + name,
     'backends/cpu/kernels' / kernel_set[0] / 'kernels.c',
@@ -38,7 +46,6 @@ kernel_includes = [
   '-I' + meson.current_source_dir() / 'backends' / 'device' / 'kernels',
 ]
 platform_libraries = []
-platform_args = []
 subdir('backends/cuda')
 subdir('backends/vulkan')
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+import llamacy
+
 TESTS = Path(__file__).parent.parent
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
 _RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
@@ -17,6 +19,7 @@ _FLAGS = "-g1 -fno-sanitize-recover=all -fsanitize=float-cast-overflow"
 def install(build, sanitizer, target):
     """A `build` folder that exists is only brought up to date."""
     options = [f"-Db_sanitize={SANITIZERS[sanitizer]}", "-Db_lundef=false", "-Doptimization=1"]
+    options += [f"-Dkernels={llamacy.cpu_info().isa}"]  # the others would only take time to build
     options += [f"-Dc_args={_FLAGS}"] * (sanitizer == "address")
     sources = TESTS.parent / "src" / "llamacy"
     shutil.copytree(sources, target / "llamacy", ignore=shutil.ignore_patterns("_native"))

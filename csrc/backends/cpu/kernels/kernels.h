@@ -136,7 +136,7 @@ typedef struct {
      rms_norm, center,     maximum,  exponentials,   lc_exp_function, blend,                       \
      to_f16,   dot,        widen,    dequantize,     transpose}
 
-extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512_kernels;
-extern const lc_kernels lc_emulated_avx512_kernels, lc_neon_kernels;
+extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512bw_kernels;
+extern const lc_kernels lc_avx512_kernels, lc_emulated_avx512_kernels, lc_neon_kernels;
 
 lc_status lc_kernels_select(const lc_kernels **kernels);

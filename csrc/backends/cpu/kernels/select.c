@@ -5,6 +5,9 @@
 
 #include "backends/cpu/kernels/kernels.h"
 
+// A build may leave any set out.
+#define DETECTOR __attribute__((unused)) static bool
+
 static bool always(void) { return true; }
 
 #ifdef __x86_64__
@@ -29,24 +32,25 @@ static unsigned saved_state(void) {
     return low;
 }
 
-static bool has_avx2(void) {
+DETECTOR has_avx2(void) {
     return all_of(cpuid(1).c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) &&
            all_of(saved_state(), 0x6) && all_of(cpuid(7).b, bit_AVX2);
 }
 
-static bool has_avx512(void) {
+DETECTOR has_avx512bw(void) {
     return has_avx2() && all_of(saved_state(), 0xe6) &&
-           all_of(cpuid(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) &&
-           all_of(cpuid(7).c, bit_AVX512VNNI);
+           all_of(cpuid(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
+
+DETECTOR has_avx512(void) { return has_avx512bw() && all_of(cpuid(7).c, bit_AVX512VNNI); }
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
-static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+DETECTOR has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #elif defined(__aarch64__) && defined(__APPLE__)
-static bool has_dot_product(void) { return true; }
+DETECTOR has_dot_product(void) { return true; }
 #elif defined(__aarch64__)
-static bool has_dot_product(void) { return false; }
+DETECTOR has_dot_product(void) { return false; }
 #endif
 
 // Slowest first. An emulated set is for tests, and runs only when it is named.
@@ -56,13 +60,19 @@ static const struct {
     bool emulated;
 } SETS[] = {
     {&lc_scalar_kernels, always, false},
-#ifdef __x86_64__
+#ifdef LC_HAVE_AVX2
     {&lc_avx2_kernels, has_avx2, false},
+#endif
+#ifdef LC_HAVE_AVX512BW
+    {&lc_avx512bw_kernels, has_avx512bw, false},
+#endif
+#ifdef LC_HAVE_AVX512
     {&lc_avx512_kernels, has_avx512, false},
+#endif
 #ifdef LC_HAVE_EMULATED_AVX512
     {&lc_emulated_avx512_kernels, has_avx2, true},
 #endif
-#elif defined(__aarch64__)
+#ifdef LC_HAVE_NEON
     {&lc_neon_kernels, has_dot_product, false},
 #endif
 };

@@ -1,4 +1,4 @@
-// AVX-512 with VNNI.
+// AVX-512, built once with VNNI and once without.
 #ifdef LC_EMULATE
 #include "emulation/avx512.h"
 #else
@@ -12,7 +12,6 @@
 #define TOKEN_TILE 6
 #define FLOAT_TILE 12
 #define SUMS_IN_REGISTERS true
-#define DOT_STYLE DOT_UNSIGNED
 
 typedef __m512 vf;
 typedef __m512i vi;
@@ -101,9 +100,24 @@ LC_INLINE vf vf_accumulate(vf a, vf b, vf sum) {
 
 LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(block + 4 * q)); }
 
+#ifdef LC_WITHOUT_VNNI
+// Keeps the compiler from reordering sums, which would spill them.
+LC_INLINE vi in_order(vi x) {
+    __asm__ volatile("" : "+v"(x));
+    return x;
+}
+
+#define DOT_STYLE DOT_16_BITS
+#define dot_start(codes, operand, q) in_order(_mm512_maddubs_epi16(codes, operand))
+#define dot_add(dot, codes, operand, q)                                                            \
+    in_order(_mm512_add_epi16(dot, _mm512_maddubs_epi16(codes, operand)))
+#define dot_finish(dot, shift) _mm512_madd_epi16(dot, _mm512_set1_epi16(1 << (shift)))
+#else
+#define DOT_STYLE DOT_UNSIGNED
 #define dot_add(dot, codes, operand, q) _mm512_dpbusd_epi32(dot, codes, operand)
 #define dot_start(codes, operand, q) dot_add(vi_set(0), codes, operand, q)
 #define dot_finish(dot, shift) (dot)
+#endif
 
 #include "backends/cpu/kernels/avx2/quantize.h"
 #include "backends/cpu/kernels/avx2/transpose.h"
@@ -114,6 +128,8 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 
 #ifdef LC_EMULATE
 const lc_kernels lc_emulated_avx512_kernels = VECTOR_KERNELS("avx512-emulated");
+#elif defined(LC_WITHOUT_VNNI)
+const lc_kernels lc_avx512bw_kernels = VECTOR_KERNELS("avx512bw");
 #else
 const lc_kernels lc_avx512_kernels = VECTOR_KERNELS("avx512");
 #endif

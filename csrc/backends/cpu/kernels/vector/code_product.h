@@ -12,7 +12,7 @@
 
 enum { WIDE_SUMS = DOT_STYLE != DOT_16_BITS };
 enum { UNIT_BLOCKS = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL };
-enum { CHUNK = SUMS_IN_REGISTERS ? 2 * UNIT_BLOCKS : UNIT_BLOCKS }; // blocks
+enum { CHUNK = SUMS_IN_REGISTERS && WIDE_SUMS ? 2 * UNIT_BLOCKS : UNIT_BLOCKS }; // blocks
 enum { FEW_TILES = SUMS_IN_REGISTERS ? 4 : 2 };
 
 typedef struct {
