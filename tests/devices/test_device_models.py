@@ -107,6 +107,7 @@ def test_capped_scores_and_no_causality(device, tmp_path, kv_type):
     )
 
 
+@pytest.mark.slow
 def test_a_model_of_every_common_type(device, mixed_path, tmp_path):
     with llamacy.Model(mixed_path, device=device) as model, llamacy.Model(mixed_path) as on_cpu:
         assert model.fingerprint == on_cpu.fingerprint

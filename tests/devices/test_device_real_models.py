@@ -40,6 +40,7 @@ def test_float16_logits(device, smol_folder, n_gpu_layers):
         )
 
 
+@pytest.mark.slow
 def test_quantised_weights_are_within_the_cpus_divergence(device, smol_folder, tmp_path):
     on_cpu = llamacy.Model(smol_folder, quantize="q4_k_m")
     on_cpu.save(path := tmp_path / "model.gguf")

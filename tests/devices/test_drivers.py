@@ -122,7 +122,17 @@ def test_the_whole_suite_on_the_stand_in(stand_in):
         ([folder / "stand_in_faults.py"], 5),
     ):
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cuda", *files],
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "-p",
+                "no:cacheprovider",
+                "-m=",
+                "-k=cuda",
+                *files,
+            ],
             capture_output=True,
             text=True,
             env=os.environ | stand_in,

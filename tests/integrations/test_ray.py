@@ -59,6 +59,7 @@ JOB = """
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+@pytest.mark.slow
 def test_two_workers_give_the_solo_bits_though_one_is_killed(model, tiny_path, tmp_path):
     prompts = [f"{n} " * (1 + n % 13) for n in range(200)]
     done = run_python(

@@ -7,6 +7,8 @@ import subprocess
 
 import pytest
 
+import llamacy
+
 from support import TESTS
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-builds start at x86")
@@ -37,7 +39,8 @@ def checksums(*command, isa):
 @pytest.fixture(scope="module")
 def by_clang(tmp_path_factory):
     need("clang")
-    return build(tmp_path_factory.mktemp("clang"), CC="clang")
+    only_the_best = f"-Dkernels={llamacy.cpu_info().isa}"
+    return build(tmp_path_factory.mktemp("clang"), only_the_best, CC="clang")
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,11 @@ from reference import llama, tiny
 from support import all_logits, assert_same_bits, llama_cpp, shared
 
 
-@pytest.fixture(scope="module", params=["Q8_0", "Q4_0", "Q4_K_M"])
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
+@pytest.fixture(scope="module", params=[slow("Q8_0"), slow("Q4_0"), "Q4_K_M"])
 def quantized(request, smol_folder, tmp_path_factory):
     """Made by llama-quantize from a file of ours, which shows too that it reads those."""
     path = tmp_path_factory.mktemp("quantized") / "model.gguf"
@@ -119,11 +123,11 @@ def wide(tmp_path_factory):
 
 MIXTURES = """
     Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_M Q4_K_M Q5_K_M Q6_K IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_M IQ2_XS
-    IQ2_XXS IQ1_M IQ1_S TQ1_0 TQ2_0 F16 BF16
+    IQ2_XXS TQ1_0 TQ2_0 F16 BF16
 """
 
 
-@pytest.mark.parametrize("name", MIXTURES.split())
+@pytest.mark.parametrize("name", [*MIXTURES.split(), *map(slow, ("IQ1_M", "IQ1_S"))])
 def test_every_type_of_llama_quantize(wide, name, tmp_path):
     path = tmp_path / "model.gguf"
     llama_cpp("llama-quantize", "--imatrix", wide.with_name("importance.gguf"), wide, path, name)

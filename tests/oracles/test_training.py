@@ -114,6 +114,7 @@ def wikitext(smol_folder):
     return Model(smol_folder).tokenizer.encode(shared("wikitext-2-test-head.txt").read_text())
 
 
+@pytest.mark.slow
 def test_a_real_models_gradients_and_steps(smol_folder, wikitext, tmp_path):
     theirs, trainer = their_model(smol_folder).requires_grad_(), Trainer(Model(smol_folder))
     loss_of(theirs, wikitext[:300]).backward()
@@ -128,6 +129,7 @@ def test_a_real_models_gradients_and_steps(smol_folder, wikitext, tmp_path):
     assert [trainer.step(tokens) for tokens in batches] == pytest.approx(losses, 0.01)
 
 
+@pytest.mark.slow
 def test_llama_cpp_repeats_what_an_adapter_learnt_on_q4_0(smol_folder, tmp_path):
     model, question, fact = (
         Model(smol_folder, quantize="q4_0"),
@@ -157,6 +159,7 @@ def test_llama_cpp_repeats_what_an_adapter_learnt_on_q4_0(smol_folder, tmp_path)
         assert fact in llama_cpp("llama-completion", "-m", *files, *prompt).stdout
 
 
+@pytest.mark.slow
 def test_fine_tuning_lowers_the_perplexity_of_held_out_text(smol, wikitext):
     trainer, context = (
         Trainer(smol, lora=LoRA.new(smol), optimizer=AdamW(5e-4)),
