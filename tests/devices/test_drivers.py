@@ -116,23 +116,14 @@ def stand_in(tmp_path_factory):
 
 def test_the_whole_suite_on_the_stand_in(stand_in):
     folder = Path(__file__).parent
+    options = ["-q", "-p", "no:cacheprovider", "-m", "", "-k", "cuda"]
     # Each in a process of its own, because the faults need the device to be closed between tests.
     for files, least in (
         (folder.glob("test_device_[om]*.py"), 60),
         ([folder / "stand_in_faults.py"], 5),
     ):
         done = subprocess.run(
-            [
-                sys.executable,
-                "-m",
-                "pytest",
-                "-q",
-                "-p",
-                "no:cacheprovider",
-                "-m=",
-                "-k=cuda",
-                *files,
-            ],
+            [sys.executable, "-m", "pytest", *options, *files],
             capture_output=True,
             text=True,
             env=os.environ | stand_in,
