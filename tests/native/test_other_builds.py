@@ -54,13 +54,21 @@ def test_clang(by_clang, expected):
     assert checksums(by_clang, 7, 3, isa="") == expected
 
 
-def test_arm(tmp_path, expected):
+@pytest.fixture(scope="module")
+def for_arm(tmp_path_factory):
     need("aarch64-linux-gnu-gcc", "qemu-aarch64")
-    program = build(tmp_path, "--cross-file", TESTS / "native" / "aarch64.ini")
-    for n_ubatch, n_threads in ((47, 2), (2, 1), (1, 2)):
-        assert (
-            checksums("qemu-aarch64", "-cpu", "max", program, n_ubatch, n_threads, isa="neon")
-            == expected
-        )
-    # This processor has no dot product, so the scalar kernels must be chosen.
-    assert checksums("qemu-aarch64", "-cpu", "cortex-a53", program, 512, 2, isa="") == expected
+    return build(tmp_path_factory.mktemp("arm"), "--cross-file", TESTS / "native" / "aarch64.ini")
+
+
+@pytest.mark.parametrize(
+    ("cpu", "n_ubatch", "n_threads", "isa"),
+    [
+        ("max", 47, 2, "neon"),
+        pytest.param("max", 2, 1, "neon", marks=pytest.mark.slow),
+        pytest.param("max", 1, 2, "neon", marks=pytest.mark.slow),
+        # This processor has no dot product, so the scalar kernels must be chosen.
+        pytest.param("cortex-a53", 512, 2, "", marks=pytest.mark.slow),
+    ],
+)
+def test_arm(for_arm, expected, cpu, n_ubatch, n_threads, isa):
+    assert checksums("qemu-aarch64", "-cpu", cpu, for_arm, n_ubatch, n_threads, isa=isa) == expected
