@@ -120,7 +120,7 @@ def test_state_holds_the_source(t5):
     sequences = golden[52:-32]
     for cut in range(len(sequences)):
         with pytest.raises(llamacy.StateError):
-            context._handle.read_state(-1, 99, memoryview(sequences[:cut]))
+            context._handle.read_state(-1, memoryview(sequences[:cut]))
     assert context.get_state() == before
 
 

@@ -248,6 +248,8 @@ typedef struct {
     int kv_type; // LC_F32, LC_F16 or LC_Q8_0
     int64_t n_ctx;
     int n_ubatch;
+    int n_batch;         // the most tokens in a call, unless it is 0
+    int n_seq_max;       // sequence ids must be below this, unless it is 0
     int n_device_layers; // the cache of so many layers, the last ones, is on the device
     int n_positions;     // positions must be below this, unless it is 0
     bool has_sources;    // each sequence attends to a source: what an encoder made of other tokens
@@ -343,8 +345,8 @@ lc_status lc_memory_move(lc_context *context, int32_t seq_id, int64_t start, int
 lc_status lc_state_size(lc_context *context, int32_t seq_id, size_t *size);
 lc_status lc_state_write(lc_context *context, int32_t seq_id, lc_span into);
 // Replaces sequence `seq_id` with the state's only one; or, if it is negative, all sequences with
-// the state's own, whose ids may go up to `last_id`. The bytes need not be trusted.
-lc_status lc_state_read(lc_context *context, int32_t seq_id, int32_t last_id, lc_span from);
+// the state's own. The bytes need not be trusted.
+lc_status lc_state_read(lc_context *context, int32_t seq_id, lc_span from);
 
 // ---- Training ----
 

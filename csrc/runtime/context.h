@@ -16,6 +16,17 @@ struct lc_context {
     atomic_int callers_fork_count;
 };
 
+static inline int32_t lc_last_id(const lc_context *context) {
+    return context->params.n_seq_max ? context->params.n_seq_max - 1 : INT32_MAX;
+}
+
+static inline lc_status lc_check_id(const lc_context *context, int32_t seq_id) {
+    if (seq_id < 0) return lc_fail(LC_BAD_ARGUMENT, "sequence id %d is negative", seq_id);
+    if (seq_id <= lc_last_id(context)) return LC_OK;
+    return lc_fail(LC_BAD_ARGUMENT, "sequence id %d is not below n_seq_max, %d", seq_id,
+                   context->params.n_seq_max);
+}
+
 // Every call on a context stands between an enter and a leave, which returns its status. A
 // quick read is waited for, so that watching a context never makes its owner's call fail.
 lc_status lc_context_enter(lc_context *context);

@@ -49,6 +49,9 @@ static lc_status check_batch(const decoding *d) {
     const lc_context *context = d->context;
     const lc_batch *batch = d->batch;
     if (batch->n_tokens < 1) return lc_fail(LC_BAD_ARGUMENT, "the batch has no tokens");
+    if (context->params.n_batch && batch->n_tokens > context->params.n_batch)
+        return lc_fail(LC_BAD_ARGUMENT, "the batch has %" PRId64 " tokens, and n_batch is %d",
+                       batch->n_tokens, context->params.n_batch);
     if (!batch->seq_ids || !batch->wanted)
         return lc_fail(LC_BAD_ARGUMENT, "the batch needs its sequence ids and wanted flags");
     for (int64_t i = 0; i < batch->n_tokens; i++) {
@@ -56,8 +59,7 @@ static lc_status check_batch(const decoding *d) {
             return lc_fail(LC_BAD_ARGUMENT,
                            "token id %d at index %" PRId64 " is outside the vocabulary of %d",
                            batch->tokens[i], i, context->params.n_vocab);
-        if (batch->seq_ids[i] < 0)
-            return lc_fail(LC_BAD_ARGUMENT, "the sequence id at index %" PRId64 " is negative", i);
+        LC_TRY(lc_check_id(context, batch->seq_ids[i]));
         if (!batch->causal && lc_cache_find(d->cache, batch->seq_ids[i]))
             return lc_fail(LC_BAD_ARGUMENT,
                            "without causal attention a sequence must arrive in one call, and "

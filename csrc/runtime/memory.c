@@ -39,6 +39,7 @@ lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, bool source,
 }
 
 lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop) {
+    LC_TRY(lc_check_id(context, seq_id));
     LC_TRY(lc_context_enter(context));
     lc_status status = LC_OK;
     lc_sequence *sequence = lc_cache_find(&context->cache, seq_id);
@@ -72,7 +73,8 @@ lc_status lc_memory_drop(lc_context *context, int32_t seq_id) {
 }
 
 lc_status lc_memory_copy(lc_context *context, int32_t from, int32_t to) {
-    if (from < 0 || to < 0) return lc_fail(LC_BAD_ARGUMENT, "a sequence id must not be negative");
+    LC_TRY(lc_check_id(context, from));
+    LC_TRY(lc_check_id(context, to));
     LC_TRY(lc_context_enter(context));
     lc_status status = lc_cache_stage_copy(&context->cache, from, to);
     if (status == LC_OK) status = lc_cache_stage_copy(&context->sources, from, to);
@@ -138,8 +140,9 @@ lc_status lc_state_write(lc_context *context, int32_t seq_id, lc_span into) {
     return lc_context_leave(context, write_state(context, seq_id, into));
 }
 
-static lc_status stage_state(lc_context *context, int32_t seq_id, int32_t last_id, lc_span from) {
+static lc_status stage_state(lc_context *context, int32_t seq_id, lc_span from) {
     int n_vocab = context->params.n_vocab;
+    int32_t last_id = lc_last_id(context);
     if (!context->params.has_sources)
         return lc_cache_stage_state(&context->cache, seq_id, last_id, n_vocab, from);
     uint64_t size = UINT64_MAX;
@@ -149,9 +152,9 @@ static lc_status stage_state(lc_context *context, int32_t seq_id, int32_t last_i
     return lc_cache_stage_state(&context->sources, seq_id, last_id, n_vocab, from);
 }
 
-lc_status lc_state_read(lc_context *context, int32_t seq_id, int32_t last_id, lc_span from) {
+lc_status lc_state_read(lc_context *context, int32_t seq_id, lc_span from) {
     LC_TRY(lc_context_enter(context));
-    lc_status status = stage_state(context, seq_id, last_id, from);
+    lc_status status = stage_state(context, seq_id, from);
     if (status == LC_OK) (seq_id < 0 ? keep : drop)(context, seq_id);
     return settle_and_leave(context, status);
 }

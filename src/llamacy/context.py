@@ -230,7 +230,7 @@ class Context(Runner):
         """Replace all sequences with the state's, or sequence `seq_id` with its only one."""
         self._check_idle()
         sequences = state.sequences_of(data, self._model.fingerprint, self._adapters.origin)
-        self._handle.read_state(self._chosen(seq_id), self._memory._last_id, sequences)
+        self._handle.read_state(self._chosen(seq_id), sequences)
 
     def save_state(self, path: PathLike, seq_id: int | None = None) -> None:
         """The file is written whole or not at all."""

@@ -58,6 +58,8 @@ class Runner(Resource):
             kv_type=types.supported(self._params.kv_type).id,
             n_ctx=n_ctx,
             n_ubatch=self._params.n_ubatch,
+            n_batch=self._params.n_batch or 0,
+            n_seq_max=self._params.n_seq_max or 0,
             n_device_layers=self._model._weights.offload.n_device_layers,
             n_positions=self._definition.n_positions or 0,
             has_sources=self._definition.has_sources,
@@ -133,13 +135,7 @@ class Runner(Resource):
             raise
 
     def _check_batch(self, batch: Batch) -> None:
-        params, width, n_types = self._params, self._model.n_embd, self._definition.n_token_types
-        if params.n_batch is not None and len(batch) > params.n_batch:
-            raise ValueError(f"the batch has {len(batch)} tokens, and n_batch is {params.n_batch}")
-        if params.n_seq_max is not None and batch._seq_ids.max() >= params.n_seq_max:
-            raise ValueError(
-                f"sequence id {batch._seq_ids.max()} is not below n_seq_max, {params.n_seq_max}"
-            )
+        width, n_types = self._model.n_embd, self._definition.n_token_types
         if batch._embeddings is not None and batch._embeddings.shape[1] != width:
             raise ValueError(f"embeddings must be {width} wide, not {batch._embeddings.shape[1]}")
         if batch._types is not None and batch._types.any():

@@ -129,7 +129,7 @@ cdef class Context(Handle):
             status = c.lc_state_write(<c.lc_context *>held.pointer, seq_id, target.spans[0])
         check(status)
 
-    def read_state(self, int32_t seq_id, int32_t last_id, data):
+    def read_state(self, int32_t seq_id, data):
         """Keeps the GIL, so that no other thread changes the bytes once they are checked."""
         cdef Spans source = Spans([data])
-        check(c.lc_state_read(self.context(), seq_id, last_id, source.spans[0]))
+        check(c.lc_state_read(self.context(), seq_id, source.spans[0]))

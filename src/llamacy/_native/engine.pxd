@@ -142,7 +142,7 @@ cdef extern from "llamacy.h" nogil:
     ctypedef struct lc_context_params:
         int n_vocab, n_layers, n_kv_heads, head_size, kv_type
         int64_t n_ctx
-        int n_ubatch, n_device_layers, n_positions
+        int n_ubatch, n_batch, n_seq_max, n_device_layers, n_positions
         flag has_sources
 
     ctypedef struct lc_batch:
@@ -191,7 +191,7 @@ cdef extern from "llamacy.h" nogil:
     )
     lc_status lc_state_size(lc_context *, int32_t, size_t *)
     lc_status lc_state_write(lc_context *, int32_t, lc_span)
-    lc_status lc_state_read(lc_context *, int32_t, int32_t last_id, lc_span)
+    lc_status lc_state_read(lc_context *, int32_t, lc_span)
 
     ctypedef struct lc_update:
         float gradient_scale, rate
