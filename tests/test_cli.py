@@ -27,6 +27,14 @@ def test_run_streams_a_reply_or_holds_a_chat(cli, tmp_path, monkeypatch):
     assert cli("run", "-m", path, "-n", 1) == "Hello\nHello\n"
 
 
+def test_a_piped_chat_ignores_a_bom_and_crlf(cli, tiny_path, monkeypatch):
+    def replies(data):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data), "utf-8", newline="\n"))
+        return cli("run", "-m", tiny_path, "-n", 12)
+
+    assert replies(b"\xef\xbb\xbfone\r\ntwo\r\n") == replies(b"one\ntwo\n") != replies(b"one\nto\n")
+
+
 def test_a_chat_remembers_earlier_turns(cli, smol_folder, monkeypatch):
     monkeypatch.setattr(
         "sys.stdin", io.StringIO("My dog is called Biscuit.\nWhat is my dog called?\n")
