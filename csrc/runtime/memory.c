@@ -40,6 +40,9 @@ lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, bool source,
 
 lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop) {
     LC_TRY(lc_check_id(context, seq_id));
+    if (start < 0 || stop < start)
+        return lc_fail(LC_BAD_ARGUMENT, "%lld to %lld is not a range of positions",
+                       (long long)start, (long long)stop);
     LC_TRY(lc_context_enter(context));
     lc_status status = LC_OK;
     lc_sequence *sequence = lc_cache_find(&context->cache, seq_id);

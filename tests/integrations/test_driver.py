@@ -55,7 +55,7 @@ def test_it_decodes_copies_and_removes(model):
     driver = Driver(context := llamacy.Context(model))
     driver.decode([5, 6, 9], 0)
     driver.call("copy", 0, 3)
-    driver.call("remove", 3, 2, 3)
+    driver.call("remove", 3, 2, 2**63 - 1)
     assert_same_bits(driver.decode([7], 3), all_logits(model, [5, 6, 7])[2:])
     assert context.memory.tokens(0).tolist() == [5, 6, 9]
 
@@ -69,6 +69,9 @@ def test_it_decodes_copies_and_removes(model):
         (lambda driver: driver.call("copy", 1, 2), "n_seq_max"),
         (lambda driver: driver.call("copy", 2, 1), "n_seq_max"),
         (lambda driver: driver.call("remove", 2, 0, 9), "n_seq_max"),
+        (lambda driver: driver.call("remove", 1, 2, -1), "range"),
+        (lambda driver: driver.call("remove", 1, 2, 1), "range"),
+        (lambda driver: driver.call("remove", 1, -1, 2), "range"),
     ],
 )
 def test_it_is_held_to_the_contexts_limits(model, attempt, cause):

@@ -28,7 +28,7 @@ struct llamacy_driver {
     PyObject *owner;
     // `logits` has room for `n_rows` rows of n_vocab, which must be the number of wanted tokens.
     int (*decode)(llamacy_driver *self, const llamacy_batch *batch, float *logits, int64_t n_rows);
-    // Drops the tokens at positions from `start` up to `stop`.
+    // Drops the tokens at positions from `start` up to `stop`; INT64_MAX reaches the end.
     int (*remove)(llamacy_driver *self, int32_t seq_id, int64_t start, int64_t stop);
     // Replaces `to` with `from`.
     int (*copy)(llamacy_driver *self, int32_t from, int32_t to);
