@@ -25,6 +25,14 @@ elif host_machine.cpu_family() == 'aarch64'
   kernel_sets += {'neon': ['neon', ['-march=armv8.2-a+dotprod']]}
 endif
 
+fits = false
+foreach name : get_option('kernels')
+  fits = fits or name in kernel_sets
+endforeach
+if not fits
+  error('-Dkernels must name one of: ' + ', '.join(kernel_sets.keys()))
+endif
+
 kernel_libraries = []
 platform_args = []
 foreach name, kernel_set : kernel_sets

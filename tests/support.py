@@ -77,6 +77,11 @@ def run_python(code, *arguments, timeout=120, **environment):
     )
 
 
+def best_kernels():
+    """The fastest set that this processor runs itself, whatever LLAMACY_ISA says."""
+    return [name for name in llamacy.cpu_info().available if "emulated" not in name][-1]
+
+
 def assert_same_bits(actual, expected):
     assert actual.dtype == expected.dtype == np.float32
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))

@@ -5,6 +5,7 @@ import importlib.resources
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -30,12 +31,16 @@ print(llamacy.cpu_info().isa, *llamacy.cpu_info().available)
 """
 
 
-def output_of(program, *arguments):
+def run(program, *arguments):
     if not shutil.which(program):
         pytest.skip(f"needs {program}")
     command = [program, *map(str, arguments)]
     environment = os.environ | {"LLAMACY_ISA": ""}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
+
+
+def output_of(*command):
+    done = run(*command)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout
 
@@ -62,6 +67,10 @@ def test_a_processor_without_avx_gives_the_same_bits(mixed_path, tmp_path):
     tokens, saved = some_tokens(9), tmp_path / "logits.npy"
     # NumPy's wheels run on nothing older.
     emulator = ["qemu-x86_64", "-cpu", "Nehalem"]
+    if run(*emulator, sys.executable, "-c", "import numpy").returncode == -signal.SIGILL:
+        pytest.skip(
+            "NumPy itself needs AVX here, as when OPENBLAS_CORETYPE names a newer processor"
+        )
     printed = output_of(*emulator, sys.executable, "-c", DECODE, mixed_path, saved, *tokens)
     assert printed.split() == ["scalar", "scalar"]
     with llamacy.Model(mixed_path) as model:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-import llamacy
+from support import best_kernels
 
 TESTS = Path(__file__).parent.parent
 SANITIZERS = {"address": "address,undefined", "thread": "thread"}
@@ -19,7 +19,8 @@ _FLAGS = "-g1 -fno-sanitize-recover=all -fsanitize=float-cast-overflow"
 def install(build, sanitizer, target):
     """A `build` folder that exists is only brought up to date."""
     options = [f"-Db_sanitize={SANITIZERS[sanitizer]}", "-Db_lundef=false", "-Doptimization=1"]
-    options += [f"-Dkernels={llamacy.cpu_info().isa}"]  # the others would only take time to build
+    # Other sets would only take time to build, and kernels know nothing of threads.
+    options += [f"-Dkernels={best_kernels() if sanitizer == 'address' else 'scalar'}"]
     options += [f"-Dc_args={_FLAGS}"] * (sanitizer == "address")
     sources = TESTS.parent / "src" / "llamacy"
     shutil.copytree(sources, target / "llamacy", ignore=shutil.ignore_patterns("_native"))
@@ -48,6 +49,7 @@ def python(folder, sanitizer, *arguments):
         "UBSAN_OPTIONS": "print_stacktrace=1",
         "TSAN_OPTIONS": f"halt_on_error=1:suppressions={TESTS / 'fuzz' / 'thread.suppressions'}",
         "OPENBLAS_NUM_THREADS": "1",
+        "LLAMACY_ISA": "",
     }
     # The sanitizers' shadow memory can collide with addresses that are chosen at random.
     command = ["setarch", "--addr-no-randomize", sys.executable, "-S", *map(str, arguments)]

@@ -6,7 +6,7 @@
 
 #include "backends/cpu/kernels/kernels.h"
 
-enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, TOKENS = 150 };
+enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, MOST_TOKENS = 150 };
 
 static lc_backend *backend;
 static lc_pool *pool;
@@ -123,28 +123,28 @@ static int build_model(void) {
     return n_layers;
 }
 
-static void report(int kv_type, int n_layers, int n_ubatch, int n_threads) {
-    static float logits[TOKENS][VOCABULARY];
-    int32_t tokens[TOKENS], seq_ids[TOKENS] = {0}, drawn;
-    bool wanted[TOKENS] = {0};
-    for (int i = 0; i < TOKENS; i++) tokens[i] = lc_scramble(i) % VOCABULARY;
+static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_threads) {
+    static float logits[MOST_TOKENS][VOCABULARY];
+    int32_t tokens[MOST_TOKENS], seq_ids[MOST_TOKENS] = {0}, drawn;
+    bool wanted[MOST_TOKENS] = {0};
+    for (int i = 0; i < MOST_TOKENS; i++) tokens[i] = lc_scramble(i) % VOCABULARY;
     lc_scheduler *scheduler;
     lc_context *context;
     lc_sampler *sampler;
     must(lc_scheduler_new(backend, NULL, &scheduler));
     must(lc_context_new(scheduler,
-                        &(lc_context_params){VOCABULARY, n_layers, KV_HEADS, HEAD, kv_type, TOKENS,
-                                             .n_ubatch = n_ubatch},
+                        &(lc_context_params){VOCABULARY, n_layers, KV_HEADS, HEAD, kv_type,
+                                             MOST_TOKENS, .n_ubatch = n_ubatch},
                         &context));
     must(lc_context_decode(
-        context, graph, &(lc_batch){TOKENS, tokens, seq_ids, NULL, wanted, true, 1},
-        &(lc_bindings){.outputs = &(lc_span){logits, sizeof logits}, .n_outputs = 1},
+        context, graph, &(lc_batch){n_tokens, tokens, seq_ids, NULL, wanted, true, 1},
+        &(lc_bindings){.outputs = &(lc_span){logits, n_tokens * sizeof *logits}, .n_outputs = 1},
         &(lc_workers){.pool = pool, .n_threads = n_threads}));
     must(lc_sampler_new(&(lc_sampling){.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9},
                         VOCABULARY, &sampler));
-    must(lc_sampler_draw(sampler, &(lc_choice){.logits = logits[TOKENS - 1]}, 1, 0, &drawn));
+    must(lc_sampler_draw(sampler, &(lc_choice){.logits = logits[n_tokens - 1]}, 1, 0, &drawn));
     for (int i = 0; i < VOCABULARY; i++)
-        must(isfinite(logits[TOKENS - 1][i]) ? LC_OK : LC_BAD_STATE);
+        must(isfinite(logits[n_tokens - 1][i]) ? LC_OK : LC_BAD_STATE);
     printf("%016" PRIx64 " %d\n", lc_checksum(logits, sizeof logits, 0), drawn);
     lc_release(sampler);
     lc_release(context);
@@ -170,13 +170,14 @@ static void report_decoders(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 3) return fprintf(stderr, "usage: checksums N_UBATCH N_THREADS\n"), 2;
+    if (argc != 4 || atoi(argv[1]) > MOST_TOKENS)
+        return fprintf(stderr, "usage: checksums N_TOKENS N_UBATCH N_THREADS\n"), 2;
     must(lc_backend_open("cpu", &backend));
     must(lc_pool_new(1, NULL, 0, &pool));
     int n_layers = build_model();
     const int kv_types[] = {LC_F32, LC_F16, LC_Q8_0};
     for (int i = 0; i < LC_COUNT(kv_types); i++)
-        report(kv_types[i], n_layers, atoi(argv[1]), atoi(argv[2]));
+        report(kv_types[i], n_layers, atoi(argv[1]), atoi(argv[2]), atoi(argv[3]));
     report_decoders();
     lc_release(graph);
     lc_release(pool);

@@ -7,9 +7,7 @@ import subprocess
 
 import pytest
 
-import llamacy
-
-from support import TESTS
+from support import TESTS, best_kernels
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-builds start at x86")
 
@@ -39,19 +37,18 @@ def checksums(*command, isa):
 @pytest.fixture(scope="module")
 def by_clang(tmp_path_factory):
     need("clang")
-    only_the_best = f"-Dkernels={llamacy.cpu_info().isa}"
-    return build(tmp_path_factory.mktemp("clang"), only_the_best, CC="clang")
+    return build(tmp_path_factory.mktemp("clang"), f"-Dkernels={best_kernels()}", CC="clang")
 
 
 @pytest.fixture(scope="module")
 def expected(by_clang):
-    lines = checksums(by_clang, 512, 1, isa="scalar")
+    lines = checksums(by_clang, 150, 512, 1, isa="scalar")
     assert len(set(lines)) == len(lines) > 3
     return lines
 
 
 def test_clang(by_clang, expected):
-    assert checksums(by_clang, 7, 3, isa="") == expected
+    assert checksums(by_clang, 150, 7, 3, isa="") == expected
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +58,24 @@ def for_arm(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "n_ubatch", "n_threads", "isa"),
+    ("n_ubatch", "n_threads"),
     [
-        ("max", 47, 2, "neon"),
-        pytest.param("max", 2, 1, "neon", marks=pytest.mark.slow),
-        pytest.param("max", 1, 2, "neon", marks=pytest.mark.slow),
-        # This processor has no dot product, so the scalar kernels must be chosen.
-        pytest.param("cortex-a53", 512, 2, "", marks=pytest.mark.slow),
+        (47, 2),
+        pytest.param(2, 1, marks=pytest.mark.slow),
+        pytest.param(1, 2, marks=pytest.mark.slow),
     ],
 )
-def test_arm(for_arm, expected, cpu, n_ubatch, n_threads, isa):
-    assert checksums("qemu-aarch64", "-cpu", cpu, for_arm, n_ubatch, n_threads, isa=isa) == expected
+def test_arm(for_arm, expected, n_ubatch, n_threads):
+    command = ["qemu-aarch64", "-cpu", "max", for_arm, 150, n_ubatch, n_threads]
+    assert checksums(*command, isa="neon") == expected
+
+
+@pytest.mark.parametrize(
+    ("emulator", "cpu", "program"),
+    [("qemu-x86_64", "Nehalem", "by_clang"), ("qemu-aarch64", "cortex-a53", "for_arm")],
+)
+def test_an_old_processor_gets_the_scalar_kernels(request, by_clang, emulator, cpu, program):
+    need(emulator)
+    few_tokens = [3, 512, 2]  # emulated scalar code is slow
+    command = [emulator, "-cpu", cpu, request.getfixturevalue(program), *few_tokens]
+    assert checksums(*command, isa="") == checksums(by_clang, *few_tokens, isa="scalar")
