@@ -11,8 +11,6 @@ from datetime import datetime
 from itertools import zip_longest
 from pathlib import Path
 
-import llamacy
-
 OURS = "llamacy"
 
 
@@ -104,6 +102,8 @@ def plot(lines: list[Line], path: Path) -> None:
 
 
 def _circumstances() -> str:
+    import llamacy  # not at the top: a peer's interpreter imports this file too
+
     described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     processor = described.partition("model name\t: ")[2].partition("\n")[0] or platform.machine()
     return (

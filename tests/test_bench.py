@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from support import TESTS
 
 PEER = """#!{python}
@@ -61,3 +63,9 @@ def test_reports_use_the_better_peer_and_know_when_less_is_better(tmp_path):
         "| m | rate | 2 | 10.0 | 20.0 | +100% | +100% |",
         "| m | ms | 2 | 10.0 | 20.0 | -50% | -50% |",
     ]
+
+
+@pytest.mark.parametrize("script", ["in_python", "many_prompts"])
+def test_what_a_peers_interpreter_runs_needs_no_llamacy(script):
+    program = f"import sys; sys.modules['llamacy'] = None; import {script}"
+    subprocess.run([sys.executable, "-c", program], cwd=TESTS.parent / "bench", check=True)
