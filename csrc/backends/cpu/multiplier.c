@@ -39,6 +39,12 @@ int lc_range_length(const lc_kernels *kernels, int64_t n_rows) {
                        kernels->token_tile);
 }
 
+// Where fetching does harm, it stays on the panel in hand, which spares the kernels a branch.
+static lc_upcoming worth_fetching(lc_upcoming upcoming, const void *in_hand, lc_row_range rows) {
+    bool unaided = rows.count == 1 && atomic_load_explicit(&lc_reads.unaided, memory_order_relaxed);
+    return unaided ? (lc_upcoming){.start = in_hand} : upcoming;
+}
+
 // A panel of floats can be half of the L2 cache, so it is fetched a window ahead, not a panel.
 static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *next,
                             lc_row_range rows, float *sums) {
@@ -52,8 +58,9 @@ static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *
             m->kernels->multiply_floats(&(lc_float_product){
                 .type = panel.type->id,
                 .panel = panel.data + k * column_bytes,
-                .upcoming =
+                .upcoming = worth_fetching(
                     lc_upcoming_at(upcoming, window * column_bytes, (k - first) * column_bytes),
+                    panel.data + k * column_bytes, rows),
                 .depth = lc_min(FLOAT_CHUNK, end - k),
                 .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
                 .n_rows = rows.count,
@@ -76,7 +83,8 @@ void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next,
     m->kernels->multiply_codes(&(lc_code_product){
         .type = opaque ? LC_TYPE_WIDE : panel.type->id,
         .panel = opaque ? m->wide : panel.data,
-        .upcoming = lc_upcoming_at(next, lc_row_bytes(format, m->depth) * LC_PANEL, 0),
+        .upcoming = worth_fetching(
+            lc_upcoming_at(next, lc_row_bytes(format, m->depth) * LC_PANEL, 0), panel.data, rows),
         .n_blocks = n_blocks,
         .x = m->codes + rows.first * n_blocks,
         .n_tokens = rows.count,

@@ -41,13 +41,18 @@ typedef struct {
     int spacing, pace; // between those lines; and how far `start` moves for a byte of each stream
 } lc_upcoming;
 
-// An Intel core reads a third faster from LC_STREAMS places at once, and an AMD one a fifth slower.
-// lc_kernels_select sets this.
-extern atomic_bool lc_fetch_in_order;
+// How this processor reads memory fastest. lc_kernels_select sets it, and no result depends on it.
+typedef struct {
+    // An Intel core reads a third faster from LC_STREAMS places at once, an AMD one a fifth slower.
+    atomic_bool in_order;
+    // Zen 4 streams the weights for one token faster when left to its own prefetcher.
+    atomic_bool unaided;
+} lc_read_habits;
+extern lc_read_habits lc_reads;
 
 // The rest of `size` bytes, of which earlier products fetched `done`.
 LC_INLINE lc_upcoming lc_upcoming_at(const void *start, int64_t size, int64_t done) {
-    bool in_order = atomic_load_explicit(&lc_fetch_in_order, memory_order_relaxed);
+    bool in_order = atomic_load_explicit(&lc_reads.in_order, memory_order_relaxed);
     int pace = in_order ? LC_STREAMS : 1;
     return (lc_upcoming){(const void *)((uintptr_t)start + done * pace / LC_STREAMS),
                          in_order ? 64 : size / LC_STREAMS, pace};

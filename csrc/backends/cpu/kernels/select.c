@@ -43,6 +43,12 @@ DETECTOR has_avx512bw(void) {
 }
 
 DETECTOR has_avx512(void) { return has_avx512bw() && all_of(cpuid(7).c, bit_AVX512VNNI); }
+
+// Zen 3 has the same family number, and no AVX-512.
+static bool is_zen4(void) {
+    unsigned signature = cpuid(1).a;
+    return (signature >> 8 & 0xf) + (signature >> 20 & 0xff) == 0x19 && has_avx512();
+}
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
@@ -90,12 +96,19 @@ const char *lc_cpu_available(int index) {
     return NULL;
 }
 
-atomic_bool lc_fetch_in_order;
+lc_read_habits lc_reads;
+
+static void learn_read_habits(void) {
+#ifdef __x86_64__
+    static atomic_bool known;
+    if (atomic_exchange(&known, true) || !__builtin_cpu_is("amd")) return;
+    atomic_store(&lc_reads.in_order, true);
+    atomic_store(&lc_reads.unaided, is_zen4());
+#endif
+}
 
 lc_status lc_kernels_select(const lc_kernels **kernels) {
-#ifdef __x86_64__
-    atomic_store(&lc_fetch_in_order, __builtin_cpu_is("amd") != 0);
-#endif
+    learn_read_habits();
     const char *wanted = getenv("LLAMACY_ISA");
     for (int set = LC_COUNT(SETS) - 1; set >= 0; set--) {
         *kernels = SETS[set].kernels;
