@@ -88,11 +88,8 @@ LC_INLINE void float_rows(int type, int rows, const lc_float_product *p, pacer *
         float_tile(type, rows, vectors, p, f, first_row, v);
 }
 
-LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
-    const int n_rows = p->n_rows, bytes = column_bytes(type);
-    pacer f = {p->upcoming, n_rows <= FLOAT_TILE ? bytes : lc_ceil_div(bytes, n_rows / FLOAT_TILE),
-               0};
-    if (!p->upcoming.start) f.share = 0;
+LC_INLINE void float_tiles(int type, const lc_float_product *p, pacer f) {
+    const int n_rows = p->n_rows;
     // Tiles of 7, 9, 10 and 11 rows would only make the library larger.
     for (int row = 0, rows; row < n_rows; row += rows) {
         rows = lc_min(n_rows - row, FLOAT_TILE);
@@ -110,6 +107,36 @@ LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
     }
 }
 _Static_assert(FLOAT_TILE <= 6 || FLOAT_TILE == 12, "every remainder needs a tile");
+
+__attribute__((noinline)) static void f32_tiles(const lc_float_product *p, pacer f) {
+    float_tiles(LC_F32, p, f);
+}
+
+// Converting 16-bit weights competes with multiplying them, so many short tiles share the work.
+LC_INLINE bool worth_converting(int type, int n_rows) {
+    return (type == LC_F16 || type == LC_BF16) && FLOAT_TILE <= 6 && n_rows >= 4 * FLOAT_TILE;
+}
+
+LC_INLINE void converted_tiles(int type, const lc_float_product *p, pacer f) {
+    _Alignas(64) float panel[LC_FLOAT_DEPTH * LC_PANEL];
+    lc_float_product converted = *p;
+    const char *from = converted.panel;
+    for_rolled (int64_t k = 0; k < converted.depth; k++, from += column_bytes(type))
+        for_unrolled (int v = 0; v < PANEL_VECTORS; v++)
+            vf_store(panel + k * LC_PANEL + v * LANES, load_weights(type, from, NULL, k, v));
+    converted.panel = panel;
+    f32_tiles(&converted, f);
+}
+
+LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
+    const int n_rows = p->n_rows, bytes = column_bytes(type);
+    pacer f = {p->upcoming, n_rows <= FLOAT_TILE ? bytes : lc_ceil_div(bytes, n_rows / FLOAT_TILE),
+               0};
+    if (!p->upcoming.start) f.share = 0;
+    if (type == LC_F32) f32_tiles(p, f);
+    else if (worth_converting(type, n_rows)) converted_tiles(type, p, f);
+    else float_tiles(type, p, f);
+}
 
 static void multiply_floats(const lc_float_product *p) {
     switch (p->type) {
