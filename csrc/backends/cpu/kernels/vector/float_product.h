@@ -117,13 +117,18 @@ LC_INLINE bool worth_converting(int type, int n_rows) {
     return (type == LC_F16 || type == LC_BF16) && FLOAT_TILE <= 6 && n_rows >= 4 * FLOAT_TILE;
 }
 
-LC_INLINE void converted_tiles(int type, const lc_float_product *p, pacer f) {
-    _Alignas(64) float panel[LC_FLOAT_DEPTH * LC_PANEL];
-    lc_float_product converted = *p;
-    const char *from = converted.panel;
-    for_rolled (int64_t k = 0; k < converted.depth; k++, from += column_bytes(type))
+LC_INLINE void convert_panel(int type, const char *from, int64_t depth, float *to) {
+    for_rolled (int64_t k = 0; k < depth; k++, from += column_bytes(type))
         for_unrolled (int v = 0; v < PANEL_VECTORS; v++)
-            vf_store(panel + k * LC_PANEL + v * LANES, load_weights(type, from, NULL, k, v));
+            vf_store(to + k * LC_PANEL + v * LANES, load_weights(type, from, NULL, k, v));
+}
+
+// Not inlined, so that other products do not pay for its stack frame.
+__attribute__((noinline)) static void converted_tiles(const lc_float_product *p, pacer f) {
+    _Alignas(64) float panel[LC_FLOAT_DEPTH * LC_PANEL];
+    if (p->type == LC_F16) convert_panel(LC_F16, p->panel, p->depth, panel);
+    else convert_panel(LC_BF16, p->panel, p->depth, panel);
+    lc_float_product converted = *p;
     converted.panel = panel;
     f32_tiles(&converted, f);
 }
@@ -134,7 +139,7 @@ LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
                0};
     if (!p->upcoming.start) f.share = 0;
     if (type == LC_F32) f32_tiles(p, f);
-    else if (worth_converting(type, n_rows)) converted_tiles(type, p, f);
+    else if (worth_converting(type, n_rows)) converted_tiles(p, f);
     else float_tiles(type, p, f);
 }
 
