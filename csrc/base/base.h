@@ -19,6 +19,11 @@ static inline int64_t lc_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t lc_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t lc_round_up(int64_t a, int64_t b) { return lc_ceil_div(a, b) * b; }
 
+// The address may be past the end of any allocation.
+LC_INLINE void lc_prefetch(const void *base, intptr_t distance) {
+    __builtin_prefetch((const void *)((uintptr_t)base + distance));
+}
+
 // Each records a message for lc_last_error() and returns the status.
 lc_status lc_fail(lc_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 lc_status lc_fail_memory(void);

@@ -9,7 +9,8 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 
 typedef struct {
     const uint8_t *unit;
-    int lane, size, n_entries; // the first row, the bytes of a block, and the codebook's length
+    int lane, n_entries; // the first row, and the codebook's length
+    int length, size;    // of a block, in weights and in bytes
     const uint16_t *codebook;
     uint32_t *wide;
 } blocks;
@@ -103,8 +104,17 @@ LC_INLINE void put_scale(blocks b, int index, floats scale) {
            sizeof scale);
 }
 
+// Each quad fetches its share of later blocks, a line at most, so that reading overlaps decoding.
+LC_INLINE void fetch_for_quad(blocks b, int index) {
+    enum { LINE = 64, AHEAD = 8 << 10 };
+    const int share = lc_ceil_div(b.size * LANES, b.length / 4);
+    const int line = lc_round_up(index * share, LINE);
+    if (line < (index + 1) * share) lc_prefetch(b.unit, AHEAD + b.lane * b.size + line);
+}
+
 // The codes of the index-th four weights.
 LC_INLINE void put_quad(blocks b, int index, words codes) {
+    fetch_for_quad(b, index);
     memcpy(b.wide + (index / LC_QUADS * LC_WIDE_WORDS + 2 + index % LC_QUADS) * LC_PANEL + b.lane,
            &codes, sizeof codes);
 }

@@ -210,7 +210,7 @@ DECODER(Q2_0) {
     __attribute__((noinline)) static void widen_##name(const uint8_t *restrict unit, int lane,     \
                                                        const uint16_t *restrict codebook,          \
                                                        uint32_t *restrict wide) {                  \
-        decode_##name((blocks){unit, lane, bytes, n_entries, codebook, wide});                     \
+        decode_##name((blocks){unit, lane, n_entries, length, bytes, codebook, wide});             \
     }
 LC_OPAQUE_TYPES(WIDENER)
 

@@ -40,9 +40,12 @@ int lc_range_length(const lc_kernels *kernels, int64_t n_rows) {
 }
 
 // Where fetching does harm, it stays on the panel in hand, which spares the kernels a branch.
-static lc_upcoming worth_fetching(lc_upcoming upcoming, const void *in_hand, lc_row_range rows) {
-    bool unaided = rows.count == 1 && atomic_load_explicit(&lc_reads.unaided, memory_order_relaxed);
-    return unaided ? (lc_upcoming){.start = in_hand} : upcoming;
+// One token's product with a `decoded` panel is too short to hide a fetch: the decoder fetches.
+static lc_upcoming worth_fetching(lc_upcoming upcoming, const void *in_hand, bool decoded,
+                                  lc_row_range rows) {
+    bool harmful = rows.count == 1 &&
+                   (decoded || atomic_load_explicit(&lc_reads.unaided, memory_order_relaxed));
+    return harmful ? (lc_upcoming){.start = in_hand} : upcoming;
 }
 
 // A panel of floats can be half of the L2 cache, so it is fetched a window ahead, not a panel.
@@ -60,7 +63,7 @@ static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *
                 .panel = panel.data + k * column_bytes,
                 .upcoming = worth_fetching(
                     lc_upcoming_at(upcoming, window * column_bytes, (k - first) * column_bytes),
-                    panel.data + k * column_bytes, rows),
+                    panel.data + k * column_bytes, false, rows),
                 .depth = lc_min(FLOAT_CHUNK, end - k),
                 .x = m->floats + k * m->n_rows + rows.first * FLOAT_CHUNK,
                 .n_rows = rows.count,
@@ -79,12 +82,14 @@ void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next,
     }
     bool opaque = format.scaling == LC_OPAQUE;
     if (opaque) m->kernels->widen(panel.type, panel.data, m->depth, m->wide);
+    const uint8_t *codes = opaque ? m->wide : panel.data;
     int64_t n_blocks = m->depth / LC_BLOCK;
     m->kernels->multiply_codes(&(lc_code_product){
         .type = opaque ? LC_TYPE_WIDE : panel.type->id,
-        .panel = opaque ? m->wide : panel.data,
-        .upcoming = worth_fetching(
-            lc_upcoming_at(next, lc_row_bytes(format, m->depth) * LC_PANEL, 0), panel.data, rows),
+        .panel = codes,
+        .upcoming =
+            worth_fetching(lc_upcoming_at(next, lc_row_bytes(format, m->depth) * LC_PANEL, 0),
+                           codes, opaque, rows),
         .n_blocks = n_blocks,
         .x = m->codes + rows.first * n_blocks,
         .n_tokens = rows.count,

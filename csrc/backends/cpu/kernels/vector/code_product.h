@@ -294,7 +294,7 @@ LC_INLINE void unpacked_tile(lc_format f, chunk_pass *pass, const lc_activations
     for_rolled (; factors < end; factors++, codes += unpacked_vectors(f), x += TOKEN_TILE) {
         fetch_share(&pass->pacer);
         for_unrolled (size_t line = 0; line < TOKEN_TILE * sizeof *x; line += 64)
-            prefetch(x, next_x + line);
+            lc_prefetch(x, next_x + line);
         block_product(f, true, TOKEN_TILE, codes, factors, x, NULL, &sums);
     }
     close_sums(&sums, TOKEN_TILE);

@@ -57,7 +57,7 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
         if (first_vector == 0) fetch_share(f);
         if (rows == FLOAT_TILE && first_vector == 0)
             for_unrolled (size_t line = 0; line < rows * LC_STREAMS * sizeof *x; line += 64)
-                prefetch(x + rows * k, rows * LC_FLOAT_DEPTH * sizeof *x + line);
+                lc_prefetch(x + rows * k, rows * LC_FLOAT_DEPTH * sizeof *x + line);
         if (unrolled) {
             for_unrolled (int i = 0; i < LC_STREAMS; i++)
                 float_step(type, rows, vectors, panel, scales, k + i, first_vector, x, sums);

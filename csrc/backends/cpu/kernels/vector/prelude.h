@@ -21,15 +21,10 @@ LC_INLINE int32_t word_at(const void *at) {
     return word;
 }
 
-// The address may be past the end of any allocation.
-LC_INLINE void prefetch(const void *base, intptr_t distance) {
-    __builtin_prefetch((const void *)((uintptr_t)base + distance));
-}
-
 // The next line of each stream.
 LC_INLINE void fetch(lc_upcoming *upcoming, intptr_t advance) {
     for_unrolled (int i = 0; i < LC_STREAMS; i++)
-        prefetch(upcoming->start, i * (intptr_t)upcoming->spacing);
+        lc_prefetch(upcoming->start, i * (intptr_t)upcoming->spacing);
     upcoming->start = (const void *)((uintptr_t)upcoming->start + advance * upcoming->pace);
 }
 
