@@ -45,6 +45,6 @@ static inline lc_panel lc_panel_of(const lc_type *type, lc_matrix weight, int64_
 }
 
 // sums[t][r] = row r of the panel times the range's row t, with sums[] LC_PANEL wide. Meanwhile
-// it fetches the panel at `next`, which this worker is likely to multiply next.
+// it fetches the panel at `next`, which this worker is likely to multiply next, where that helps.
 void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next, lc_row_range rows,
                        float *sums);
