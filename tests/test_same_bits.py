@@ -100,7 +100,12 @@ def test_nothing_but_the_tokens_matters(
 
 
 def test_fusion_changes_nothing(mixed_path, expected, monkeypatch):
+    separate = {"add", "mul", "silu", "rope"}
+    assert not separate & set(Context(Model(mixed_path)).graph.ops)
     monkeypatch.setenv("LLAMACY_FUSION", "0")
+    with (context := Context(Model(mixed_path))).profile() as ran:
+        context.decode(TOKENS[:1])
+    assert separate <= ran.keys()
     assert_same_bits(all_logits(Model(mixed_path), TOKENS), expected["mixed", "f16"])
 
 

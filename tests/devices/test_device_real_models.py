@@ -15,7 +15,7 @@ TEXT = (
 @pytest.fixture
 def device(backend):
     if backend.description == "stand-in":
-        pytest.skip("it would take minutes")
+        pytest.skip("it would take minutes on a software device")
     return backend.name
 
 

@@ -70,7 +70,7 @@ def test_the_validation_layers_are_watching(device):
     if not device.startswith("vulkan") or not list(
         Path("/usr/share/vulkan").glob("*/*validation*")
     ):
-        pytest.skip("there are none")
+        pytest.skip("Vulkan's validation layers do not watch this device")
     assert "VkLayer_khronos_validation" in Path("/proc/self/maps").read_text()
 
 

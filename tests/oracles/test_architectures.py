@@ -39,7 +39,9 @@ def test_decoders(tmp_path, name, monkeypatch):
     assert_same_bits(model.unembed(*output.activations.values()), logits[:290])
     for at in range(290, 294):
         assert_same_bits(context.decode(TOKENS[at : at + 1]).logits[0], logits[at])
+    n_fused = len(context.graph.ops)
     monkeypatch.setenv("LLAMACY_FUSION", "0")
+    assert len(context.graph.ops) > n_fused
     for isa in ISAS[:-1]:
         monkeypatch.setenv("LLAMACY_ISA", isa)
         assert_same_bits(

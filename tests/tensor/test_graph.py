@@ -71,11 +71,14 @@ def test_fusion_keeps_values_that_are_also_outputs(scheduler, monkeypatch, kept)
         v["y"] = x + v["down"]
         for name in (*kept, "y"):
             g.output(name, v[name])
-        return scheduler.run(g, x=tiny.floats("x", 9, 64))
+        return g.ops, scheduler.run(g, x=tiny.floats("x", 9, 64))
 
-    fused = run()
+    fused_ops, fused = run()
     monkeypatch.setenv("LLAMACY_FUSION", "0")
-    for name, expected in run().items():
+    ops, unfused = run()
+    assert ops == ("rms_norm", "matmul", "matmul", "silu", "mul", "matmul", "add")
+    assert len(fused_ops) < len(ops)
+    for name, expected in unfused.items():
         assert_same_bits(fused[name], expected)
 
 

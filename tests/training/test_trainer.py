@@ -57,6 +57,7 @@ def test_the_same_bits_on_every_machine(mixed_path, monkeypatch):
 
     found = {digest(n_threads=1), digest(n_threads=5, recompute=True)}
     monkeypatch.setenv("LLAMACY_FUSION", "0")
+    monkeypatch.setattr("llamacy.tensor.graph.fuse", None)  # so that any use of it fails
     for isa in ISAS:
         monkeypatch.setenv("LLAMACY_ISA", isa)
         found.add(digest())
