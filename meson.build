@@ -17,7 +17,11 @@ if get_option('python')
   subdir('src/llamacy/_native')
   # An editable install leaves bytecode in the checkout, and meson's exclusions take no patterns.
   left_out = ['_native', '__pycache__']
-  foreach package : ['cli', 'formats', 'integrations', 'models', 'tasks', 'tensor', 'tokenizer', 'training']
+  packages = [
+    '_support', 'architectures', 'chat', 'cli', 'formats', 'gguf', 'integrations', 'modeling',
+    'runtime', 'tasks', 'tensor', 'tokenizer', 'training',
+  ]
+  foreach package : packages
     left_out += package / '__pycache__'
   endforeach
   install_subdir('src/llamacy', install_dir: python.get_install_dir(), exclude_directories: left_out)

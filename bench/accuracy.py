@@ -12,6 +12,7 @@ from programs import Engine, run
 from report import OURS, Line
 
 import llamacy
+from llamacy.tokenizer import vocabulary_of
 
 WINDOW = 512
 
@@ -26,7 +27,7 @@ def our_figures(model: Path, reference: Path, n_threads: int) -> tuple[float, fl
     divergences, surprisals, first = [], [], WINDOW // 2
     with llamacy.Model(model) as opened:
         for tokens, stored in zip(windows, rows, strict=True):
-            if opened.tokenizer._vocabulary.add_bos:
+            if vocabulary_of(opened.tokenizer).add_bos:
                 tokens[0] = opened.tokenizer.bos_id
             batch = llamacy.Batch(tokens[:-1], output=np.arange(WINDOW - 1) >= first)
             ours = llamacy.Context(opened, n_threads=n_threads).decode(batch).logits.astype(float)

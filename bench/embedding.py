@@ -12,6 +12,7 @@ from programs import program_path, run
 from report import OURS, Line, interleave, save, table
 
 import llamacy
+from llamacy._support.resource import handle_of
 
 
 def rate_of(call: Callable[[list[str]], object], sentences: list[str]) -> Callable[[], float]:
@@ -62,7 +63,7 @@ def main() -> None:
         measures = {
             OURS: rate_of(lambda texts: llamacy.embed(context, texts), sentences),  # noqa: B023
             "sentence-transformers": rate_of(theirs.encode, sentences),
-            "llama.cpp": llama_cpp_rate(options, model._path, len(sentences)),
+            "llama.cpp": llama_cpp_rate(options, handle_of(model).path, len(sentences)),
         }
         line = Line(
             f"{Path(options.model).name} {quantize or 'exact'}",

@@ -9,8 +9,9 @@ from pathlib import Path
 from products import best_seconds, random_weight
 from programs import Test, run
 
-from llamacy._settings import Settings
-from llamacy.tensor import GGUFFile, types
+from llamacy._support.settings import Settings
+from llamacy.gguf import types
+from llamacy.tensor import GGUFFile
 
 
 @functools.cache

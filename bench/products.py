@@ -7,7 +7,7 @@ import numpy as np
 
 import llamacy
 from llamacy import tensor as lt
-from llamacy.tensor import types
+from llamacy.gguf import types
 
 # More than any cache holds, as a model's weights are.
 STREAMED_BYTES = 300_000_000

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llamacy.formats.gguf_writer import PendingTensor, write_gguf
+from llamacy.gguf.writer import PendingTensor, write_gguf
 from llamacy.tensor import QuantizedArray, quantize
 
 N_VOCAB, N_LAYER, HEAD_SIZE = 8192, 4, 64

@@ -20,7 +20,7 @@ static inline int64_t lc_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b
 static inline int64_t lc_round_up(int64_t a, int64_t b) { return lc_ceil_div(a, b) * b; }
 
 // The address may be past the end of any allocation.
-LC_INLINE void lc_prefetch(const void *base, intptr_t distance) {
+LC_INLINE void lc_prefetch_line(const void *base, intptr_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)base + distance));
 }
 
@@ -49,6 +49,11 @@ bool lc_retain_if_alive(void *object);
 void *lc_allocate(size_t count, size_t size);
 // Makes *array hold at least `needed` elements, growing *capacity geometrically.
 lc_status lc_grow(void *array, int64_t *capacity, int64_t needed, size_t size);
+
+// A half-open range of indices. It is empty unless `first` is below `end`.
+typedef struct {
+    int64_t first, end;
+} lc_range;
 
 // Zeroed pages straight from the system, so that unmapping returns them at once. Large ranges sit
 // on huge pages where allowed.

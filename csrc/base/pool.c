@@ -28,31 +28,31 @@ typedef struct {
     // is in use.
     _Alignas(LINE) atomic_llong taken[2];
     signal_counter start;
-    struct lc_crew *crew;
+    struct lc_workers *workers;
     pthread_t thread;
-} member;
+} thread_state;
 
 // The threads of one process. A forked child drops its copy without touching the locks.
-typedef struct lc_crew {
-    int fork_count, n_members;
+typedef struct lc_workers {
+    int fork_count, n_started;
     const lc_pool *pool;
     pthread_mutex_t turn;
     pthread_cond_t turn_over;
     const void *caller; // whose turn it is
-    lc_job *job;        // NULL tells a started member to exit
+    lc_job *job;        // NULL tells a started thread to exit
     void *data;
-    int n_workers;
+    int n_running;
     atomic_bool crowded;
     _Alignas(LINE) atomic_int arrived;
     signal_counter passed;
-    member members[LC_MAX_THREADS];
-} lc_crew;
+    thread_state threads[LC_MAX_THREADS];
+} lc_workers;
 
 struct lc_pool {
     lc_object object;
     int n_cpus, n_pinned;
     int32_t *pinned;
-    _Atomic(lc_crew *) crew;
+    _Atomic(lc_workers *) workers;
 };
 
 static void counter_init(signal_counter *counter) {
@@ -81,8 +81,9 @@ static void relax(void) {
 #endif
 }
 
-static void counter_wait(signal_counter *counter, unsigned seen, const lc_crew *crew) {
-    int spins = atomic_load_explicit(&crew->crowded, memory_order_relaxed) ? 1 : SPINS_BEFORE_YIELD;
+static void counter_wait(signal_counter *counter, unsigned seen, const lc_workers *workers) {
+    int spins =
+        atomic_load_explicit(&workers->crowded, memory_order_relaxed) ? 1 : SPINS_BEFORE_YIELD;
     for (int64_t deadline = 0;; sched_yield()) {
         for (int i = 0; i < spins; i++) {
             if (atomic_load(&counter->value) != seen) return;
@@ -101,18 +102,18 @@ static void counter_wait(signal_counter *counter, unsigned seen, const lc_crew *
 }
 
 void lc_barrier(lc_worker *worker) {
-    lc_crew *crew = worker->crew;
+    lc_workers *workers = worker->workers;
     worker->phase++;
     worker->exhausted = 0;
     worker->next_item = worker->end_item = 0;
-    atomic_store_explicit(&crew->members[worker->index].taken[worker->phase & 1], 0,
+    atomic_store_explicit(&workers->threads[worker->index].taken[worker->phase & 1], 0,
                           memory_order_relaxed);
-    unsigned seen = atomic_load(&crew->passed.value);
-    if (atomic_fetch_add(&crew->arrived, 1) + 1 < worker->count) {
-        counter_wait(&crew->passed, seen, crew);
+    unsigned seen = atomic_load(&workers->passed.value);
+    if (atomic_fetch_add(&workers->arrived, 1) + 1 < worker->count) {
+        counter_wait(&workers->passed, seen, workers);
     } else {
-        atomic_store_explicit(&crew->arrived, 0, memory_order_relaxed);
-        counter_advance(&crew->passed);
+        atomic_store_explicit(&workers->arrived, 0, memory_order_relaxed);
+        counter_advance(&workers->passed);
     }
 }
 
@@ -124,7 +125,7 @@ bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
         int owner = (worker->index + worker->exhausted) % worker->count;
         int64_t first = lc_share_start(worker, owner, n_items);
         int64_t end = lc_share_start(worker, owner + 1, n_items);
-        atomic_llong *taken = &worker->crew->members[owner].taken[worker->phase & 1];
+        atomic_llong *taken = &worker->workers->threads[owner].taken[worker->phase & 1];
         int64_t left = end - first - atomic_load_explicit(taken, memory_order_relaxed);
         if (left <= 0) {
             worker->exhausted++;
@@ -139,113 +140,113 @@ bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
     return true;
 }
 
-static void work(lc_crew *crew, int index) {
-    lc_worker worker = {.crew = crew, .index = index, .count = crew->n_workers};
-    crew->job(&worker, crew->data);
+static void work(lc_workers *workers, int index) {
+    lc_worker worker = {.workers = workers, .index = index, .count = workers->n_running};
+    workers->job(&worker, workers->data);
     lc_barrier(&worker);
 }
 
 static void *serve(void *argument) {
-    member *self = argument;
-    lc_crew *crew = self->crew;
-    const lc_pool *pool = crew->pool;
-    if (pool->n_pinned) lc_pin(pool->pinned[(self - crew->members) % pool->n_pinned], NULL);
+    thread_state *self = argument;
+    lc_workers *workers = self->workers;
+    const lc_pool *pool = workers->pool;
+    if (pool->n_pinned) lc_pin(pool->pinned[(self - workers->threads) % pool->n_pinned], NULL);
     fesetenv(FE_DFL_ENV);
     for (unsigned seen = 0;; seen++) {
-        counter_wait(&self->start, seen, crew);
-        if (!crew->job) return NULL;
-        work(crew, (int)(self - crew->members));
+        counter_wait(&self->start, seen, workers);
+        if (!workers->job) return NULL;
+        work(workers, (int)(self - workers->threads));
     }
 }
 
-static lc_status hire(lc_crew *crew, int n_members) {
-    if (crew->n_members >= n_members) return LC_OK;
+static lc_status start_threads(lc_workers *workers, int n_started) {
+    if (workers->n_started >= n_started) return LC_OK;
     // Signals belong to the interpreter's threads.
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     int error = 0;
-    while (!error && crew->n_members < n_members) {
-        member *next = &crew->members[crew->n_members];
-        next->crew = crew;
+    while (!error && workers->n_started < n_started) {
+        thread_state *next = &workers->threads[workers->n_started];
+        next->workers = workers;
         counter_init(&next->start);
         error = pthread_create(&next->thread, NULL, serve, next);
         if (error) counter_destroy(&next->start);
-        else crew->n_members++;
+        else workers->n_started++;
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return error ? lc_fail(LC_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : LC_OK;
 }
 
-static void dismiss(lc_crew *crew) {
-    if (crew && crew->fork_count == lc_fork_count()) {
-        crew->job = NULL;
-        for (int i = 1; i < crew->n_members; i++) counter_advance(&crew->members[i].start);
-        for (int i = 1; i < crew->n_members; i++) {
-            pthread_join(crew->members[i].thread, NULL);
-            counter_destroy(&crew->members[i].start);
+static void stop_threads(lc_workers *workers) {
+    if (workers && workers->fork_count == lc_fork_count()) {
+        workers->job = NULL;
+        for (int i = 1; i < workers->n_started; i++) counter_advance(&workers->threads[i].start);
+        for (int i = 1; i < workers->n_started; i++) {
+            pthread_join(workers->threads[i].thread, NULL);
+            counter_destroy(&workers->threads[i].start);
         }
-        counter_destroy(&crew->passed);
-        pthread_mutex_destroy(&crew->turn);
-        pthread_cond_destroy(&crew->turn_over);
+        counter_destroy(&workers->passed);
+        pthread_mutex_destroy(&workers->turn);
+        pthread_cond_destroy(&workers->turn_over);
     }
-    lc_unmap(crew, sizeof *crew);
+    lc_unmap(workers, sizeof *workers);
 }
 
-static lc_crew *crew_of_this_process(lc_pool *pool) {
-    lc_crew *current = atomic_load(&pool->crew);
+static lc_workers *workers_of_this_process(lc_pool *pool) {
+    lc_workers *current = atomic_load(&pool->workers);
     if (current && current->fork_count == lc_fork_count()) return current;
-    lc_crew *fresh = lc_map(sizeof *fresh);
+    lc_workers *fresh = lc_map(sizeof *fresh);
     if (!fresh) return NULL;
     fresh->fork_count = lc_fork_count();
-    fresh->n_members = 1;
+    fresh->n_started = 1;
     fresh->pool = pool;
     pthread_mutex_init(&fresh->turn, NULL);
     pthread_cond_init(&fresh->turn_over, NULL);
     counter_init(&fresh->passed);
-    // An inherited crew stays mapped: another thread may still be reading its fork count.
-    if (atomic_compare_exchange_strong(&pool->crew, &current, fresh)) return fresh;
-    dismiss(fresh);
+    // Inherited workers stay mapped: another thread may still be reading their fork count.
+    if (atomic_compare_exchange_strong(&pool->workers, &current, fresh)) return fresh;
+    stop_threads(fresh);
     return current;
 }
 
 // Waits a little for the pool to be free, and takes it if so. Returns whose turn it is.
-static const void *try_turn(lc_crew *crew, bool *reentered) {
-    pthread_mutex_lock(&crew->turn);
-    *reentered = crew->caller == lc_this_thread();
-    if (crew->caller && !*reentered) {
+static const void *try_turn(lc_workers *workers, bool *reentered) {
+    pthread_mutex_lock(&workers->turn);
+    *reentered = workers->caller == lc_this_thread();
+    if (workers->caller && !*reentered) {
         struct timespec deadline;
         clock_gettime(CLOCK_REALTIME, &deadline);
         deadline.tv_nsec += TURN_NANOSECONDS;
         deadline.tv_sec += deadline.tv_nsec / 1000000000;
         deadline.tv_nsec %= 1000000000;
-        pthread_cond_timedwait(&crew->turn_over, &crew->turn, &deadline);
+        pthread_cond_timedwait(&workers->turn_over, &workers->turn, &deadline);
     }
-    if (!crew->caller) crew->caller = lc_this_thread();
-    const void *caller = crew->caller;
-    pthread_mutex_unlock(&crew->turn);
+    if (!workers->caller) workers->caller = lc_this_thread();
+    const void *caller = workers->caller;
+    pthread_mutex_unlock(&workers->turn);
     return caller;
 }
 
-static void end_turn(lc_crew *crew) {
-    pthread_mutex_lock(&crew->turn);
-    crew->caller = NULL;
-    pthread_cond_signal(&crew->turn_over);
-    pthread_mutex_unlock(&crew->turn);
+static void end_turn(lc_workers *workers) {
+    pthread_mutex_lock(&workers->turn);
+    workers->caller = NULL;
+    pthread_cond_signal(&workers->turn_over);
+    pthread_mutex_unlock(&workers->turn);
 }
 
-static void lead(lc_crew *crew, int n_threads, lc_job *job, void *data) {
-    const lc_pool *pool = crew->pool;
-    crew->job = job;
-    crew->data = data;
-    crew->n_workers = n_threads;
-    atomic_store(&crew->crowded, n_threads > pool->n_cpus);
-    for (int i = 0; i < n_threads; i++) atomic_store(&crew->members[i].taken[0], 0);
-    for (int i = 1; i < n_threads; i++) counter_advance(&crew->members[i].start);
+static void run_job(lc_workers *workers, int n_threads, lc_job *job, void *data) {
+    const lc_pool *pool = workers->pool;
+    workers->job = job;
+    workers->data = data;
+    workers->n_running = n_threads;
+    atomic_store(&workers->crowded, n_threads > pool->n_cpus);
+    for (int i = 0; i < n_threads; i++) atomic_store(&workers->threads[i].taken[0], 0);
+    for (int i = 1; i < n_threads; i++) counter_advance(&workers->threads[i].start);
     lc_affinity callers_cpus;
     bool pinned = pool->n_pinned && lc_pin(pool->pinned[0], &callers_cpus);
     fenv_t callers_modes = lc_default_float_modes();
-    work(crew, 0);
+    work(workers, 0);
     fesetenv(&callers_modes);
     if (pinned) lc_unpin(&callers_cpus);
 }
@@ -254,21 +255,21 @@ lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*give_up)
                       void *data) {
     if (n_threads < 1 || n_threads > LC_MAX_THREADS)
         return lc_fail(LC_BAD_ARGUMENT, "the thread count must be from 1 to %d", LC_MAX_THREADS);
-    lc_crew *crew = crew_of_this_process(pool);
-    if (!crew) return lc_fail_memory();
+    lc_workers *workers = workers_of_this_process(pool);
+    if (!workers) return lc_fail_memory();
     bool reentered;
-    while (try_turn(crew, &reentered) != lc_this_thread())
+    while (try_turn(workers, &reentered) != lc_this_thread())
         if (give_up && give_up(data)) return lc_fail_aborted();
     if (reentered) return lc_fail(LC_BUSY, "the thread pool is inside a call of this thread's");
-    lc_status status = hire(crew, n_threads);
-    if (status == LC_OK) lead(crew, n_threads, job, data);
-    end_turn(crew);
+    lc_status status = start_threads(workers, n_threads);
+    if (status == LC_OK) run_job(workers, n_threads, job, data);
+    end_turn(workers);
     return status;
 }
 
 static void destroy_pool(void *object) {
     lc_pool *pool = object;
-    dismiss(atomic_load(&pool->crew));
+    stop_threads(atomic_load(&pool->workers));
     free(pool->pinned);
 }
 

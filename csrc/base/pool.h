@@ -4,7 +4,7 @@
 #include "base/base.h"
 
 typedef struct {
-    struct lc_crew *crew;
+    struct lc_workers *workers;
     int index, count;            // the calling thread is worker 0
     int phase;                   // barriers passed in this job
     int exhausted;               // shares known to be empty in this phase

@@ -50,10 +50,10 @@ static lc_status place_all(lc_plan *plan, bool on_device, occupancy live) {
     for (int i = 0; i < graph->n_values; i++)
         if (graph->values[i].role == LC_INPUT) LC_TRY(place_value(plan, on_device, &live, i, 0));
     for (int n = 0; n < graph->n_nodes; n++) {
-        const lc_call *call = &graph->nodes[n].call;
+        const lc_node *node = &graph->nodes[n];
         free_before(&live, n);
-        for (int i = 0; i < call->n_results; i++)
-            LC_TRY(place_value(plan, on_device, &live, call->results[i], n));
+        for (int i = 0; i < node->n_results; i++)
+            LC_TRY(place_value(plan, on_device, &live, node->results[i], n));
     }
     return LC_OK;
 }
@@ -65,6 +65,8 @@ static void destroy_plan(void *object) {
 }
 
 lc_status lc_plan_new(lc_graph *graph, const int64_t symbols[LC_MAX_SYMBOLS], lc_plan **result) {
+    if (graph->has_placeholders)
+        return lc_fail(LC_BAD_ARGUMENT, "a graph with placeholders cannot be planned");
     for (int i = 0; i < LC_MAX_SYMBOLS; i++)
         if (symbols[i] < 0 || symbols[i] > LC_MAX_DIMENSION)
             return lc_fail(LC_BAD_ARGUMENT, "a row count must be from 0 to %d", LC_MAX_DIMENSION);

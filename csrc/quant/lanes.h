@@ -105,16 +105,16 @@ LC_INLINE void put_scale(blocks b, int index, floats scale) {
 }
 
 // Each quad fetches its share of later blocks, a line at most, so that reading overlaps decoding.
-LC_INLINE void fetch_for_quad(blocks b, int index) {
+LC_INLINE void prefetch_for_quad(blocks b, int index) {
     enum { LINE = 64, AHEAD = 8 << 10 };
     const int share = lc_ceil_div(b.size * LANES, b.length / 4);
     const int line = lc_round_up(index * share, LINE);
-    if (line < (index + 1) * share) lc_prefetch(b.unit, AHEAD + b.lane * b.size + line);
+    if (line < (index + 1) * share) lc_prefetch_line(b.unit, AHEAD + b.lane * b.size + line);
 }
 
 // The codes of the index-th four weights.
 LC_INLINE void put_quad(blocks b, int index, words codes) {
-    fetch_for_quad(b, index);
+    prefetch_for_quad(b, index);
     memcpy(b.wide + (index / LC_QUADS * LC_WIDE_WORDS + 2 + index % LC_QUADS) * LC_PANEL + b.lane,
            &codes, sizeof codes);
 }

@@ -1,16 +1,17 @@
+// A context, as the rest of the runtime sees it.
 #pragma once
 
-#include "graph/scheduler.h"
-#include "memory/cache.h"
+#include "runtime/scheduler.h"
+#include "state/cache.h"
 
 struct lc_context {
     lc_object object;
     lc_scheduler *scheduler;
     lc_context_params params;
     lc_cache cache;
-    lc_cache sources; // by the id of the sequence that attends to each
-    lc_cache passing; // for the tokens of one lc_context_encode
-    atomic_int use;   // FREE, READING or CHANGING
+    lc_sequence *open;  // a list of the sequences of the step that can still be taken back
+    const void *opener; // the thread that made it
+    atomic_int use;     // see context.c
     atomic_bool aborted;
     _Atomic(const void *) caller; // tells threads apart
     atomic_int callers_fork_count;
@@ -29,6 +30,10 @@ static inline lc_status lc_check_id(const lc_context *context, int32_t seq_id) {
 
 // Every call on a context stands between an enter and a leave, which returns its status. A
 // quick read is waited for, so that watching a context never makes its owner's call fail.
+// Entering to change the context commits any open step.
 lc_status lc_context_enter(lc_context *context);
 lc_status lc_context_enter_to_read(lc_context *context);
 lc_status lc_context_leave(lc_context *context, lc_status status);
+
+// Commits the open step, or else takes it back.
+void lc_context_end_step(lc_context *context, bool commit);

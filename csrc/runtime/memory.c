@@ -1,77 +1,51 @@
-// The calls on a context's memory.
+// The calls on a context's memory and saved state.
 #include <string.h>
 
-#include "runtime/context.h"
+#include "runtime/step.h"
+
+static lc_sequence *find(const lc_context *context, int32_t seq_id) {
+    return lc_table_find(&context->cache.sequences, seq_id);
+}
+
+// ---- Looking ----
 
 lc_status lc_memory_used(lc_context *context, lc_usage *usage) {
     LC_TRY(lc_context_enter_to_read(context));
     const lc_cache *cache = &context->cache;
-    int64_t n_pages = cache->n_pages + context->sources.n_pages;
-    *usage = (lc_usage){cache->n_used,
-                        context->sources.n_used,
-                        cache->n_sequences + context->sources.n_sequences,
-                        n_pages * lc_page_size(&cache->layout),
-                        n_pages * lc_device_part_size(&cache->layout),
-                        context->passing.spare_size};
+    *usage = (lc_usage){.n_sequences = cache->sequences.count};
+    for (lc_stage stage = 0; stage < LC_STAGES; stage++)
+        usage->n_tokens[stage] = cache->cells[stage].n_used;
+    for_groups (group, cache) group->api->add_bytes(group, &usage->bytes);
     return lc_context_leave(context, LC_OK);
 }
 
 lc_status lc_memory_ids(lc_context *context, lc_span into) {
     LC_TRY(lc_context_enter_to_read(context));
-    int64_t n_first = context->cache.n_sequences, count = n_first + context->sources.n_sequences;
-    for (int64_t i = 0; i < lc_min(count, into.size / sizeof(int32_t)); i++)
-        ((int32_t *)into.data)[i] = i < n_first ? context->cache.sequences[i]->id
-                                                : context->sources.sequences[i - n_first]->id;
+    const lc_sequence *sequence = context->cache.sequences.first;
+    for (size_t i = 0; sequence && i < into.size / sizeof(int32_t); sequence = sequence->next)
+        ((int32_t *)into.data)[i++] = sequence->id;
     return lc_context_leave(context, LC_OK);
 }
 
-lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, bool source,
+lc_status lc_memory_sequence(lc_context *context, int32_t seq_id, lc_stage stage,
                              lc_sequence_info *info, lc_span into) {
     LC_TRY(lc_context_enter_to_read(context));
-    const lc_sequence *s = lc_cache_find(source ? &context->sources : &context->cache, seq_id);
-    *info = s ? (lc_sequence_info){s->length, s->n_exact, s->origin} : (lc_sequence_info){0};
-    size_t size = info->length * sizeof(int32_t);
-    if (s && into.size == 2 * size) {
-        memcpy(into.data, s->tokens, size);
-        memcpy((char *)into.data + size, s->positions, size);
+    const lc_sequence *sequence = find(context, seq_id);
+    lc_tokens tokens = sequence ? sequence->tokens[stage] : (lc_tokens){0};
+    *info = (lc_sequence_info){tokens.length, tokens.n_exact, tokens.adapter_hash};
+    size_t size = tokens.length * sizeof(int32_t);
+    if (size && into.size == 2 * size) {
+        memcpy(into.data, tokens.ids, size);
+        memcpy((char *)into.data + size, tokens.positions, size);
     }
     return lc_context_leave(context, LC_OK);
 }
 
-lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop) {
-    LC_TRY(lc_check_id(context, seq_id));
-    if (start < 0 || stop < start)
-        return lc_fail(LC_BAD_ARGUMENT, "%lld to %lld is not a range of positions",
-                       (long long)start, (long long)stop);
-    LC_TRY(lc_context_enter(context));
-    lc_status status = LC_OK;
-    lc_sequence *sequence = lc_cache_find(&context->cache, seq_id);
-    if (sequence)
-        status = lc_cache_remove(&context->cache, sequence, lc_sequence_search(sequence, start),
-                                 lc_sequence_search(sequence, stop));
-    lc_cache_prune(&context->cache);
-    return lc_context_leave(context, status);
-}
-
-static void drop(lc_context *context, int32_t seq_id) {
-    lc_cache_drop(&context->cache, seq_id);
-    lc_cache_drop(&context->sources, seq_id);
-}
-
-static void keep(lc_context *context, int32_t seq_id) {
-    lc_cache_keep(&context->cache, seq_id);
-    lc_cache_keep(&context->sources, seq_id);
-}
-
-static lc_status settle_and_leave(lc_context *context, lc_status status) {
-    lc_cache_settle(&context->cache, status == LC_OK);
-    lc_cache_settle(&context->sources, status == LC_OK);
-    return lc_context_leave(context, status);
-}
+// ---- Whole sequences ----
 
 lc_status lc_memory_drop(lc_context *context, int32_t seq_id) {
     LC_TRY(lc_context_enter(context));
-    drop(context, seq_id);
+    lc_cache_drop(&context->cache, &context->cache.sequences, find(context, seq_id));
     return lc_context_leave(context, LC_OK);
 }
 
@@ -79,85 +53,120 @@ lc_status lc_memory_copy(lc_context *context, int32_t from, int32_t to) {
     LC_TRY(lc_check_id(context, from));
     LC_TRY(lc_check_id(context, to));
     LC_TRY(lc_context_enter(context));
-    lc_status status = lc_cache_stage_copy(&context->cache, from, to);
-    if (status == LC_OK) status = lc_cache_stage_copy(&context->sources, from, to);
-    return settle_and_leave(context, status);
+    lc_table staged = {0};
+    lc_status status = lc_cache_fork(&context->cache, find(context, from), &staged, to);
+    if (status == LC_OK) status = lc_cache_install(&context->cache, &staged, false);
+    lc_cache_discard(&context->cache, &staged);
+    return lc_context_leave(context, status);
 }
 
 lc_status lc_memory_keep(lc_context *context, int32_t seq_id) {
     LC_TRY(lc_context_enter(context));
-    keep(context, seq_id);
+    lc_cache_keep(&context->cache, seq_id);
     return lc_context_leave(context, LC_OK);
+}
+
+static lc_status defrag(lc_context *context) {
+    for_groups (group, &context->cache)
+        LC_TRY(group->api->defrag(group, context->cache.sequences.first));
+    return lc_scheduler_trim(context->scheduler);
 }
 
 lc_status lc_memory_defrag(lc_context *context) {
     LC_TRY(lc_context_enter(context));
-    lc_cache_free_spare(&context->passing);
-    lc_status status = lc_cache_defrag(&context->cache);
-    return lc_context_leave(context,
-                            status == LC_OK ? lc_scheduler_trim(context->scheduler) : status);
+    return lc_context_leave(context, defrag(context));
 }
 
-lc_status lc_memory_move(lc_context *context, int32_t seq_id, int64_t start, int64_t stop,
-                         int64_t delta, int64_t divisor, const lc_rotation *rotation) {
+// ---- Within a sequence ----
+
+lc_status lc_memory_keep_prefix(lc_context *context, int32_t seq_id, const int32_t *ids,
+                                int64_t n_ids, uint64_t adapter_hash, int64_t *n_kept) {
     LC_TRY(lc_context_enter(context));
-    lc_status status = LC_OK;
-    lc_sequence *sequence = lc_cache_find(&context->cache, seq_id);
-    if (sequence)
-        status = lc_cache_move(&context->cache, sequence, lc_sequence_search(sequence, start),
-                               lc_sequence_search(sequence, stop), delta, divisor, rotation);
-    return lc_context_leave(context, status);
-}
-
-static size_t state_size(const lc_context *context, int32_t seq_id) {
-    size_t size = lc_cache_state_size(&context->cache, seq_id);
-    if (!context->params.has_sources) return size;
-    return sizeof(uint64_t) + size + lc_cache_state_size(&context->sources, seq_id);
-}
-
-lc_status lc_state_size(lc_context *context, int32_t seq_id, size_t *size) {
-    LC_TRY(lc_context_enter_to_read(context));
-    *size = state_size(context, seq_id);
+    lc_sequence *sequence = find(context, seq_id);
+    *n_kept = 0;
+    if (!sequence) return lc_context_leave(context, LC_OK);
+    const lc_tokens *tokens = &sequence->tokens[LC_DECODER];
+    int64_t most = tokens->adapter_hash == adapter_hash ? lc_min(tokens->n_exact, n_ids) : 0;
+    int64_t count = 0;
+    while (count < most && tokens->ids[count] == ids[count]) count++;
+    *n_kept = count < tokens->length ? lc_cache_rewind(&context->cache, sequence, count) : count;
+    lc_cache_drop_if_empty(&context->cache, &context->cache.sequences, sequence);
     return lc_context_leave(context, LC_OK);
 }
 
-// Takes the first `size` bytes off a span.
-static lc_span cut(lc_span *span, size_t size) {
-    lc_span start = {span->data, size};
-    *span = (lc_span){(char *)span->data + size, span->size - size};
-    return start;
+static lc_status try_edit(lc_context *context, lc_sequence *sequence, const lc_edit *edit,
+                          const lc_forward *replay) {
+    LC_TRY(lc_cache_check_edit(&context->cache, sequence, edit));
+    lc_range lacking = lc_cache_lacks(&context->cache, sequence, edit);
+    if (lacking.first < lacking.end) LC_TRY(lc_step_restore(context, sequence, lacking, replay));
+    return lc_cache_edit(&context->cache, sequence, edit);
 }
 
-static lc_status write_state(const lc_context *context, int32_t seq_id, lc_span into) {
-    if (into.size != state_size(context, seq_id))
+// Makes the edit to the tokens at these positions.
+static lc_status edit_positions(lc_context *context, int32_t seq_id, lc_range positions,
+                                lc_edit edit, const lc_forward *replay) {
+    LC_TRY(lc_context_enter(context));
+    lc_sequence *sequence = find(context, seq_id);
+    if (!sequence) return lc_context_leave(context, LC_OK);
+    const lc_tokens *tokens = &sequence->tokens[LC_DECODER];
+    lc_range *range = &edit.tokens;
+    *range = (lc_range){lc_tokens_search(tokens, positions.first),
+                        lc_tokens_search(tokens, positions.end)};
+    // A token that stays where it is stays shared and exact.
+    while (!edit.removes && range->first < range->end &&
+           lc_moved_position(&edit, tokens, range->first) == tokens->positions[range->first])
+        range->first++;
+    lc_status status =
+        range->first < range->end ? try_edit(context, sequence, &edit, replay) : LC_OK;
+    lc_cache_commit(&context->cache, sequence);
+    lc_cache_drop_if_empty(&context->cache, &context->cache.sequences, sequence);
+    return lc_context_leave(context, status);
+}
+
+lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop,
+                           const lc_forward *replay) {
+    LC_TRY(lc_check_id(context, seq_id));
+    if (start < 0 || stop < start)
+        return lc_fail(LC_BAD_ARGUMENT, "%lld to %lld is not a range of positions",
+                       (long long)start, (long long)stop);
+    return edit_positions(context, seq_id, (lc_range){start, stop}, (lc_edit){.removes = true},
+                          replay);
+}
+
+lc_status lc_memory_move(lc_context *context, int32_t seq_id, int64_t start, int64_t stop,
+                         int64_t delta, int64_t divisor, const lc_forward *replay) {
+    if (divisor < 1 || delta < -INT32_MAX || delta > INT32_MAX)
+        return lc_fail(LC_BAD_ARGUMENT, "the move is out of range");
+    return edit_positions(context, seq_id, (lc_range){start, stop},
+                          (lc_edit){.delta = delta, .divisor = divisor}, replay);
+}
+
+// ---- Saved state ----
+
+lc_status lc_state_size(lc_context *context, int32_t seq_id, size_t *size) {
+    LC_TRY(lc_context_enter_to_read(context));
+    lc_writer measure = {0};
+    lc_status status = lc_cache_save(&context->cache, seq_id, &measure);
+    *size = measure.used;
+    return lc_context_leave(context, status);
+}
+
+static lc_status write_state(const lc_cache *cache, int32_t seq_id, lc_span into) {
+    lc_writer measure = {0};
+    LC_TRY(lc_cache_save(cache, seq_id, &measure));
+    if (into.size != measure.used)
         return lc_fail(LC_BUSY, "the context changed while its state was being taken");
-    if (!context->params.has_sources) return lc_cache_write_state(&context->cache, seq_id, into);
-    uint64_t size = lc_cache_state_size(&context->cache, seq_id);
-    memcpy(cut(&into, sizeof size).data, &size, sizeof size);
-    LC_TRY(lc_cache_write_state(&context->cache, seq_id, cut(&into, size)));
-    return lc_cache_write_state(&context->sources, seq_id, into);
+    return lc_cache_save(cache, seq_id, &(lc_writer){into.data, 0});
 }
 
 lc_status lc_state_write(lc_context *context, int32_t seq_id, lc_span into) {
     LC_TRY(lc_context_enter(context));
-    return lc_context_leave(context, write_state(context, seq_id, into));
-}
-
-static lc_status stage_state(lc_context *context, int32_t seq_id, lc_span from) {
-    int n_vocab = context->params.n_vocab;
-    int32_t last_id = lc_last_id(context);
-    if (!context->params.has_sources)
-        return lc_cache_stage_state(&context->cache, seq_id, last_id, n_vocab, from);
-    uint64_t size = UINT64_MAX;
-    if (from.size >= sizeof size) memcpy(&size, cut(&from, sizeof size).data, sizeof size);
-    if (size > from.size) return lc_fail(LC_BAD_STATE, "the state is damaged");
-    LC_TRY(lc_cache_stage_state(&context->cache, seq_id, last_id, n_vocab, cut(&from, size)));
-    return lc_cache_stage_state(&context->sources, seq_id, last_id, n_vocab, from);
+    return lc_context_leave(context, write_state(&context->cache, seq_id, into));
 }
 
 lc_status lc_state_read(lc_context *context, int32_t seq_id, lc_span from) {
     LC_TRY(lc_context_enter(context));
-    lc_status status = stage_state(context, seq_id, from);
-    if (status == LC_OK) (seq_id < 0 ? keep : drop)(context, seq_id);
-    return settle_and_leave(context, status);
+    lc_load_options options = {seq_id, lc_last_id(context), context->params.n_vocab};
+    return lc_context_leave(
+        context, lc_cache_load(&context->cache, options, (lc_reader){from.data, from.size}));
 }

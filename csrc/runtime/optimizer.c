@@ -26,11 +26,11 @@ static void square_pieces(lc_worker *worker, void *data) {
     }
 }
 
-lc_status lc_sum_of_squares(lc_span values, const lc_workers *workers, double *sum) {
+lc_status lc_sum_of_squares(lc_span values, const lc_run_options *options, double *sum) {
     int64_t count = values.size / sizeof(float), n_pieces = lc_ceil_div(count, PIECE);
     squaring s = {values.data, count, lc_allocate(n_pieces, sizeof(double))};
     if (!s.sums) return lc_fail_memory();
-    lc_status status = lc_pool_run(workers->pool, workers->n_threads, square_pieces, NULL, &s);
+    lc_status status = lc_pool_run(options->pool, options->n_threads, square_pieces, NULL, &s);
     *sum = 0;
     for (int64_t piece = 0; piece < n_pieces; piece++) *sum += s.sums[piece];
     free(s.sums);
@@ -80,11 +80,11 @@ static void update_pieces(lc_worker *worker, void *data) {
 }
 
 lc_status lc_update_parameters(const lc_update *rule, const lc_span *arrays, int n_arrays,
-                               const lc_workers *workers) {
+                               const lc_run_options *options) {
     bool alike = n_arrays >= 2 && n_arrays <= 4;
     for (int i = 1; alike && i < n_arrays; i++) alike = arrays[i].size == arrays[0].size;
     if (!alike) return lc_fail(LC_BAD_ARGUMENT, "an update takes two to four arrays of one size");
     updating u = {*rule, arrays[0].size / sizeof(float), arrays[0].data, arrays[1].data, {NULL}};
     for (int i = 2; i < n_arrays; i++) u.moments[i - 2] = arrays[i].data;
-    return lc_pool_run(workers->pool, workers->n_threads, update_pieces, NULL, &u);
+    return lc_pool_run(options->pool, options->n_threads, update_pieces, NULL, &u);
 }

@@ -1,12 +1,12 @@
 """Language models inside a Python process."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from llamacy import tensor
-from llamacy._cpu import cpu_info
 from llamacy._native import live_objects
-from llamacy.batch import Batch, Output
+from llamacy._support.cpu import cpu_info
 from llamacy.context import Context
 from llamacy.errors import (
     AbortedError,
@@ -19,13 +19,14 @@ from llamacy.errors import (
     StateError,
     UnsupportedError,
 )
-from llamacy.lora import LoRA
 from llamacy.model import Model
+from llamacy.runtime.batch import Batch, Output
+from llamacy.runtime.lora import LoRA
+from llamacy.runtime.threads import ThreadPool
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion
 from llamacy.tensor.backend import devices
-from llamacy.threads import ThreadPool
 from llamacy.tokenizer import Tokenizer
 
 # Imported on first use, which keeps starting quick.
@@ -57,6 +58,24 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *_LATE})
 
+
+# Released pickles name their classes by these modules, and so may released programs.
+_MOVED = {
+    "_cpu": "_support.cpu",
+    "batch": "runtime.batch",
+    "lora": "runtime.lora",
+    "memory": "runtime.memory",
+    "params": "runtime.params",
+    "threads": "runtime.threads",
+    "timing": "runtime.timing",
+    "tensor.gguf_file": "gguf.file",
+    "tensor.gguf_header": "gguf.header",
+    "tensor.types": "gguf.types",
+}
+for _old, _new in _MOVED.items():
+    _package, _, _name = f"llamacy.{_old}".rpartition(".")
+    sys.modules[f"llamacy.{_old}"] = _module = importlib.import_module(f"llamacy.{_new}")
+    setattr(sys.modules[_package], _name, _module)
 
 __version__ = "0.1.0"
 

@@ -8,22 +8,24 @@ from typing import Any, Generic, TypeVar
 
 from numpy.typing import ArrayLike
 
-from llamacy import _arguments, state
-from llamacy._arguments import IdsLike, PathLike
-from llamacy.activations import Patch
-from llamacy.adapters import Adapters
-from llamacy.batch import Batch, Output
+from llamacy._support import arguments
+from llamacy._support.arguments import IdsLike, PathLike
+from llamacy._support.cpu import thread_count
+from llamacy._support.files import replacing
+from llamacy._support.resource import Resource, check_open, handle_of, open_handle
 from llamacy.errors import UnsupportedError
-from llamacy.formats.files import replacing
-from llamacy.lora import LoRA
-from llamacy.memory import Memory
 from llamacy.model import Model
-from llamacy.params import ContextParams
-from llamacy.runner import Runner
+from llamacy.runtime import saved_state
+from llamacy.runtime.activations import Patch
+from llamacy.runtime.batch import Batch, Output, arrays_of
+from llamacy.runtime.executor import Executor, Step
+from llamacy.runtime.lora import LoRA
+from llamacy.runtime.memory import Memory, checked_seq_id
+from llamacy.runtime.params import ContextParams
+from llamacy.runtime.threads import ThreadPool
+from llamacy.runtime.timing import OpTimes, Perf, Profile
 from llamacy.tensor import Graph, Scheduler
-from llamacy.tensor.scheduler import thread_count
-from llamacy.threads import ThreadPool
-from llamacy.timing import Perf, Profile
+from llamacy.tensor.backend import is_device
 
 _Value = TypeVar("_Value")
 
@@ -38,23 +40,39 @@ class _Option(Generic[_Value]):
         self._name = name
 
     def __get__(self, context: "Context | None", owner: type) -> _Value:
-        return self if context is None else getattr(context._params, self._name)  # type: ignore[return-value]
+        return self if context is None else getattr(context.params, self._name)  # type: ignore[return-value]
 
     def __set__(self, context: "Context", value: _Value) -> None:
         if not self._settable:
             raise AttributeError(f"{self._name} is fixed when the context is made")
-        context._check_idle()
+        executor = handle_of(context)
+        executor.check_idle()
         changes: dict[str, Any] = {self._name: value}
-        context._params = replace(context._params, **changes)
+        executor.params = replace(executor.params, **changes)
 
 
-class Context(Runner):
-    """Holds any number of sequences, and serves one call at a time. Each call is all or nothing.
+class Context(Resource[Executor]):
+    """A cache of sequences, and the threads with which a model decodes them.
 
-    `n_ctx` is a quota of cached tokens over all sequences, by default the model's trained length.
-    Memory is taken only for the tokens in use. `n_batch` limits the tokens of a call, and sequence
-    ids must be below `n_seq_max`; neither has a limit by default. A call runs in micro-batches of
-    `n_ubatch` tokens. `n_threads` serves calls of one token, and `n_threads_batch` the others.
+    It serves one call at a time, and each call is all or nothing. Closing it from another thread
+    aborts a running call. Each option reads back as a property.
+
+    Args:
+        model: The model to run.
+        n_ctx: The quota of cached tokens over all sequences; by default the model's trained
+            length. Memory is taken only for the tokens in use.
+        n_batch: The most tokens in one call, or None for no limit.
+        n_ubatch: A call runs in micro-batches of so many tokens.
+        n_seq_max: Sequence ids must be below this, unless it is None.
+        n_threads: The threads for calls of one token; by default `cpu_info().n_threads`.
+        n_threads_batch: The threads for the other calls; by default `n_threads`.
+        kv_type: The type of the KV cache: "f32", "f16" or "q8_0".
+        output_embeddings: Whether `decode` also returns hidden states.
+        pooling: How those are pooled for each sequence: "none", "mean", "cls", "last" or "rank".
+            By default, as the model's file says.
+        causal_attn: Whether a token sees only earlier ones. By default, as the model's file says.
+        swa_full: With False, sliding-window layers free the pages that have left their window.
+            The bits are the same.
     """
 
     n_ctx = _Option[int]()
@@ -67,6 +85,7 @@ class Context(Runner):
     output_embeddings = _Option[bool](settable=True)
     pooling = _Option[str]()
     causal_attn = _Option[bool](settable=True)
+    swa_full = _Option[bool]()
 
     def __init__(
         self,
@@ -82,12 +101,13 @@ class Context(Runner):
         output_embeddings: bool = False,
         pooling: str | None = None,
         causal_attn: bool | None = None,
+        swa_full: bool = True,
     ) -> None:
         if not isinstance(model, Model):
             raise TypeError(f"a context needs a Model, not {type(model).__name__}")
-        model._check_open()
+        loaded = open_handle(model)
         n_threads = thread_count("n_threads", n_threads)
-        definition = model._definition
+        definition = loaded.definition
         params = ContextParams(
             n_ctx=model.n_ctx_train if n_ctx is None else n_ctx,
             n_batch=n_batch,
@@ -99,8 +119,11 @@ class Context(Runner):
             output_embeddings=output_embeddings,
             pooling=definition.pooling if pooling is None else pooling,
             causal_attn=definition.causal if causal_attn is None else causal_attn,
+            swa_full=swa_full,
         )
-        super().__init__(model, params)
+        self._model = model
+        self._handle = Executor(loaded, params)
+        self._memory = Memory(self._handle)
 
     def _describe(self) -> str:
         return f"n_ctx={self.n_ctx}, kv_type={self.kv_type}, n_threads={self.n_threads}"
@@ -114,15 +137,18 @@ class Context(Runner):
         capture: str | Iterable[str] = (),
         patch: Patch | None = None,
     ) -> Output:
-        """Append the batch's tokens to their sequences, and compute the outputs that it asks for.
+        """Appends tokens to their sequences, and computes the outputs that the batch asks for.
 
-        Bare ids continue sequence 0, with logits for the last one. `capture` names activations to
-        return, with globs; `patch` is {name: {batch index: vector}}, and overwrites those rows.
+        Args:
+            batch: A Batch; or bare token ids, which continue sequence 0 and get the last logits.
+            capture: The names of activations to return, or globs over them.
+            patch: `{name: {batch index: vector}}`, to overwrite those rows of activations.
         """
-        if not self._definition.decodes:
+        executor = self._handle
+        if not executor.definition.decodes:
             return self.encode(batch, capture=capture, patch=patch)
-        batch = batch if isinstance(batch, Batch) else Batch(batch)
-        return self._compute(batch, False, self._pooling_in_force(False), capture, patch)
+        arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch))
+        return executor.run(Step(arrays, False, executor.pooling_in_force(False), capture, patch))
 
     def encode(
         self,
@@ -131,72 +157,76 @@ class Context(Runner):
         capture: str | Iterable[str] = (),
         patch: Patch | None = None,
     ) -> Output:
-        """Run the encoder over whole sequences, for their embeddings. Bare ids get a row each.
+        """Runs the encoder over whole sequences, for their embeddings.
 
         With an encoder-decoder model, each sequence is emptied and keeps this output for `decode`.
+
+        Args:
+            batch: A Batch; or bare token ids, which are sequence 0 and get an embedding each.
+            capture: The names of activations to return, or globs over them.
+            patch: `{name: {batch index: vector}}`, to overwrite those rows of activations.
         """
-        self._check_open()
-        if not self._definition.encodes:
+        executor = open_handle(self)
+        if not executor.definition.encodes:
             raise UnsupportedError(f"a {self._model.architecture} model has no encoder; use decode")
-        batch = batch if isinstance(batch, Batch) else Batch(batch, output="all")
-        return self._compute(batch, True, self._pooling_in_force(True), capture, patch)
+        arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch, output="all"))
+        return executor.run(Step(arrays, True, executor.pooling_in_force(True), capture, patch))
 
     def warmup(self) -> None:
-        """Pay the costs of a first call now. The cache and `perf` stay as they are."""
-        self._check_idle()
-        adapters, handle, batch = self._adapters, self._new_handle(2), Batch([0])
-        for encoding in sorted(self._definition.activation_names, reverse=True):
-            variant = self._variant(adapters, encoding, self._pooling_in_force(encoding))
-            self._run(handle, variant, batch, adapters.inputs, 0, self._call(2, self._n_aborts))
+        """Pays the costs of a first call now. The cache and `perf` stay as they are."""
+        self._handle.warm_up()
 
     # ---- Threads and stopping ----
 
     def attach_threadpool(self, pool: ThreadPool, batch_pool: ThreadPool | None = None) -> None:
-        """Run on all the threads of `pool`; calls of several tokens on `batch_pool`, if given."""
-        self._check_idle()
+        """Runs calls on all the threads of `pool`; those of several tokens on any `batch_pool`."""
+        self._handle.check_idle()
         pools = (pool, pool if batch_pool is None else batch_pool)
         for each in pools:
             if not isinstance(each, ThreadPool):
                 raise TypeError(f"expected a ThreadPool, not {type(each).__name__}")
-            each._check_open()
-        self._pools = pools
+            check_open(each)
+        self._handle.pools = pools
 
     def detach_threadpool(self) -> None:
-        self._check_idle()
-        self._pools = None
+        """Goes back to the context's own threads."""
+        self._handle.check_idle()
+        self._handle.pools = None
+
+    def abort(self) -> None:
+        """Makes the running call or task, if any, raise AbortedError. Any thread may call it."""
+        self._handle.abort()
 
     def set_abort_callback(self, callback: Callable[[], object] | None) -> None:
-        """It is asked as each call starts and about every 50 ms. A true result stops the call."""
-        self._check_idle()
+        """Has `callback()` asked as each call starts and about every 50 ms; None removes it.
+
+        A true result stops the call, which raises AbortedError.
+        """
+        self._handle.check_idle()
         if callback is not None and not callable(callback):
             raise TypeError("the abort callback must be a function or None")
-        self._abort_callback = callback
+        self._handle.abort_callback = callback
 
     def synchronize(self) -> None:
-        """Wait until no other thread is inside a call."""
-        self._handle.wait()
+        """Waits until no other thread is inside a call."""
+        self._handle.native.wait()
 
     # ---- Adapters ----
 
-    def _adapt(self, adapters: Adapters) -> None:
-        self._check_idle()
-        kept = {each for each, _ in adapters.loras.values()}
-        if any(each not in kept for each, _ in self._adapters.loras.values()):
-            # Its latest graph may hold their memory.
-            self._scheduler._handle.trim()
-        self._adapted_graphs.keep_only(kept)
-        self._adapters = adapters
-
     def set_lora(self, lora: LoRA, scale: float = 1.0) -> None:
-        """Add an adapter, or change its scale. Tokens that are cached stay as they are."""
-        self._adapt(self._adapters.with_lora(self._model, lora, scale))
+        """Applies `lora`, times `scale`, from now on. Tokens that are cached stay as they are.
+
+        Several adapters add up. Setting one again changes its scale, and takes its present weights.
+        """
+        self._handle.set_adapters(self._handle.adapters.with_lora(self._model, lora, scale))
 
     def remove_lora(self, lora: LoRA) -> None:
-        self._check_open()
-        self._adapt(self._adapters.without_lora(lora))
+        """Stops applying `lora`, which must have been set."""
+        open_handle(self).set_adapters(self._handle.adapters.without_lora(lora))
 
     def clear_loras(self) -> None:
-        self._adapt(replace(self._adapters, loras={}))
+        """Stops applying every adapter."""
+        self._handle.set_adapters(replace(self._handle.adapters, loras={}))
 
     def set_control_vector(
         self,
@@ -205,105 +235,116 @@ class Context(Runner):
         strength: float = 1.0,
         layers: Iterable[int] | None = None,
     ) -> None:
-        """Add row l of `[n_layer, n_embd]`, or of llama.cpp's file, to the output of layer l."""
-        self._adapt(self._adapters.with_control(self._model, vector, strength, layers))
+        """Adds a fixed vector to the output of each layer, from now on.
 
-    # ---- State ----
+        Args:
+            vector: `[n_layer, n_embd]`, or the path of llama.cpp's file; None removes it.
+            strength: A factor on the vector.
+            layers: The indices of the layers that get their row; by default all.
+        """
+        adapters = self._handle.adapters.with_control(self._model, vector, strength, layers)
+        self._handle.set_adapters(adapters)
+
+    # ---- Saved state ----
 
     def _chosen(self, seq_id: int | None) -> int:
-        return -1 if seq_id is None else self._memory._id(seq_id)
-
-    def _take_state(self, seq_id: int | None) -> memoryview:
-        return state.take(
-            self._handle, self._chosen(seq_id), self._model.fingerprint, self._adapters.origin
-        )
+        return -1 if seq_id is None else checked_seq_id(self._handle, seq_id)
 
     def state_size(self, seq_id: int | None = None) -> int:
-        """The length of `get_state(seq_id)`."""
-        return state.size(self._handle, self._chosen(seq_id))
+        """Returns the length of `get_state(seq_id)`, without making it."""
+        return saved_state.size(self._handle, self._chosen(seq_id))
 
     def get_state(self, seq_id: int | None = None) -> bytes:
-        """One sequence, or all of them."""
-        return bytes(self._take_state(seq_id))
+        """Returns sequence `seq_id` as bytes; or, with None, all the sequences."""
+        return bytes(saved_state.save(self._handle, self._chosen(seq_id)))
 
     def set_state(self, data: bytes | bytearray | memoryview, seq_id: int | None = None) -> None:
-        """Replace all sequences with the state's, or sequence `seq_id` with its only one."""
-        self._check_idle()
-        sequences = state.sequences_of(data, self._model.fingerprint, self._adapters.origin)
-        self._handle.read_state(self._chosen(seq_id), sequences)
+        """Loads the `data` of `get_state`.
+
+        Its only sequence replaces sequence `seq_id`; or, with None, its sequences replace them all.
+        """
+        self._handle.check_idle()
+        saved_state.load(self._handle, self._chosen(seq_id), data)
 
     def save_state(self, path: PathLike, seq_id: int | None = None) -> None:
-        """The file is written whole or not at all."""
-        data = self._take_state(seq_id)
-        with replacing(_arguments.path(path)) as partial:
+        """Writes `get_state(seq_id)` to the file at `path`, whole or not at all."""
+        data = saved_state.save(self._handle, self._chosen(seq_id))
+        with replacing(arguments.path(path)) as partial:
             partial.write_bytes(data)
 
     def load_state(self, path: PathLike, seq_id: int | None = None) -> None:
-        with _arguments.path(path).open("rb") as file:
+        """Reads the file at `path`, and loads it as `set_state` does with `seq_id`."""
+        with arguments.path(path).open("rb") as file:
             # A model given by mistake is refused before all of it is read.
-            state.check_magic(file.peek(64))
+            saved_state.check_magic(file.peek(64))
             self.set_state(file.read(), seq_id)
 
     # ---- Looking inside ----
 
     @property
     def model(self) -> Model:
+        """The model that the context runs."""
         return self._model
 
     @property
     def memory(self) -> Memory:
+        """The cached sequences, to look at, copy, cut and move."""
         return self._memory
 
     @property
     def params(self) -> ContextParams:
-        return self._params
+        """All the options, as they are now."""
+        return self._handle.params
 
     @property
     def n_ctx_per_seq(self) -> int:
-        """One sequence may use the whole quota."""
+        """The most tokens of one sequence, which may use the whole quota."""
         return self.n_ctx
 
     @property
     def scheduler(self) -> Scheduler:
-        return self._scheduler
+        """The tensor layer's scheduler that runs the context's graphs."""
+        return self._handle.scheduler
 
     @property
     def graph(self) -> Graph:
         """A copy of the graph that `decode` runs now. Printing it lists the ops."""
-        self._check_open()
-        encoding = not self._definition.decodes
-        variant = self._variant(self._adapters, encoding, self._pooling_in_force(encoding))
-        graph = self._definition.trace(variant)
-        self._model._register(graph)
+        executor = open_handle(self)
+        encoding = not executor.definition.decodes
+        variant = executor.variant(executor.adapters, encoding, executor.pooling_in_force(encoding))
+        graph = executor.definition.trace(variant)
+        executor.model.register(handle_of(graph))
         return graph
 
     @property
     def perf(self) -> Perf:
-        return Perf(self._model._load_ms, **self._spent)
+        """The time and the tokens of the calls since `reset_perf`."""
+        return Perf(self._handle.model.load_ms, **self._handle.perf)
 
     def reset_perf(self) -> None:
-        self._spent.clear()
+        """Starts the counts of `perf` again."""
+        self._handle.perf.clear()
 
     @contextmanager
     def profile(self) -> Iterator[Profile]:
-        """Time each op in the calls within the block."""
-        self._check_open()
-        profile = Profile()
-        self._profiles += (profile,)
+        """Times each op in the calls within a `with` block."""
+        executor, times = open_handle(self), OpTimes()
+        executor.profiles += (times,)
         try:
-            yield profile
+            yield Profile(times)
         finally:
-            self._profiles = tuple(each for each in self._profiles if each is not profile)
+            executor.profiles = tuple(each for each in executor.profiles if each is not times)
 
     def memory_usage(self) -> dict[str, dict[str, int]]:
-        """Bytes by purpose, then by backend. The model's contexts share its weights."""
-        used, loras = self._handle.used(), [each for each, _ in self._adapters.loras.values()]
+        """Returns bytes by purpose, and then by backend. The model's contexts share its weights."""
+        executor, backends = self._handle, self.scheduler.backends
+        used, loras = executor.native.used(), [each for each, _ in executor.adapters.loras.values()]
         usage: dict[str, dict[str, int]] = defaultdict(dict)
-        for backend in self._scheduler.backends:
-            name, on_device, cache = backend.name, backend._is_device, used["device_cache_size"]
-            working = used["working_size"] if backend is self._scheduler.backends[0] else 0
-            usage["weights"][name] = self._model._weights.sizes[name]
+        for backend in backends:
+            name, on_device = backend.name, is_device(backend)
+            spare = used["spare_bytes"] if backend is backends[0] else 0
+            usage["weights"][name] = executor.model.weights.sizes[name]
             usage["adapters"][name] = sum(lora.sizes.get(name, 0) for lora in loras)
-            usage["cache"][name] = cache if on_device else used["cache_size"] - cache
-            usage["compute"][name] = self._scheduler._handle.size(on_device) + working
+            usage["cache"][name] = used["device_bytes" if on_device else "host_bytes"]
+            usage["compute"][name] = handle_of(self.scheduler).size(on_device) + spare
         return dict(usage)

@@ -3,14 +3,13 @@
 from pathlib import Path
 
 from llamacy import _native
+from llamacy._support.resource import handle_of
 from llamacy.context import Context
 from llamacy.errors import UnsupportedError
 
-_VERSION = 1
-
 
 def get_include() -> str:
-    """The folder of llamacy_driver.h and llamacy_driver.pxd."""
+    """Returns the folder of llamacy_driver.h and llamacy_driver.pxd."""
     return str(Path(__file__).with_name("include"))
 
 
@@ -18,21 +17,12 @@ def _open(context: Context, version: int) -> object:
     """Compiled extensions call this by name, so it must stay."""
     if not isinstance(context, Context):
         raise TypeError(f"expected a Context, not {type(context).__name__}")
-    if version > _VERSION:
+    if version > _native.DRIVER_VERSION:
         raise UnsupportedError(
-            f"the extension needs driver version {version}; llamacy has {_VERSION}"
+            f"the extension needs driver version {version}; llamacy has {_native.DRIVER_VERSION}"
         )
-    context._check_idle()
-    context.model._check_decodes()
-    adapters = context._adapters
-    graph = context._graph(context._variant(adapters, False, "none")._replace(embeddings=False))
-    return _native.new_driver(
-        context._handle,
-        graph._lower(context._scheduler._device),
-        context.model.n_vocab,
-        context.causal_attn,
-        adapters.origin,
-        [adapters.inputs[name] for name in graph.inputs[3:]],
-        _native.Call(*context._threads(1)),
-        _native.Call(*context._threads(2)),
-    )
+    executor = handle_of(context)
+    executor.check_idle()
+    executor.definition.decoder()
+    single, several = executor.plain_forward(n_tokens=1), executor.plain_forward(n_tokens=2)
+    return _native.new_driver(executor.native, context.model.n_vocab, single, several)

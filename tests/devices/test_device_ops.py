@@ -6,7 +6,9 @@ import pytest
 import llamacy
 from llamacy import _native
 from llamacy import tensor as lt
-from llamacy.tensor import types
+from llamacy.gguf import types
+from llamacy.modeling.blocks import split
+from llamacy.tensor.graph import apply, apply_all
 
 from reference import tiny
 from support import assert_close
@@ -45,16 +47,19 @@ def compare(backend, build, share=REORDERED, **inputs):
     return ops
 
 
-def op(name, *operands, params=()):
-    return operands[0].graph._apply(name, operands, params)
-
-
 @pytest.mark.parametrize("shape", [(1, 1), (3, 255), (2, 1030)])
 def test_ops_on_rows(backend, shape):
     def build(constant, x, y, row, flags, indices):
-        yield from (x + y, x * y, x + row, x * row, op("copy", x), op("scale", x, params=(-1.5,)))
-        yield from (op(name, x) for name in ("silu", "gelu", "gelu_tanh", "relu", "tanh"))
-        yield op("replace_rows", x, y, flags)
+        yield from (
+            x + y,
+            x * y,
+            x + row,
+            x * row,
+            apply("copy", x=x),
+            apply("scale", x=x, factor=-1.5),
+        )
+        yield from (apply(name, x=x) for name in ("silu", "gelu", "gelu_tanh", "relu", "tanh"))
+        yield apply("replace_rows", x=x, replacement=y, flags=flags)
         yield from (
             lt.rms_norm(x, row),
             lt.layer_norm(x, row, row, eps=0.1),
@@ -62,8 +67,9 @@ def test_ops_on_rows(backend, shape):
         )
         if shape[1] > 1:
             yield lt.rms_norm(x, constant(tiny.floats("part", 5)))
-            yield op("layer_norm", x, row, params=(0,))
-            yield from x.graph._apply_all("split", (x,), (1, shape[1] - 8, 7))
+            yield apply("layer_norm", x=x, weight=row)
+            yield y + lt.rms_norm(x * y, row)
+            yield from split(x, 1, shape[1] - 8, 7)
 
     compare(
         backend,
@@ -81,8 +87,9 @@ def test_rope_far_into_a_sequence(backend, interleaved):
     def build(constant, x, positions):
         frequencies = constant(np.geomspace(1, 1e-6, 9) * (-1) ** np.arange(9))
         for divisors in (None, constant(2.0 ** np.arange(9))):
-            yield (table := op("rope_table", positions, frequencies, divisors, params=(1.25,)))
-            yield op("rope", x, table, params=(22, interleaved))
+            angles = {"positions": positions, "frequencies": frequencies, "divisors": divisors}
+            yield (table := apply("rope_table", **angles, magnitude=1.25))
+            yield apply("rope", x=x, table=table, head_size=22, interleaved=interleaved)
 
     positions = np.array([0, 1, 2, 3, 4, 5, 100, 4097, 131071, 10**7, 2**31 - 1], np.int32)
     compare(backend, build, x=tiny.floats("x", len(positions), 22 * 13), positions=positions)
@@ -117,8 +124,8 @@ def test_fused_products(backend, kinds, n_tokens):
 
         first, second = normed("first"), normed("second")
         yield from (linear(first, i, rows) for i, rows in enumerate((70, 5, 18)))
-        yield op("gelu_tanh", linear(second, 0, 45)) * linear(second, 1, 45)
-        yield residual + op("relu", linear(x, 2, 7))
+        yield apply("gelu_tanh", x=linear(second, 0, 45)) * linear(second, 1, 45)
+        yield residual + apply("relu", x=linear(x, 2, 7))
 
     inputs = {"x": tiny.floats("x", n_tokens, 96), "residual": tiny.floats("r", n_tokens, 7)}
     assert (
@@ -148,7 +155,12 @@ def test_experts(backend, kinds, width, n_ff, renormalised):
     def build(constant, x, scores):
         shapes = ((5 * n_ff, width), (5 * n_ff, width), (5 * width, n_ff))
         weights = [constant(weight(str(i), kinds[i], *shapes[i])) for i in range(3)]
-        yield op("experts", x, scores, *weights, params=(2, renormalised))
+        experts, shares = apply_all("route", scores=scores, n_used=2, normalize=renormalised)
+        given = dict(zip(("gate", "up", "down"), weights, strict=True))
+        given |= {"experts": experts, "shares": shares}
+        yield apply("expert_ffn", x=x, activation="silu", **given)
+        normed = lt.rms_norm(x, constant(tiny.floats("norm", x.shape[1])))
+        yield x + apply("expert_ffn", x=normed, activation="gelu", **given)
 
     scores = tiny.floats("scores", 7, 5)
     scores[0] = 1
@@ -191,7 +203,7 @@ def test_an_op_that_the_device_lacks_shows_in_the_splits(backend):
         weight("b", "F16", 9, 256),
     )
     with lt.Graph() as g, lt.Scheduler([backend, lt.Backend("cpu")]) as scheduler:
-        early = op("relu", g.input("x", (None, 256)))
+        early = apply("relu", x=g.input("x", (None, 256)))
         g.output("y", lt.matmul(early * lt.matmul(early, rare), usual))
         assert scheduler.splits(g) == [
             (backend.name, ("relu",)),

@@ -10,7 +10,7 @@ import llamacy
 from llamacy import Model, ModelFileError
 from llamacy.cli import main
 from llamacy.formats import hub
-from llamacy.tensor import types
+from llamacy.gguf import types
 
 from fuzz import damage
 from reference import tiny

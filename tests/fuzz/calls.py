@@ -10,7 +10,7 @@ import numpy as np
 import llamacy
 from llamacy import Batch, Context, LoRA, Model
 from llamacy import tensor as lt
-from llamacy.memory import Memory
+from llamacy.runtime.memory import Memory
 
 from fuzz.files import is_deliberate
 from fuzz.samples import TEXT
@@ -183,7 +183,7 @@ class Session:
         owner = getattr(function, "__self__", None)
         context = self.objects[1] if owner is self.objects[2] and not self.tensors else owner
         watched = isinstance(owner, Context | Memory) and isinstance(context, Context)
-        watched = watched and not (nested or context.closed or context._abort_callback)
+        watched = watched and not (nested or context.closed or context._handle.abort_callback)
         before = context.get_state() if watched else None
         try:
             result = function(**arguments) if isinstance(arguments, dict) else function(*arguments)

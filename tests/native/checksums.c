@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "backends/cpu/kernels/kernels.h"
+#include "graph/ops.h"
 
 enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, MOST_TOKENS = 150 };
 
@@ -33,7 +34,7 @@ static int constant(lc_shape shape, const void *data, size_t size) {
     must(lc_tensor_size(shape, &needed));
     must(lc_buffer_new(backend, needed, &buffer));
     must(lc_tensor_new(buffer, 0, shape, &tensor));
-    must(lc_tensor_fill(tensor, &(lc_source){.memory = data, .size = size}, pool, 1));
+    must(lc_tensor_fill(tensor, &(lc_tensor_bytes){.memory = data, .size = size}, pool, 1));
     must(lc_graph_constant(graph, tensor, &value));
     lc_release(tensor);
     lc_release(buffer);
@@ -73,13 +74,15 @@ static int weight(int type_id, int rows, int cols) {
     return value;
 }
 
-static lc_call apply(const char *op, int n_operands, lc_call call) {
-    for (int i = n_operands; i < LC_MAX_OPERANDS; i++) call.operands[i] = LC_ABSENT;
-    must(lc_graph_apply(graph, op, &call));
+static lc_call apply(lc_node node) {
+    lc_call call = {.op = node.op};
+    memcpy(call.arguments, node.arguments, sizeof call.arguments);
+    must(lc_graph_apply(graph, &call));
     return call;
 }
 
-#define OP(op, n_operands, ...) apply(op, n_operands, (lc_call){__VA_ARGS__, .n_results = 0})
+#define RESULTS(name, signature, ...) apply((lc_node){LC_OP_##name, .signature = {__VA_ARGS__}})
+#define OP(name, signature, ...) RESULTS(name, signature, __VA_ARGS__).results[0]
 
 // Weights are made in statements of their own, because C leaves the order of arguments open.
 static int layer(int x, int table, int index, int type) {
@@ -87,20 +90,20 @@ static int layer(int x, int table, int index, int type) {
     int wk = weight(type, KV_HEADS * HEAD, WIDTH), wv = weight(type, KV_HEADS * HEAD, WIDTH);
     int wo = weight(LC_F16, WIDTH, HEADS * HEAD), gate = weight(type, WIDTH, WIDTH);
     int up = weight(type, WIDTH, WIDTH);
-    lc_call qkv = OP("matmul", 6, {x, norm, LC_ABSENT, wq, wk, wv}, {1e-5});
-    int heads = OP("attention", 4, {qkv.results[0], qkv.results[1], qkv.results[2], table},
-                   {HEAD, index % 2, index, 1, index % 3 * 70, index % 4 ? 0 : 5})
-                    .results[0];
-    x = OP("matmul", 4, {heads, LC_ABSENT, x, wo}, {0}).results[0];
-    int gated = OP("matmul", 5, {x, norm, LC_ABSENT, gate, up}, {1e-5, true, 1 + index % LC_TANH})
-                    .results[0];
+    lc_call qkv = RESULTS(matmul, matmul, x, norm, .weight = {wq, wk, wv}, .epsilon = 1e-5);
+    int heads = OP(attention, attention, qkv.results[0], qkv.results[1], qkv.results[2],
+                   .table = table, .slot = index, .head_size = HEAD, .window = index % 3 * 70,
+                   .scale = 1, .cap = index % 4 ? 0 : 5, .interleaved = index % 2);
+    x = OP(matmul, matmul, heads, .residual = x, .weight = {wo});
+    int gated = OP(matmul, matmul, x, norm, .weight = {gate, up}, .epsilon = 1e-5, .gated = true,
+                   .activation = 1 + index % LC_TANH);
     // Training's kernels: the weight both ways round, and a gradient.
     int thin = weight(type, 9, WIDTH);
-    int few = OP("product", 5, {LC_ABSENT, x, thin, gated, thin}, {0, 1, 0, 1}).results[0];
-    int back = OP("product", 3, {gated, few, thin}, {0}).results[0];
-    gated = OP("norm_backward", 3, {x, norm, back}, {1e-5, index % 2}).results[0];
-    return OP("layer_norm", 3, {OP("add", 2, {x, gated}, {0}).results[0], norm, norm}, {1e-5})
-        .results[0];
+    int few = OP(product, product, .a = {x, gated}, .b = {thin, thin}, .transpose_b = {true, true});
+    int back = OP(product, product, gated, .a = {few}, .b = {thin});
+    gated = OP(norm_backward, norm_backward, x, norm, back, .epsilon = 1e-5, .centered = index % 2);
+    int sum = OP(add, binary, .a = x, .b = gated);
+    return OP(layer_norm, norm, sum, norm, .bias = norm, .epsilon = 1e-5);
 }
 
 // A layer of each tensor type. Returns how many.
@@ -111,15 +114,15 @@ static int build_model(void) {
         must(lc_graph_input(
             graph, (lc_shape){LC_I32, false, i == LC_INPUT_WANTED_ROWS ? -2 : -1, 1}, &inputs[i]));
     int embeddings = weight(LC_TYPE_Q6_K, VOCABULARY, WIDTH), frequencies = vector(HEAD / 2, 0.2f);
-    int x = OP("take_rows", 2, {embeddings, inputs[LC_INPUT_TOKENS]}, {0}).results[0];
-    int table = OP("rope_table", 2, {inputs[LC_INPUT_POSITIONS], frequencies}, {1}).results[0];
+    int x = OP(take_rows, take_rows, embeddings, inputs[LC_INPUT_TOKENS]);
+    int table = OP(rope_table, rope_table, inputs[LC_INPUT_POSITIONS], frequencies, .magnitude = 1);
     // The opaque types share one product, so one of them stands for all.
     lc_type_info type;
     for (int i = 0; lc_packed_type(i, &type); i++)
         if (lc_type_find(type.id)->format.scaling != LC_OPAQUE || type.id == LC_TYPE_Q2_0)
             x = layer(x, table, n_layers++, type.id);
-    x = OP("matmul", 4, {x, LC_ABSENT, LC_ABSENT, embeddings}, {0}).results[0];
-    must(lc_graph_output(graph, OP("silu", 1, {x}, {0}).results[0]));
+    x = OP(matmul, matmul, x, .weight = {embeddings});
+    must(lc_graph_output(graph, OP(silu, unary, x)));
     return n_layers;
 }
 
@@ -132,14 +135,14 @@ static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_
     lc_context *context;
     lc_sampler *sampler;
     must(lc_scheduler_new(backend, NULL, &scheduler));
-    must(lc_context_new(scheduler,
-                        &(lc_context_params){VOCABULARY, n_layers, KV_HEADS, HEAD, kv_type,
-                                             MOST_TOKENS, .n_ubatch = n_ubatch},
-                        &context));
-    must(lc_context_decode(
-        context, graph, &(lc_batch){n_tokens, tokens, seq_ids, NULL, wanted, true, 1},
-        &(lc_bindings){.outputs = &(lc_span){logits, n_tokens * sizeof *logits}, .n_outputs = 1},
-        &(lc_workers){.pool = pool, .n_threads = n_threads}));
+    lc_group_params group = {LC_GROUP_PAGED,  kv_type, .n_slots = n_layers, .n_host_slots = n_layers,
+                             .n_heads = KV_HEADS, .head_size = HEAD};
+    lc_context_params params = {VOCABULARY, MOST_TOKENS, .n_ubatch = n_ubatch};
+    must(lc_context_new(scheduler, &params, &group, 1, &context));
+    lc_forward forward = {graph, LC_DECODER, .causal = true,
+                          .options = {.pool = pool, .n_threads = n_threads}};
+    must(lc_context_step(context, &forward, &(lc_batch){n_tokens, tokens, seq_ids, .wanted = wanted},
+                         &(lc_span){logits, n_tokens * sizeof *logits}, 1));
     must(lc_sampler_new(&(lc_sampling){.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9},
                         VOCABULARY, &sampler));
     must(lc_sampler_draw(sampler, &(lc_choice){.logits = logits[n_tokens - 1]}, 1, 0, &drawn));

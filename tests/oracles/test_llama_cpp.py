@@ -21,7 +21,7 @@ def slow(value):
 def quantized(request, smol_folder, tmp_path_factory):
     """Made by llama-quantize from a file of ours, which shows too that it reads those."""
     path = tmp_path_factory.mktemp("quantized") / "model.gguf"
-    llama_cpp("llama-quantize", Model(smol_folder)._path, path, request.param)
+    llama_cpp("llama-quantize", Model(smol_folder)._handle.path, path, request.param)
     yield path
     path.unlink()
 
@@ -55,7 +55,7 @@ def assert_acts_as_there(context, *flags):
     done = llama_cpp(
         "llama-perplexity",
         "-m",
-        model._path,
+        model._handle.path,
         "-f",
         text,
         "--chunks",
@@ -91,7 +91,9 @@ def test_its_control_vector_acts_as_it_does_there(half, tmp_path):
     (tmp_path / "sad").write_text("I am so sad and miserable today\n")
     path, context = tmp_path / "control.gguf", llamacy.Context(half)
     files = ("--positive-file", tmp_path / "glad", "--negative-file", tmp_path / "sad")
-    llama_cpp("llama-cvector-generator", "-m", half._path, *files, "--method", "mean", "-o", path)
+    llama_cpp(
+        "llama-cvector-generator", "-m", half._handle.path, *files, "--method", "mean", "-o", path
+    )
     context.set_control_vector(path, strength=6, layers=range(5, 21))
     assert_acts_as_there(
         context, "--control-vector-scaled", f"{path}:6", "--control-vector-layer-range", 5, 20
@@ -148,8 +150,8 @@ def test_our_k_mixtures_are_those_of_llama_quantize(name, tmp_path):
         Model(source, quantize=name),
         Model(tmp_path / "theirs.gguf"),
     )
-    for key, entry in theirs._weights.entries.items():
-        assert ours._weights.entries[key].kind == entry.kind
+    for key, entry in theirs._handle.weights.entries.items():
+        assert ours._handle.weights.entries[key].kind == entry.kind
         our_error, their_error = (
             np.linalg.norm(each.tensor(key) - exact.tensor(key)) for each in (ours, theirs)
         )

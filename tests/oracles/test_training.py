@@ -34,7 +34,7 @@ def in_our_layout(theirs, folder, value_of):
     holder.save_pretrained(folder)
     model = Model(folder, quantize="f32")
     shutil.rmtree(folder)
-    model._path.unlink()
+    model._handle.path.unlink()
     return model
 
 
@@ -155,7 +155,10 @@ def test_llama_cpp_repeats_what_an_adapter_learnt_on_q4_0(smol_folder, tmp_path)
         0,
         "-no-cnv",
     ]
-    for files in ((model._path, "--lora", tmp_path / "lora.gguf"), (tmp_path / "merged.gguf",)):
+    for files in (
+        (model._handle.path, "--lora", tmp_path / "lora.gguf"),
+        (tmp_path / "merged.gguf",),
+    ):
         assert fact in llama_cpp("llama-completion", "-m", *files, *prompt).stdout
 
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamacy import Sampling
-from llamacy.tasks.sampling import log_sum_exp
+from llamacy.tasks.sampling import log_sum_exp, native_sampler
 
 from reference.llama import log_softmax
 
@@ -64,7 +64,7 @@ def test_draws_follow_the_probabilities(vary):
         Sampling(temperature=1, top_p=0.9),
         np.log([0.3, 0.04, 0.4, 0.25, 0.01], dtype="f4"),
     )
-    sampler, none, count = sampling._sampler(5), np.empty(0, np.int32), 20000
+    sampler, none, count = native_sampler(sampling, 5), np.empty(0, np.int32), 20000
     draws = [
         sampler.draw(logits, none, *((i, 0) if vary == "seed" else (0, i))) for i in range(count)
     ]
@@ -125,7 +125,10 @@ def test_a_draw_is_splitmix64_through_the_cumulative_probabilities():
         Sampling(temperature=1, top_p=0.9),
         2 * np.random.RandomState(0).randn(999).astype("f4"),
     )
-    cumulative, sampler = np.cumsum(expected_probs(sampling, logits, [])), sampling._sampler(999)
+    cumulative, sampler = (
+        np.cumsum(expected_probs(sampling, logits, [])),
+        native_sampler(sampling, 999),
+    )
     for step in range(200):
         share = scramble((scramble(5) + (step + 1) * 0x9E3779B97F4A7C15) % 2**64) / 2**64
         assert sampler.draw(logits, np.empty(0, "i4"), 5, step) == np.searchsorted(

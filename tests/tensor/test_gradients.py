@@ -7,16 +7,14 @@ import pytest
 
 import llamacy
 from llamacy import tensor as lt
+from llamacy.modeling.blocks import split
+from llamacy.tensor.graph import apply
 
 from reference import tiny
 from support import ISAS, assert_close, assert_same_bits
 
 INDICES = [2, 0, 2, 1, 2]
 QUANTISED = lt.quantize(tiny.floats("quantised", 7, 32), "q4_0")
-
-
-def op(name, *operands, params=()):
-    return operands[0].graph._apply(name, operands, params)
 
 
 def rms(x, weight):
@@ -33,7 +31,7 @@ def rotated(x, table, interleaved):
 
 
 def split_product(x):
-    first, _, third = x.graph._apply_all("split", (x,), (10, 12, 10))
+    first, _, third = split(x, 10, 12, 10)
     return first * third
 
 
@@ -46,7 +44,7 @@ CASES = {
     "mul by a row": (lt.mul, np.multiply, X, ROW),
     "used twice": (lambda x: x * x + x, lambda x: x * x + x, X),
     "unused": (lambda x, y: x + x, lambda x, y: x + x, X, X),
-    "scale": (lambda x: op("scale", op("copy", x), params=(-3,)), lambda x: -3 * x, X),
+    "scale": (lambda x: apply("scale", x=apply("copy", x=x), factor=-3), lambda x: -3 * x, X),
     "silu": (lt.silu, lambda x: x / (1 + np.exp(-x)), X),
     "gated": (lambda x, y: lt.silu(x) * y, lambda x, y: x / (1 + np.exp(-x)) * y, X, X),
     "gelu": (lt.gelu, lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)), X),
@@ -55,8 +53,8 @@ CASES = {
         lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
         X,
     ),
-    "relu": (lambda x: op("relu", x), lambda x: np.maximum(x, 0), X),
-    "tanh": (lambda x: op("tanh", x), np.tanh, X),
+    "relu": (lambda x: apply("relu", x=x), lambda x: np.maximum(x, 0), X),
+    "tanh": (lambda x: apply("tanh", x=x), np.tanh, X),
     "rms_norm": (lt.rms_norm, rms, X, ROW),
     "rms_norm of heads": (lt.rms_norm, rms, X, (1, 8)),
     "layer_norm": (
@@ -78,7 +76,9 @@ CASES = {
     "split": (split_product, lambda x: x[:, :10] * x[:, 22:], X),
     **{
         f"rope {kind}": (
-            lambda x, kind=kind: op("rope", x, x.graph.constant(TABLE), params=(8, kind)),
+            lambda x, kind=kind: apply(
+                "rope", x=x, table=x.graph.constant(TABLE), head_size=8, interleaved=kind
+            ),
             lambda x, kind=kind: rotated(x, TABLE, kind),
             X,
         )
@@ -130,10 +130,11 @@ def test_products_with_packed_weights_either_way_round(kind, monkeypatch):
         for turned, width in ((True, cols), (False, rows)):
             g.output(
                 str(turned),
-                g._apply(
+                apply(
                     "product",
-                    (None, g.constant(np.eye(width)), g.constant(weight)),
-                    (False, turned),
+                    a_0=g.constant(np.eye(width)),
+                    b_0=g.constant(weight),
+                    transpose_b_0=turned,
                 ),
             )
         for isa in ISAS:
@@ -157,8 +158,9 @@ def test_products_of_any_shape_have_the_same_bits_however_they_are_cut(
     c, d = tiny.floats("second a", rows, 3), tiny.floats("second b", cols, 3)
     with lt.Graph() as g:
         given = [g.input(name, (None, x.shape[1])) for name, x in (("a", a), ("b", b))]
-        operands = (g.constant(addend), *given, g.constant(c), g.constant(d))
-        g.output("y", g._apply("product", operands, (True, False, False, True)))
+        first_term = {"a_0": given[0], "b_0": given[1], "transpose_a_0": True}
+        second_term = {"a_1": g.constant(c), "b_1": g.constant(d), "transpose_b_1": True}
+        g.output("y", apply("product", addend=g.constant(addend), **first_term, **second_term))
         first = run(g, a=a, b=b)["y"]
         assert_close(first, addend + a.astype(float).T @ b + c @ d.T, 1e-6)
         for n_threads, isa in enumerate(ISAS, 2):

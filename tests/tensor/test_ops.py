@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from llamacy import tensor as lt
-from llamacy.tensor import types
+from llamacy.gguf import types
 
 from reference import llama, tiny
 from support import assert_close, assert_same_bits

@@ -21,10 +21,8 @@ VOCABULARIES = (
 )
 
 
-@pytest.mark.parametrize("early_texts", [0, 99], ids=["whole model", "a model for each text"])
 @pytest.mark.parametrize("name", VOCABULARIES)
-def test_the_public_vectors(name, early_texts, monkeypatch):
-    monkeypatch.setattr("llamacy.tokenizer.tokenizer._EARLY_TEXTS", early_texts)
+def test_the_public_vectors(name):
     path = shared(f"vocab/ggml-vocab-{name}.gguf")
     texts = (
         path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]

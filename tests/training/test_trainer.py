@@ -57,7 +57,7 @@ def test_the_same_bits_on_every_machine(mixed_path, monkeypatch):
 
     found = {digest(n_threads=1), digest(n_threads=5, recompute=True)}
     monkeypatch.setenv("LLAMACY_FUSION", "0")
-    monkeypatch.setattr("llamacy.tensor.graph.fuse", None)  # so that any use of it fails
+    monkeypatch.setattr("llamacy.tensor.builder.fuse", None)  # so that any use of it fails
     for isa in ISAS:
         monkeypatch.setenv("LLAMACY_ISA", isa)
         found.add(digest())
@@ -212,7 +212,7 @@ def test_only_the_trainable_weights_change_and_only_in_the_trainer(mixed_path, t
     trained = Model(tmp_path / "trained.gguf")
     assert [
         name
-        for name in model._weights.entries
+        for name in model._handle.weights.entries
         if (trained.tensor(name) != model.tensor(name)).any()
     ] == names
     assert Trainer(trained).evaluate([TOKENS]) == trainer.evaluate([TOKENS])

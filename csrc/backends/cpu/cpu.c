@@ -1,6 +1,8 @@
 // The CPU backend: every worker walks the whole graph, with a barrier after each node.
 #include "backends/cpu/cpu.h"
 
+#include "backends/backends.h"
+
 // With fewer rows, reading the clock for each item of work would show in the speed.
 enum { SLOW_ROWS = 16 };
 enum { CLAIMED_FLOATS = 2048 };
@@ -14,40 +16,40 @@ static const struct {
     lc_driver *run;
     lc_scratch_rule *scratch;
 } DRIVERS[LC_OP_COUNT] = {
-    [LC_OP_TAKE_ROWS] = {lc_cpu_take_rows, NULL},
-    [LC_OP_COPY] = {lc_cpu_map, NULL},
-    [LC_OP_REPLACE_ROWS] = {lc_cpu_replace_rows, NULL},
-    [LC_OP_ADD] = {lc_cpu_map, NULL},
-    [LC_OP_MUL] = {lc_cpu_map, NULL},
-    [LC_OP_SCALE] = {lc_cpu_scale, NULL},
-    [LC_OP_SILU] = {lc_cpu_map, NULL},
-    [LC_OP_GELU] = {lc_cpu_map, NULL},
-    [LC_OP_GELU_TANH] = {lc_cpu_map, NULL},
-    [LC_OP_RELU] = {lc_cpu_map, NULL},
-    [LC_OP_TANH] = {lc_cpu_map, NULL},
-    [LC_OP_RMS_NORM] = {lc_cpu_rms_norm, NULL},
-    [LC_OP_LAYER_NORM] = {lc_cpu_layer_norm, NULL},
-    [LC_OP_SPLIT] = {lc_cpu_split, NULL},
-    [LC_OP_MATMUL] = {lc_cpu_matmul, lc_cpu_matmul_scratch},
-    [LC_OP_EXPERTS] = {lc_cpu_experts, lc_cpu_experts_scratch},
-    [LC_OP_ROPE_TABLE] = {lc_cpu_rope_table, NULL},
-    [LC_OP_ROPE] = {lc_cpu_rope, NULL},
-    [LC_OP_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
-    [LC_OP_STORE_SOURCE] = {lc_cpu_attention, lc_cpu_attention_scratch},
-    [LC_OP_CROSS_ATTENTION] = {lc_cpu_attention, lc_cpu_attention_scratch},
-    [LC_OP_PRODUCT] = {lc_cpu_product, lc_cpu_product_scratch},
-    [LC_OP_CROSS_ENTROPY] = {lc_cpu_cross_entropy, NULL},
-    [LC_OP_CROSS_ENTROPY_BACKWARD] = {lc_cpu_cross_entropy, NULL},
-    [LC_OP_ACTIVATION_BACKWARD] = {lc_cpu_activation_backward, NULL},
-    [LC_OP_NORM_BACKWARD] = {lc_cpu_norm_backward, lc_cpu_norm_backward_scratch},
-    [LC_OP_ATTENTION_BACKWARD] = {lc_cpu_attention_backward, lc_cpu_attention_backward_scratch},
-    [LC_OP_SUM_ROWS] = {lc_cpu_sum_rows, NULL},
-    [LC_OP_JOIN] = {lc_cpu_join, NULL},
-    [LC_OP_ADD_ROWS] = {lc_cpu_add_rows, NULL},
+    [LC_OP_copy] = {lc_cpu_unary, NULL},
+    [LC_OP_silu] = {lc_cpu_unary, NULL},
+    [LC_OP_gelu] = {lc_cpu_unary, NULL},
+    [LC_OP_gelu_tanh] = {lc_cpu_unary, NULL},
+    [LC_OP_relu] = {lc_cpu_unary, NULL},
+    [LC_OP_tanh] = {lc_cpu_unary, NULL},
+    [LC_OP_add] = {lc_cpu_binary, NULL},
+    [LC_OP_mul] = {lc_cpu_binary, NULL},
+    [LC_OP_scale] = {lc_cpu_scale, NULL},
+    [LC_OP_take_rows] = {lc_cpu_take_rows, NULL},
+    [LC_OP_replace_rows] = {lc_cpu_replace_rows, NULL},
+    [LC_OP_split] = {lc_cpu_split, NULL},
+    [LC_OP_rms_norm] = {lc_cpu_norm, NULL},
+    [LC_OP_layer_norm] = {lc_cpu_norm, NULL},
+    [LC_OP_matmul] = {lc_cpu_matmul, lc_cpu_matmul_scratch},
+    [LC_OP_route] = {lc_cpu_route, lc_cpu_route_scratch},
+    [LC_OP_expert_ffn] = {lc_cpu_expert_ffn, lc_cpu_expert_ffn_scratch},
+    [LC_OP_rope_table] = {lc_cpu_rope_table, NULL},
+    [LC_OP_rope] = {lc_cpu_rope, NULL},
+    [LC_OP_attention] = {lc_cpu_attention, lc_cpu_attention_scratch},
+    [LC_OP_store_kv] = {lc_cpu_attention, lc_cpu_attention_scratch},
+    [LC_OP_product] = {lc_cpu_product, lc_cpu_product_scratch},
+    [LC_OP_cross_entropy] = {lc_cpu_cross_entropy, NULL},
+    [LC_OP_cross_entropy_backward] = {lc_cpu_cross_entropy, NULL},
+    [LC_OP_activation_backward] = {lc_cpu_activation_backward, NULL},
+    [LC_OP_norm_backward] = {lc_cpu_norm_backward, lc_cpu_norm_backward_scratch},
+    [LC_OP_attention_backward] = {lc_cpu_attention_backward, lc_cpu_attention_backward_scratch},
+    [LC_OP_sum_rows] = {lc_cpu_sum_rows, NULL},
+    [LC_OP_join] = {lc_cpu_join, NULL},
+    [LC_OP_add_rows] = {lc_cpu_add_rows, NULL},
 };
 
 static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
-    lc_worker worker = {.count = run->control->workers.n_threads};
+    lc_worker worker = {.count = run->control->options.n_threads};
     lc_task task = {run, NULL, ((const cpu_backend *)backend)->kernels, .worker = &worker};
     size_t size = 0;
     for (int n = run->first_node; n < run->end_node; n++) {
@@ -88,29 +90,31 @@ bool lc_task_claim_rows(const lc_task *task, int64_t *row, int64_t *end) {
 static void walk(lc_worker *worker, void *data) {
     lc_pass *pass = data;
     lc_task task = {pass->run, NULL, pass->kernels, worker, .pass = pass};
-    int64_t *times = worker->index == 0 ? pass->run->control->workers.op_nanoseconds : NULL;
+    lc_profile *profile = worker->index == 0 ? pass->run->control->options.profile : NULL;
     for (int n = pass->run->first_node; n < pass->run->end_node; n++) {
         task.node = &pass->run->graph->nodes[n];
         int64_t rows = lc_node_rows(pass->run, task.node);
         if (rows == 0) continue;
         task.slow = rows >= SLOW_ROWS;
-        int64_t start = times ? lc_nanoseconds() : 0;
+        int64_t start = profile ? lc_nanoseconds() : 0, first_phase = worker->phase;
         DRIVERS[task.node->op].run(&task);
         poll(&task);
         lc_barrier(worker);
-        if (times) times[task.node->op] += lc_nanoseconds() - start;
+        if (profile) {
+            profile->nanoseconds[task.node->op] += lc_nanoseconds() - start;
+            profile->n_barriers += worker->phase - first_phase;
+        }
         if (stopping(&task)) return;
     }
 }
 
 static bool give_up(void *pass) { return lc_should_stop(((lc_pass *)pass)->run->control); }
 
-static lc_status run_graph(lc_backend *backend, lc_run run, lc_workspace *workspace) {
-    LC_TRY(lc_buffer_reserve(backend, &workspace->scratch, scratch_size(backend, &run)));
-    run.scratch = workspace->scratch->data;
-    lc_pass p = {&run, ((cpu_backend *)backend)->kernels, false, NULL};
-    const lc_workers *workers = &run.control->workers;
-    LC_TRY(lc_pool_run(workers->pool, workers->n_threads, walk, give_up, &p));
+static lc_status run_graph(lc_backend *backend, const lc_run *run, lc_workspace *workspace) {
+    LC_TRY(lc_buffer_reserve(backend, &workspace->scratch, scratch_size(backend, run)));
+    lc_pass p = {run, ((cpu_backend *)backend)->kernels, workspace->scratch->data, false, NULL};
+    const lc_run_options *options = &run->control->options;
+    LC_TRY(lc_pool_run(options->pool, options->n_threads, walk, give_up, &p));
     if (p.last_node) return lc_fail_aborted();
     return p.bad_index ? lc_fail_index() : LC_OK;
 }

@@ -1,14 +1,15 @@
 // The CPU backend's drivers: each shares one op out among the workers and calls the kernels.
 #pragma once
 
-#include "backends/backend.h"
 #include "backends/cpu/kernels/kernels.h"
 #include "base/pool.h"
+#include "graph/run.h"
 
 // What the workers of one run share.
 typedef struct {
     const lc_run *run;
     const lc_kernels *kernels;
+    void *scratch;
     atomic_bool bad_index; // set by an op that meets an index outside its table
     // The node at which to stop. Were it a flag, a worker that read it late could stop one barrier
     // before the others.
@@ -45,21 +46,31 @@ typedef void lc_driver(const lc_task *task);
 // The scratch memory that the driver will use. Only the worker's count is set.
 typedef size_t lc_scratch_rule(const lc_task *task);
 
-lc_driver lc_cpu_take_rows, lc_cpu_replace_rows, lc_cpu_map, lc_cpu_scale, lc_cpu_split;
-lc_driver lc_cpu_rms_norm, lc_cpu_layer_norm, lc_cpu_rope_table, lc_cpu_rope;
-lc_driver lc_cpu_matmul, lc_cpu_experts, lc_cpu_attention;
+// ops/
+lc_driver lc_cpu_unary, lc_cpu_binary, lc_cpu_scale, lc_cpu_take_rows, lc_cpu_replace_rows;
+lc_driver lc_cpu_split, lc_cpu_norm, lc_cpu_rope_table, lc_cpu_rope;
+lc_driver lc_cpu_matmul, lc_cpu_route, lc_cpu_expert_ffn, lc_cpu_attention;
+lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_route_scratch, lc_cpu_expert_ffn_scratch,
+    lc_cpu_attention_scratch;
+
+// training/
 lc_driver lc_cpu_product, lc_cpu_cross_entropy, lc_cpu_activation_backward, lc_cpu_norm_backward;
 lc_driver lc_cpu_attention_backward, lc_cpu_sum_rows, lc_cpu_join, lc_cpu_add_rows;
 lc_scratch_rule lc_cpu_product_scratch, lc_cpu_norm_backward_scratch,
     lc_cpu_attention_backward_scratch;
-lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_experts_scratch, lc_cpu_attention_scratch;
 
-static inline lc_matrix lc_task_operand(const lc_task *task, int index) {
-    return lc_operand(task->run, task->node, index);
+// Takes a member of the node's signature, such as task->node->matmul.x.
+static inline lc_matrix lc_task_operand(const lc_task *task, int value) {
+    return lc_value_matrix(task->run, value);
 }
 
 static inline lc_matrix lc_task_result(const lc_task *task, int index) {
-    return lc_result(task->run, task->node, index);
+    return lc_value_matrix(task->run, task->node->results[index]);
+}
+
+// Hands out the run's scratch memory. Within a scratch rule, it only measures.
+static inline lc_carver lc_task_scratch(const lc_task *task) {
+    return (lc_carver){task->pass ? task->pass->scratch : NULL, 0};
 }
 
 static inline void lc_map_row(const lc_kernels *kernels, lc_mapping f, float *out, float *a,

@@ -3,7 +3,7 @@
 // What changes from one token to the next is in tables, whose sizes are rounded up to powers of
 // two. So most steps have the launches of the step before, and its submission is used again.
 #include "backends/device/translation.h"
-#include "memory/cache.h"
+#include "state/view.h"
 
 enum {
     WANTED_GROUPS = 512, // long sequences are split until there are so many
@@ -15,23 +15,26 @@ enum {
 typedef struct {
     lc_translation *t;
     const lc_cache_view *view;
-    const lc_cache_layout *layout;
-    bool of_source, biased;
-    int group;
+    const lc_page_layout *layout;
+    const lc_attention_op *op;
+    const lc_group *group;
+    int n_sharing; // so many query heads share a key head
 } attention;
 
-// Consecutive stretches of one sequence.
+// Consecutive runs of one sequence.
 typedef struct {
-    const lc_stretch *first, *end;
-    const lc_sequence *keys;
+    const lc_query_run *first, *end;
+    const lc_tokens *keys;
+    const lc_page_table *table;
     int64_t n_tokens;
 } piece;
 
 static bool next_piece(const attention *a, piece *p) {
-    const lc_stretch *all_end = a->view->stretches + a->view->n_stretches;
-    p->first = p->end = p->end ? p->end : a->view->stretches;
+    const lc_query_run *all_end = a->view->runs + a->view->n_runs;
+    p->first = p->end = p->end ? p->end : a->view->runs;
     if (p->first == all_end) return false;
-    p->keys = a->of_source ? p->first->source : p->first->sequence;
+    p->keys = lc_group_tokens(a->group, p->first->sequence);
+    p->table = &p->first->sequence->parts[a->group->index];
     for (p->n_tokens = 0; p->end < all_end && p->end->sequence == p->first->sequence; p->end++)
         p->n_tokens += p->end->n_rows;
     return true;
@@ -43,53 +46,58 @@ static int64_t power_of_two(int64_t least) {
     return power;
 }
 
+// Kernels may read the keys that come just before a window, and then ignore them. So a page that
+// has been freed needs some address.
+static uint64_t page_address(const lc_page_table *table, int64_t number) {
+    return (uint64_t)table->pages[table->pages[number] ? number : table->n_pages - 1]->device_part;
+}
+
 // Writes the tables if `out` is set. Returns their size, and leaves the offset of the tiles.
 static size_t lay_out(const attention *a, lc_key_tables *tables, char *out) {
     int64_t tile_rows = tables->tiled ? LC_QUERY_TILE : LC_QUERY_ROWS;
     tables->tiles = a->view->n_tokens * 4 * sizeof(uint32_t);
     tables->n_tiles = 0;
     for (piece p = {0}; next_piece(a, &p);)
-        for (int64_t row = 0; row < p.n_tokens * a->group; row += tile_rows, tables->n_tiles++) {
-            uint32_t tile[2] = {p.first->first_row * a->group + row,
-                                lc_min(tile_rows, p.n_tokens * a->group - row)};
+        for (int64_t row = 0; row < p.n_tokens * a->n_sharing;
+             row += tile_rows, tables->n_tiles++) {
+            uint32_t tile[2] = {p.first->first_row * a->n_sharing + row,
+                                lc_min(tile_rows, p.n_tokens * a->n_sharing - row)};
             if (out) memcpy(out + tables->tiles + tables->n_tiles * sizeof tile, tile, sizeof tile);
         }
     size_t at = tables->tiles + tables->n_tiles * 2 * sizeof(uint32_t);
-    for (piece p = {0}; next_piece(a, &p); at += p.keys->n_pages * sizeof(uint64_t)) {
-        if (a->biased) at += lc_round_up(p.keys->length, 2) * sizeof(int32_t);
-        for (int64_t i = 0; out && a->biased && i < p.keys->length; i++)
+    for (piece p = {0}; next_piece(a, &p); at += p.table->n_pages * sizeof(uint64_t)) {
+        if (a->op->bias) at += lc_round_up(p.keys->length, 2) * sizeof(int32_t);
+        for (int64_t i = 0; out && a->op->bias && i < p.keys->length; i++)
             ((int32_t *)(out + at))[-1 - i] = p.keys->positions[i];
-        for (int64_t i = 0; out && i < p.keys->n_pages; i++)
-            ((uint64_t *)(out + at))[i] = (uint64_t)p.keys->pages[i]->device_part;
-        for (const lc_stretch *stretch = p.first; stretch < p.end; stretch++)
-            for (int i = 0; i < stretch->n_rows; i++) {
-                lc_keys seen = lc_keys_seen(a->view, a->t->node, stretch, i);
-                uint32_t place[4] = {at, stretch->first_index + i, seen.first, seen.end};
-                if (out) memcpy(out + (stretch->first_row + i) * sizeof place, place, sizeof place);
+        for (int64_t i = 0; out && i < p.table->n_pages; i++)
+            ((uint64_t *)(out + at))[i] = page_address(p.table, i);
+        for (const lc_query_run *run = p.first; run < p.end; run++)
+            for (int i = 0; i < run->n_rows; i++) {
+                lc_range seen = lc_keys_seen(a->view, a->op, run, i);
+                uint32_t place[4] = {at, run->first_index + i, seen.first, seen.end};
+                if (out) memcpy(out + (run->first_row + i) * sizeof place, place, sizeof place);
                 tables->longest = lc_max(tables->longest, seen.end - seen.first);
             }
     }
     return at;
 }
 
-static bool see_alike(const lc_run *run, const lc_node *a, const lc_node *b) {
-    return a->op == b->op &&
-           a->call.params[LC_ATTENTION_WINDOW] == b->call.params[LC_ATTENTION_WINDOW] &&
-           a->call.operands[LC_ATTENTION_BIAS] == b->call.operands[LC_ATTENTION_BIAS] &&
-           lc_operand(run, a, LC_ATTENTION_Q).cols == lc_operand(run, b, LC_ATTENTION_Q).cols;
+static bool see_alike(const lc_run *run, const lc_attention_op *a, const lc_attention_op *b) {
+    return a->group == b->group && a->window == b->window && a->bias == b->bias &&
+           lc_value_matrix(run, a->q).cols == lc_value_matrix(run, b->q).cols;
 }
 
 static lc_status find_tables(const attention *a, const lc_key_tables **result) {
     lc_translation *t = a->t;
     for (int i = 0; i < lc_min(t->n_tables, LC_COUNT(t->tables)); i++)
-        if (see_alike(t->run, (*result = &t->tables[i])->node, t->node)) return LC_OK;
+        if (see_alike(t->run, (*result = &t->tables[i])->op, a->op)) return LC_OK;
     int64_t n_pieces = 0;
     for (piece p = {0}; next_piece(a, &p);) n_pieces++;
     lc_key_tables *tables = &t->tables[t->n_tables++ % LC_COUNT(t->tables)];
     *tables = (lc_key_tables){
-        t->node, .tiled = a->layout->type != LC_F32 && a->layout->head_size <= MOST_TILED_HEAD &&
-                          a->view->n_tokens >= LEAST_TILED_ROWS &&
-                          (int64_t)a->view->n_tokens * a->group >= LEAST_TILED_ROWS * n_pieces};
+        a->op, .tiled = a->layout->type != LC_F32 && a->layout->head_size <= MOST_TILED_HEAD &&
+                        a->view->n_tokens >= LEAST_TILED_ROWS &&
+                        (int64_t)a->view->n_tokens * a->n_sharing >= LEAST_TILED_ROWS * n_pieces};
     size_t size = power_of_two(lc_max(lay_out(a, tables, NULL), 1024));
     if (size > UINT32_MAX) return lc_fail(LC_UNSUPPORTED, "the batch is too large for the device");
     tables->places = lc_take_scratch(t, size);
@@ -110,7 +118,7 @@ static lc_status attend(const attention *a, const lc_key_tables *tables,
                          n_groups, arguments);
     int64_t n_splits = lc_min(power_of_two(lc_ceil_div(tables->longest, LC_KEY_CHUNK)),
                               lc_min(MOST_SPLITS, lc_ceil_div(WANTED_GROUPS, n_groups)));
-    int64_t n_queries = (int64_t)arguments.n_tokens * arguments.n_heads * a->group;
+    int64_t n_queries = (int64_t)arguments.n_tokens * arguments.n_heads * a->n_sharing;
     arguments.n_splits = n_splits;
     if (n_splits > 1)
         arguments.summaries =
@@ -120,41 +128,42 @@ static lc_status attend(const attention *a, const lc_key_tables *tables,
 }
 
 lc_status lc_translate_attention(lc_translation *t) {
-    const double *params = t->node->call.params;
-    lc_matrix q = lc_source_of(t, LC_ATTENTION_Q), table = lc_source_of(t, LC_ATTENTION_TABLE),
-              bias = lc_source_of(t, LC_ATTENTION_BIAS);
-    attention a = {t, t->run->cache, .of_source = lc_op_is_of_source(t->node->op),
-                   .biased = bias.data};
-    const lc_cache_layout *layout = a.layout = a.of_source ? a.view->source_layout : a.view->layout;
+    const lc_attention_op *op = &t->node->attention;
+    const lc_group *group = &t->run->cache->groups[op->group];
+    const lc_page_layout *layout = &group->pool.layout;
+    lc_matrix q = lc_device_operand(t, op->q), k = lc_device_operand(t, op->k);
+    lc_matrix table = lc_device_operand(t, op->table), bias = lc_device_operand(t, op->bias);
+    attention a = {t, t->run->cache, layout, .op = op, .group = group};
     if (layout->head_size > (int)LC_DEVICE_MAX_HEAD || lc_device_part_size(layout) > UINT32_MAX)
         return lc_fail(LC_UNSUPPORTED,
                        "a device takes heads of up to %u dimensions, and 128 MB of cache a token",
                        LC_DEVICE_MAX_HEAD);
-    a.group = q.cols / layout->n_heads / layout->head_size;
+    a.n_sharing = q.cols / layout->n_heads / layout->head_size;
     const lc_key_tables *tables = NULL;
     LC_TRY(find_tables(&a, &tables));
+    LC_TRY(lc_launch_rms_norm(t, &q, op->q_norm, op->epsilon));
+    LC_TRY(lc_launch_rms_norm(t, &k, op->k_norm, op->epsilon));
     struct lc_attention_arguments arguments = {
         .n_tokens = a.view->n_tokens,
-        .result = q.data ? lc_address(lc_target_of(t, 0)) : 0,
+        .result = q.data ? lc_address(lc_device_result(t, 0)) : 0,
         .q = lc_address(q),
-        .k = lc_address(lc_source_of(t, LC_ATTENTION_K)),
-        .v = lc_address(lc_source_of(t, LC_ATTENTION_V)),
+        .k = lc_address(k),
+        .v = lc_address(lc_device_operand(t, op->v)),
         .table = lc_address(table),
         .bias = lc_address(bias),
         .places = tables->places,
         .tiles = tables->tiles,
-        .layer_offset = lc_head_offset(layout, lc_cache_layer(a.view, t->node), 0) -
-                        lc_device_part_start(layout),
-        .head_bytes = lc_head_size(layout),
+        .slot_offset = lc_head_offset(layout, op->slot, 0) - lc_device_part_start(layout),
+        .head_bytes = lc_head_bytes(layout),
         .head_size = layout->head_size,
         .n_heads = layout->n_heads,
-        .group = a.group,
+        .n_sharing = a.n_sharing,
         .table_cols = table.cols,
-        .interleaved = params[LC_ATTENTION_INTERLEAVED] != 0,
+        .interleaved = op->interleaved,
         .bias_reach = bias.rows / 2,
         .n_tiles = tables->n_tiles,
-        .scale = params[LC_ATTENTION_SCALE],
-        .cap = params[LC_ATTENTION_CAP],
+        .scale = op->scale,
+        .cap = op->cap,
     };
     int64_t heads_each = LC_GROUP_SIZE / lc_round_up(layout->head_size, LC_PANEL);
     if (arguments.k)

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+int lc_device_max_head_size(void) { return LC_DEVICE_MAX_HEAD; }
+
 static const lc_platform *const PLATFORMS[] = {
 #ifdef LC_HAVE_CUDA
     &lc_cuda_platform,

@@ -3,8 +3,9 @@
 
 #include <pthread.h>
 
-#include "backends/backend.h"
+#include "backends/backends.h"
 #include "backends/device/platform.h"
+#include "graph/run.h"
 
 // A queue, with the launches that are being made for it and the memory through which the host
 // talks to them.
@@ -17,12 +18,12 @@ typedef struct lc_stream {
 } lc_stream;
 
 // Equal pieces of one block. A platform's allocations are slow, and Vulkan's are few.
-typedef struct lc_slab {
-    struct lc_slab *next;
+typedef struct lc_device_slab {
+    struct lc_device_slab *next;
     lc_block block;
     size_t piece_size;
     uint64_t pieces, used; // a bit each
-} lc_slab;
+} lc_device_slab;
 
 typedef struct lc_device {
     lc_backend base;
@@ -33,7 +34,7 @@ typedef struct lc_device {
     int fork_count;
     atomic_bool lost;
     pthread_mutex_t lock; // on what follows
-    lc_slab *slabs;
+    lc_device_slab *slabs;
     lc_stream *transfers;
     struct lc_program {
         lc_kernel kernel;
@@ -76,4 +77,4 @@ void lc_device_free(lc_backend *backend, void *memory, size_t size);
 lc_status lc_device_transfer(lc_backend *backend, lc_transfer kind, void *to, const void *from,
                              size_t size);
 lc_status lc_device_transfers_done(lc_backend *backend, uint64_t count, bool *done);
-lc_status lc_device_run(lc_backend *backend, lc_run run, lc_workspace *workspace);
+lc_status lc_device_run(lc_backend *backend, const lc_run *run, lc_workspace *workspace);

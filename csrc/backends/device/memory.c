@@ -15,7 +15,7 @@ enum {
 static lc_status add_slab(lc_device *device, size_t size, int64_t n_in_use) {
     int64_t count = lc_max(n_in_use, FIRST_SLAB_BYTES / size);
     count = lc_max(1, lc_min(lc_min(count, 64), SLAB_BYTES / size));
-    lc_slab *slab = lc_allocate(1, sizeof *slab);
+    lc_device_slab *slab = lc_allocate(1, sizeof *slab);
     if (!slab) return lc_fail_memory();
     lc_status status;
     while ((status = device->platform->allocate(device->gpu, count * size, false, &slab->block)) ==
@@ -26,14 +26,14 @@ static lc_status add_slab(lc_device *device, size_t size, int64_t n_in_use) {
         free(slab);
         return status;
     }
-    *slab = (lc_slab){device->slabs, slab->block, size, UINT64_MAX >> (64 - count), 0};
+    *slab = (lc_device_slab){device->slabs, slab->block, size, UINT64_MAX >> (64 - count), 0};
     device->slabs = slab;
     return LC_OK;
 }
 
 static lc_status take_piece(lc_device *device, size_t size, void **memory) {
     int64_t n_in_use = 0;
-    lc_slab *slab = device->slabs;
+    lc_device_slab *slab = device->slabs;
     for (; slab && (slab->piece_size != size || slab->used == slab->pieces); slab = slab->next)
         if (slab->piece_size == size) n_in_use += __builtin_popcountll(slab->used);
     if (!slab) {
@@ -65,9 +65,9 @@ void lc_device_free(lc_backend *backend, void *memory, size_t size) {
     pthread_mutex_lock(&device->lock);
     // A copy may still be using it.
     lc_stream_wait(device, device->transfers, NULL);
-    lc_slab **link = &device->slabs;
+    lc_device_slab **link = &device->slabs;
     while ((uint64_t)memory - (*link)->block.address >= (*link)->block.size) link = &(*link)->next;
-    lc_slab *slab = *link;
+    lc_device_slab *slab = *link;
     slab->used &= ~(UINT64_C(1) << ((uint64_t)memory - slab->block.address) / slab->piece_size);
     if (!slab->used) {
         *link = slab->next;

@@ -77,23 +77,23 @@ static lc_status launch_gated(product *p, const factor *factors, lc_activation a
 }
 
 lc_status lc_translate_matmul(lc_translation *t) {
-    const double *params = t->node->call.params;
-    lc_matrix x = lc_source_of(t, LC_MATMUL_X);
+    const lc_matmul_op *op = &t->node->matmul;
+    lc_matrix x = lc_device_operand(t, op->x);
     product p = {t, .common = {.x = lc_address(x),
-                               .norm = lc_address(lc_source_of(t, LC_MATMUL_NORM)),
+                               .norm = lc_address(lc_device_operand(t, op->norm)),
                                .depth = x.cols,
                                .n_tokens = x.rows,
-                               .epsilon = params[LC_MATMUL_EPSILON]}};
-    bool gated = params[LC_MATMUL_GATED] != 0;
-    int count = t->node->call.n_results + gated;
+                               .epsilon = op->epsilon}};
+    bool gated = op->gated;
+    int count = t->node->n_results + gated;
     factor factors[LC_MAX_RESULTS];
     for (int i = 0; i < count; i++)
-        factors[i] = (factor){lc_source_of(t, LC_MATMUL_WEIGHTS + i),
-                              lc_address(lc_source_of(t, LC_MATMUL_BIASES + i)),
-                              lc_address(lc_target_of(t, gated ? 0 : i))};
-    uint32_t mode = params[LC_MATMUL_ACTIVATION];
+        factors[i] = (factor){lc_device_operand(t, op->weight[i]),
+                              lc_address(lc_device_operand(t, op->bias[i])),
+                              lc_address(lc_device_result(t, gated ? 0 : i))};
+    uint32_t mode = op->activation;
     if (gated) return launch_gated(&p, factors, mode);
-    uint64_t residual = lc_address(lc_source_of(t, LC_MATMUL_RESIDUAL));
+    uint64_t residual = lc_address(lc_device_operand(t, op->residual));
     if (residual) mode |= LC_WITH_ADDEND << LC_MODE_COMBINATION;
     for (int first = 0, end = 0; first < count; first = end) {
         while (end < count && factors[end].weight.type == factors[first].weight.type) end++;
@@ -102,38 +102,45 @@ lc_status lc_translate_matmul(lc_translation *t) {
     return LC_OK;
 }
 
+lc_status lc_translate_route(lc_translation *t) {
+    const lc_route_op *op = &t->node->route;
+    lc_matrix scores = lc_device_operand(t, op->scores);
+    struct lc_experts_arguments a = {
+        .cols = scores.cols,
+        .x = lc_address(scores),
+        .experts = lc_address(lc_device_result(t, 0)),
+        .shares = lc_address(lc_device_result(t, 1)),
+        .n_used = op->n_used,
+        .normalize = op->normalize,
+    };
+    return LC_LAUNCH(t, route, 0, 0, scores.rows, a);
+}
+
 // Each of a token's choices is a product of its own with one expert.
-lc_status lc_translate_experts(lc_translation *t) {
-    lc_matrix x = lc_source_of(t, LC_EXPERTS_X), scores = lc_source_of(t, LC_EXPERTS_SCORES),
-              down = lc_source_of(t, LC_EXPERTS_DOWN);
-    uint32_t n_used = t->node->call.params[LC_EXPERTS_USED];
+lc_status lc_translate_expert_ffn(lc_translation *t) {
+    const lc_expert_ffn_op *op = &t->node->expert_ffn;
+    lc_matrix x = lc_device_operand(t, op->x), down = lc_device_operand(t, op->down);
+    lc_matrix experts = lc_device_operand(t, op->experts);
+    uint32_t n_used = experts.cols;
     int64_t n_choices = x.rows * n_used;
-    uint64_t choices = lc_take_scratch(t, n_choices * 2 * sizeof(uint32_t));
     uint64_t hidden = lc_take_scratch(t, n_choices * down.cols * sizeof(float));
     uint64_t outputs = lc_take_scratch(t, n_choices * lc_max(x.cols, down.cols) * sizeof(float));
-    struct lc_experts_arguments routing = {0,
-                                           scores.cols,
-                                           0,
-                                           lc_address(scores),
-                                           choices,
-                                           n_used,
-                                           t->node->call.params[LC_EXPERTS_RENORMALISED] != 0};
-    LC_TRY(LC_LAUNCH(t, route, 0, 0, x.rows, routing));
+    LC_TRY(lc_launch_rms_norm(t, &x, op->norm, op->epsilon));
 
     product p = {t, .common = {.mode = n_used << LC_MODE_CHOICES,
                                .x = lc_address(x),
-                               .other = choices,
+                               .other = lc_address(experts),
                                .depth = x.cols,
                                .n_tokens = n_choices}};
-    factor pair[] = {{lc_source_of(t, LC_EXPERTS_GATE), 0, hidden},
-                     {lc_source_of(t, LC_EXPERTS_UP), 0, outputs}};
+    factor pair[] = {{lc_device_operand(t, op->gate), 0, hidden},
+                     {lc_device_operand(t, op->up), 0, outputs}};
     if (pair[0].weight.type == pair[1].weight.type) {
-        LC_TRY(launch(&p, pair, 2, down.cols, LC_SILU | LC_MODE_GATED, 0));
+        LC_TRY(launch(&p, pair, 2, down.cols, op->activation | LC_MODE_GATED, 0));
     } else {
         for (int i = 0; i < 2; i++) LC_TRY(launch(&p, pair + i, 1, down.cols, LC_IDENTITY, 0));
         struct lc_map_arguments gating = {
-            0,         down.cols, hidden,    hidden,  outputs,        0, 0,
-            down.cols, down.cols, n_choices, LC_SILU, LC_WITH_FACTOR, 1};
+            0,         down.cols, hidden,    hidden,         outputs,        0, 0,
+            down.cols, down.cols, n_choices, op->activation, LC_WITH_FACTOR, 1};
         LC_TRY(LC_LAUNCH(t, map, 0, 0, lc_row_groups(n_choices, down.cols), gating));
     }
     p.common.mode = 1 << LC_MODE_CHOICES;
@@ -141,6 +148,12 @@ lc_status lc_translate_experts(lc_translation *t) {
     p.common.depth = down.cols;
     LC_TRY(launch(&p, &(factor){down, 0, outputs}, 1, x.cols, LC_IDENTITY, 0));
     struct lc_experts_arguments mixing = {
-        0, x.cols, lc_address(lc_target_of(t, 0)), outputs, choices, n_used, 0};
-    return LC_LAUNCH(t, mix_experts, 0, 0, lc_row_groups(x.rows, x.cols), mixing);
+        .cols = x.cols,
+        .result = lc_address(lc_device_result(t, 0)),
+        .x = outputs,
+        .shares = lc_address(lc_device_operand(t, op->shares)),
+        .n_used = n_used,
+    };
+    LC_TRY(LC_LAUNCH(t, mix_experts, 0, 0, lc_row_groups(x.rows, x.cols), mixing));
+    return lc_launch_residual(t, op->residual);
 }

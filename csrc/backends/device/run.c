@@ -3,30 +3,30 @@
 #include "quant/types.h"
 
 static lc_translator *const TRANSLATORS[LC_OP_COUNT] = {
-    [LC_OP_TAKE_ROWS] = lc_translate_take_rows,
-    [LC_OP_COPY] = lc_translate_map,
-    [LC_OP_REPLACE_ROWS] = lc_translate_map,
-    [LC_OP_ADD] = lc_translate_map,
-    [LC_OP_MUL] = lc_translate_map,
-    [LC_OP_SCALE] = lc_translate_map,
-    [LC_OP_SILU] = lc_translate_map,
-    [LC_OP_GELU] = lc_translate_map,
-    [LC_OP_GELU_TANH] = lc_translate_map,
-    [LC_OP_RELU] = lc_translate_map,
-    [LC_OP_TANH] = lc_translate_map,
-    [LC_OP_RMS_NORM] = lc_translate_norm,
-    [LC_OP_LAYER_NORM] = lc_translate_norm,
-    [LC_OP_SPLIT] = lc_translate_split,
-    [LC_OP_MATMUL] = lc_translate_matmul,
-    [LC_OP_EXPERTS] = lc_translate_experts,
-    [LC_OP_ROPE_TABLE] = lc_translate_rope_table,
-    [LC_OP_ROPE] = lc_translate_rope,
-    [LC_OP_ATTENTION] = lc_translate_attention,
-    [LC_OP_STORE_SOURCE] = lc_translate_attention,
-    [LC_OP_CROSS_ATTENTION] = lc_translate_attention,
+    [LC_OP_copy] = lc_translate_unary,
+    [LC_OP_silu] = lc_translate_unary,
+    [LC_OP_gelu] = lc_translate_unary,
+    [LC_OP_gelu_tanh] = lc_translate_unary,
+    [LC_OP_relu] = lc_translate_unary,
+    [LC_OP_tanh] = lc_translate_unary,
+    [LC_OP_add] = lc_translate_binary,
+    [LC_OP_mul] = lc_translate_binary,
+    [LC_OP_scale] = lc_translate_scale,
+    [LC_OP_take_rows] = lc_translate_take_rows,
+    [LC_OP_replace_rows] = lc_translate_replace_rows,
+    [LC_OP_split] = lc_translate_split,
+    [LC_OP_rms_norm] = lc_translate_norm,
+    [LC_OP_layer_norm] = lc_translate_norm,
+    [LC_OP_matmul] = lc_translate_matmul,
+    [LC_OP_route] = lc_translate_route,
+    [LC_OP_expert_ffn] = lc_translate_expert_ffn,
+    [LC_OP_rope_table] = lc_translate_rope_table,
+    [LC_OP_rope] = lc_translate_rope,
+    [LC_OP_attention] = lc_translate_attention,
+    [LC_OP_store_kv] = lc_translate_attention,
 };
 
-bool lc_op_on_devices(int index) { return index >= 0 && index < LC_OP_COUNT && TRANSLATORS[index]; }
+bool lc_op_on_devices(int op) { return op >= 0 && op < LC_OP_COUNT && TRANSLATORS[op]; }
 
 // The staging holds the fault word, then the downloads in order, and then the uploads.
 enum { DOWNLOADS_START = LC_ALIGNMENT };
@@ -36,15 +36,15 @@ static size_t bytes_of(const lc_run *run, int value) {
 }
 
 static bool goes_to_host(const lc_value *value) {
-    return value->role == LC_OUTPUT || value->first_use[LC_HOST] != LC_ABSENT;
+    return value->role == LC_OUTPUT || value->first_use[LC_HOST] != LC_UNUSED;
 }
 
 // Returns where the downloads end. With `staged`, it hands them over.
 static size_t collect(const lc_run *run, const char *staged) {
     size_t offset = DOWNLOADS_START;
     for (int n = run->first_node; n < run->end_node; n++) {
-        const lc_call *call = &run->graph->nodes[n].call;
-        for (const int *value = call->results; value < call->results + call->n_results; value++) {
+        const lc_node *node = &run->graph->nodes[n];
+        for (const int *value = node->results; value < node->results + node->n_results; value++) {
             if (!goes_to_host(&run->graph->values[*value])) continue;
             size_t size = bytes_of(run, *value);
             if (staged && size) memcpy(run->host_addresses[*value], staged + offset, size);
@@ -62,10 +62,10 @@ lc_status lc_upload(lc_translation *t, uint64_t to, size_t size, void **staged) 
     return lc_stream_add_copy(t->stream, to, staging->address + offset, size);
 }
 
-static lc_status fetch_operands(lc_translation *t) {
+static lc_status upload_operands(lc_translation *t) {
     const lc_graph *graph = t->run->graph;
-    for (int i = 0; i < LC_MAX_OPERANDS; i++) {
-        int index = t->node->call.operands[i];
+    for (int i = 0; i < t->node->n_operands; i++) {
+        int index = t->node->arguments[i].integer;
         if (index == LC_ABSENT) continue;
         const lc_value *value = &graph->values[index];
         if (value->shape.packed && lc_type_find(value->shape.type)->format.scaling == LC_OPAQUE)
@@ -91,11 +91,10 @@ static lc_status translate(lc_translation *t) {
         const lc_node *node = t->node = &run->graph->nodes[n];
         if (!TRANSLATORS[node->op])
             return lc_fail(LC_UNSUPPORTED, "a device has no kernel for %s", lc_op_name(node->op));
-        LC_TRY(fetch_operands(t));
+        LC_TRY(upload_operands(t));
         t->scratch_used = t->scratch_kept;
         if (lc_node_rows(run, node)) LC_TRY(TRANSLATORS[node->op](t));
-        for (const int *value = node->call.results;
-             value < node->call.results + node->call.n_results; value++) {
+        for (const int *value = node->results; value < node->results + node->n_results; value++) {
             if (!goes_to_host(&run->graph->values[*value])) continue;
             LC_TRY(lc_stream_add_copy(t->stream, download, (uint64_t)run->addresses[*value],
                                       bytes_of(run, *value)));
@@ -133,19 +132,19 @@ static lc_status run_nodes(lc_device *device, const lc_run *run, lc_workspace *w
     return LC_OK;
 }
 
-lc_status lc_device_run(lc_backend *backend, lc_run run, lc_workspace *workspace) {
+lc_status lc_device_run(lc_backend *backend, const lc_run *run, lc_workspace *workspace) {
     lc_device *device = (lc_device *)backend;
     LC_TRY(lc_device_lock(device));
     LC_TRY(lc_device_unlock(device,
                             workspace->stream ? LC_OK : lc_stream_new(device, &workspace->stream)));
-    int64_t *times = run.control->workers.op_nanoseconds;
-    if (!times) return run_nodes(device, &run, workspace);
+    lc_profile *profile = run->control->options.profile;
+    if (!profile) return run_nodes(device, run, workspace);
     // To be timed, each node is a submission of its own.
-    for (int end = run.end_node; run.first_node < end; run.first_node++) {
+    for (lc_run one = *run; one.first_node < run->end_node; one.first_node++) {
         int64_t start = lc_nanoseconds();
-        run.end_node = run.first_node + 1;
-        LC_TRY(run_nodes(device, &run, workspace));
-        times[run.graph->nodes[run.first_node].op] += lc_nanoseconds() - start;
+        one.end_node = one.first_node + 1;
+        LC_TRY(run_nodes(device, &one, workspace));
+        profile->nanoseconds[run->graph->nodes[one.first_node].op] += lc_nanoseconds() - start;
     }
     return LC_OK;
 }

@@ -8,7 +8,7 @@
 
 // The tables of lc_attention_arguments, which the nodes that see the same keys share.
 typedef struct {
-    const lc_node *node;
+    const lc_attention_op *op;
     uint64_t places, tiles;
     int64_t n_tiles, longest; // the most keys that a token sees
     bool tiled;
@@ -26,20 +26,28 @@ typedef struct {
 
 typedef lc_status lc_translator(lc_translation *t);
 
-lc_translator lc_translate_take_rows, lc_translate_map, lc_translate_split, lc_translate_norm;
+lc_translator lc_translate_unary, lc_translate_binary, lc_translate_scale, lc_translate_take_rows;
+lc_translator lc_translate_replace_rows, lc_translate_split, lc_translate_norm;
 lc_translator lc_translate_rope_table, lc_translate_rope;
-lc_translator lc_translate_matmul, lc_translate_experts, lc_translate_attention;
+lc_translator lc_translate_matmul, lc_translate_route, lc_translate_expert_ffn;
+lc_translator lc_translate_attention;
+
+// For a fused norm, unless `weight` is absent: normalises x into scratch, and points x there.
+lc_status lc_launch_rms_norm(lc_translation *t, lc_matrix *x, int weight, float epsilon);
+// For a fused residual, unless it is absent: adds it to the node's result.
+lc_status lc_launch_residual(lc_translation *t, int residual);
 
 #define LC_LAUNCH(t, kernel, type, size, n_groups, arguments)                                      \
     lc_stream_add((t)->stream, LC_KERNEL_##kernel, type, size, n_groups, &(arguments),             \
                   sizeof(arguments))
 
-static inline lc_matrix lc_source_of(const lc_translation *t, int index) {
-    return lc_operand(t->run, t->node, index);
+// Takes a member of the node's signature, such as t->node->matmul.x.
+static inline lc_matrix lc_device_operand(const lc_translation *t, int value) {
+    return lc_value_matrix(t->run, value);
 }
 
-static inline lc_matrix lc_target_of(const lc_translation *t, int index) {
-    return lc_result(t->run, t->node, index);
+static inline lc_matrix lc_device_result(const lc_translation *t, int index) {
+    return lc_value_matrix(t->run, t->node->results[index]);
 }
 
 static inline uint64_t lc_address(lc_matrix matrix) { return (uint64_t)matrix.data; }

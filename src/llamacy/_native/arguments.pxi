@@ -52,10 +52,10 @@ cdef c.flag poll_with_gil(void *data) noexcept with gil:
 cdef class Call:
     """How one native call runs, and how it ended."""
 
-    cdef c.lc_workers workers
+    cdef c.lc_run_options options
     cdef Handle pool
     cdef object should_stop, error
-    cdef int64_t times[<int>c.LC_MAX_OPS]
+    cdef c.lc_profile profile
     cdef readonly bint succeeded
 
     def __cinit__(
@@ -66,11 +66,11 @@ cdef class Call:
             raise ValueError(f"the thread count must be from 1 to {c.LC_MAX_THREADS}")
         self.pool = pool.hold()
         self.should_stop = should_stop
-        self.workers = c.lc_workers(
+        self.options = c.lc_run_options(
             <c.lc_pool *>self.pool.pointer, n_threads, poll_python, <void *>self, ask_first, NULL
         )
         if timed:
-            self.workers.op_nanoseconds = self.times
+            self.options.profile = &self.profile
 
     cdef int finish(self, c.lc_status status) except -1:
         self.succeeded = status == c.LC_OK
@@ -83,13 +83,17 @@ cdef class Call:
         finally:
             self.error = None
 
-    cdef const c.lc_workers *start(self) except NULL:
+    cdef const c.lc_run_options *start(self) except NULL:
         self.pool.get()
-        return &self.workers
+        return &self.options
 
     def nanoseconds_by_op(self):
         return {
-            c.lc_op_name(op).decode(): self.times[op]
+            c.lc_op_name(op).decode(): self.profile.nanoseconds[op]
             for op in range(<int>c.LC_MAX_OPS)
-            if self.times[op]
+            if self.profile.nanoseconds[op]
         }
+
+    @property
+    def n_barriers(self):
+        return self.profile.n_barriers

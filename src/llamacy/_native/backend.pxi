@@ -1,6 +1,3 @@
-MAX_THREADS = c.LC_MAX_THREADS
-
-
 def available_isas():
     names = []
     while c.lc_cpu_available(len(names)) != NULL:
@@ -22,12 +19,8 @@ def device_names():
     return names
 
 
-def device_ops():
-    return {c.lc_op_name(op).decode() for op in range(<int>c.LC_MAX_OPS) if c.lc_op_on_devices(op)}
-
-
 def packed_types():
-    """Each as its number, name, block length and size, codebook size, and if devices take it."""
+    """Lists each type's number, name, block length and size, codebook size and device support."""
     cdef c.lc_type_info info
     cdef const char *name
     types = []
@@ -158,24 +151,24 @@ cdef class Tensor(Handle):
         ))
         self.n_values = native.rows * native.cols
 
-    cdef fill_from(self, c.lc_source source, Call call):
+    cdef fill_from(self, c.lc_tensor_bytes data, Call call):
         cdef Handle held = self.hold()
         cdef c.lc_status status
         with nogil:
             status = c.lc_tensor_fill(
-                <c.lc_tensor *>held.pointer, &source, call.workers.pool, call.workers.n_threads
+                <c.lc_tensor *>held.pointer, &data, call.options.pool, call.options.n_threads
             )
         call.finish(status)
 
     def fill(self, data, Pool pool, int n_threads):
         cdef Spans pinned = Spans([data])
         cdef c.lc_span span = pinned.spans[0]
-        self.fill_from(c.lc_source(span.data, NULL, 0, span.size), Call(pool, n_threads))
+        self.fill_from(c.lc_tensor_bytes(span.data, NULL, 0, span.size), Call(pool, n_threads))
 
     def load(self, File file not None, int64_t offset, size_t size, Pool pool, int n_threads):
         cdef Handle held = file.hold()
         self.fill_from(
-            c.lc_source(NULL, <c.lc_file *>held.pointer, offset, size), Call(pool, n_threads)
+            c.lc_tensor_bytes(NULL, <c.lc_file *>held.pointer, offset, size), Call(pool, n_threads)
         )
 
     @property

@@ -24,6 +24,12 @@ cdef class Graph(Handle):
         check(c.lc_graph_constant(<c.lc_graph *>self.get(), <c.lc_tensor *>tensor.get(), &value))
         return value
 
+    def placeholder(self, shape):
+        cdef c.lc_shape native = to_shape(shape)
+        cdef int value
+        check(c.lc_graph_placeholder(<c.lc_graph *>self.get(), native, &value))
+        return value
+
     def output(self, int value):
         check(c.lc_graph_output(<c.lc_graph *>self.get(), value))
 
@@ -32,18 +38,14 @@ cdef class Graph(Handle):
         check(c.lc_graph_shape(<c.lc_graph *>self.get(), value, &shape))
         return shape.type, <bint>shape.packed, shape.rows, shape.cols
 
-    def apply(self, str op not None, operands, params, bint on_device):
-        if len(operands) > c.LC_MAX_OPERANDS or len(params) > c.LC_MAX_PARAMS:
-            raise ValueError(f"{op}: too many operands or parameters")
+    def apply(self, str name not None, dict operands, dict attributes, bint on_device):
+        cdef Op op = OPS[name]
         cdef c.lc_call call
-        for i in range(c.LC_MAX_OPERANDS):
-            absent = i >= len(operands) or operands[i] is None
-            call.operands[i] = c.LC_ABSENT if absent else operands[i]
-        for i in range(c.LC_MAX_PARAMS):
-            call.params[i] = params[i] if i < len(params) else 0
-        call.on_device = on_device
-        name = op.encode()
-        check(c.lc_graph_apply(<c.lc_graph *>self.get(), name, &call))
+        memset(&call, 0, sizeof(call))
+        call.op, call.on_device = op.number, on_device
+        op.fill(&call, operands)
+        op.fill(&call, attributes)
+        check(c.lc_graph_apply(<c.lc_graph *>self.get(), &call))
         return tuple([call.results[i] for i in range(call.n_results)])
 
 
@@ -67,15 +69,15 @@ cdef class Scheduler(Handle):
         ))
 
     def run(self, Graph graph not None, symbols, inputs, outputs, Call call not None):
-        cdef Spans sources = Spans(inputs), targets = Spans(outputs, True)
-        cdef c.lc_bindings bindings = bindings_of(sources, targets, symbols)
-        cdef const c.lc_workers *workers = call.start()
+        cdef Spans given = Spans(inputs), results = Spans(outputs, True)
+        cdef c.lc_bindings bindings = bindings_of(given, results, symbols)
+        cdef const c.lc_run_options *options = call.start()
         cdef Handle held = self.hold(), held_graph = graph.hold()
         cdef c.lc_status status
         with nogil:
             status = c.lc_scheduler_run(
                 <c.lc_scheduler *>held.pointer, <c.lc_graph *>held_graph.pointer,
-                &bindings, workers,
+                &bindings, options,
             )
         call.finish(status)
 

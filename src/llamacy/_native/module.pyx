@@ -11,7 +11,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_New
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 from llamacy_driver cimport LLAMACY_DRIVER_VERSION, llamacy_batch, llamacy_driver
 
 import sys
@@ -21,6 +21,7 @@ from llamacy import errors
 
 include "handle.pxi"
 include "arguments.pxi"
+include "schema.pxi"
 include "strings.pxi"
 include "backend.pxi"
 include "graph.pxi"

@@ -1,10 +1,10 @@
 def sum_of_squares(values, Call call not None):
     cdef Spans given = Spans([values])
-    cdef const c.lc_workers *workers = call.start()
+    cdef const c.lc_run_options *options = call.start()
     cdef double total = 0
     cdef c.lc_status status
     with nogil:
-        status = c.lc_sum_of_squares(given.spans[0], workers, &total)
+        status = c.lc_sum_of_squares(given.spans[0], options, &total)
     call.finish(status)
     return total
 
@@ -12,8 +12,8 @@ def sum_of_squares(values, Call call not None):
 def update_parameters(rule, arrays, Call call not None):
     cdef c.lc_update native = rule
     cdef Spans given = Spans(arrays, True)
-    cdef const c.lc_workers *workers = call.start()
+    cdef const c.lc_run_options *options = call.start()
     cdef c.lc_status status
     with nogil:
-        status = c.lc_update_parameters(&native, given.spans, given.count, workers)
+        status = c.lc_update_parameters(&native, given.spans, given.count, options)
     call.finish(status)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llamacy._cpu import cpu_info, default_threads
-from llamacy.batch import Batch
+from llamacy._support.cpu import cpu_info, default_threads
+from llamacy._support.resource import handle_of
 from llamacy.cli.options import add_device_options, add_model_options, open_model
 from llamacy.context import Context
 from llamacy.model import Model
+from llamacy.runtime.batch import Batch
 
 _CALL_TOKENS = 2048
 
@@ -89,10 +90,10 @@ def _records(model: Model, arguments: argparse.Namespace) -> Iterator[dict[str, 
         ) as context:
             rates = _rates(context, test, arguments.repetitions, not arguments.no_warmup)
         yield {
-            "model_filename": str(model._path),
+            "model_filename": str(handle_of(model).path),
             "isa": cpu_info().isa,
-            "device": model._backend.name,
-            "n_gpu_layers": model._weights.offload.n_device_layers,
+            "device": handle_of(model).backend.name,
+            "n_gpu_layers": handle_of(model).weights.offload.n_device_layers,
             "kv_type": arguments.kv_type,
             **test._asdict(),
             "avg_ts": statistics.fmean(rates),

@@ -2,11 +2,10 @@
 
 import argparse
 
-from llamacy import _arguments
+from llamacy._support.files import writable
 from llamacy.formats.convert import convert
-from llamacy.formats.file_types import FILE_TYPES
-from llamacy.formats.files import writable
 from llamacy.formats.sources import file_type, files_of, locate
+from llamacy.gguf.file_types import FILE_TYPES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    wanted, output = file_type(arguments.quantize), writable(_arguments.path(arguments.output))
+    wanted, output = file_type(arguments.quantize), writable(arguments.path(arguments.output))
     source = locate(arguments.source, arguments.revision, None)
     if output in {path.resolve() for path in files_of(source)}:
         raise ValueError("the output would replace the source")

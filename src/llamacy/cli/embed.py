@@ -8,11 +8,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from llamacy._support.files import replacing
 from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
 from llamacy.cli.table_job import TableJob, add_table_options
 from llamacy.cli.tables import Row
 from llamacy.context import Context
-from llamacy.formats.files import replacing
 from llamacy.tasks.embedding import embeddings_in_batches
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"

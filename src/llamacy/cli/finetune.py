@@ -7,16 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llamacy import _arguments
+from llamacy._support.files import writable
 from llamacy.cli.options import add_model_options, add_thread_option, model_source
 from llamacy.cli.tables import FORMATS, Wanted, format_of, naming_rows, read_rows, read_text
 from llamacy.errors import StateError
-from llamacy.formats.files import writable
-from llamacy.lora import LoRA
 from llamacy.model import Model
+from llamacy.runtime.lora import LoRA
+from llamacy.tokenizer import vocabulary_of
 
 if TYPE_CHECKING:
-    from llamacy.training.trainer import Trainer
+    from llamacy.training.trainer import Trainer, position_of
 
 _CHECKPOINT_SECONDS = 600
 
@@ -49,7 +49,7 @@ def _items(model: Model, path: str, arguments: argparse.Namespace) -> list[Any]:
     column_applies = arguments.column is not None and path == arguments.data
     if format_of(path, arguments.format) == "text" and not column_applies:
         ids = model.tokenizer.encode(read_text(path), add_special=False).tolist()
-        start = [model.tokenizer.bos_id] * model.tokenizer._vocabulary.add_bos
+        start = [model.tokenizer.bos_id] * vocabulary_of(model.tokenizer).add_bos
         step = arguments.n_ctx - len(start)
         windows = [start + ids[at : at + step] for at in range(0, len(ids), step)]
         if not (windows := [window for window in windows if len(window) > 1]):
@@ -71,7 +71,7 @@ def _resume(
     try:
         trainer.load_checkpoint(checkpoint)
         ours = digest(examples, arguments.batch_size, arguments.seed)
-        if trainer._position.epoch_digest not in ("", ours):
+        if position_of(trainer).epoch_digest not in ("", ours):
             raise StateError("the checkpoint has other data, or another --batch-size or --seed")
     except StateError as error:
         raise StateError(f"{error}; delete {checkpoint} to start again") from None
@@ -131,14 +131,14 @@ def _train(
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    _arguments.integer("--epochs", arguments.epochs, 1)
+    arguments.integer("--epochs", arguments.epochs, 1)
     if arguments.full and (arguments.merge or (arguments.rank, arguments.alpha) != (8, 16)):
         raise ValueError("--full trains no adapter, so it takes no --rank, --alpha or --merge")
-    output = writable(_arguments.path(arguments.output))
+    output = writable(arguments.path(arguments.output))
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     source, quantize = model_source(arguments.model, arguments.quantize)
     for given in (source, arguments.data, arguments.eval):
-        if given and _arguments.path(given).resolve() == output:
+        if given and arguments.path(given).resolve() == output:
             raise ValueError(f"the output would replace {given}")
     with Model(source, quantize=quantize) as model, _trainer(model, arguments) as trainer:
         items = _items(model, arguments.data, arguments)

@@ -9,7 +9,7 @@ import numpy as np
 
 from llamacy.cli.options import add_model_options, model_source
 from llamacy.formats.sources import resolve
-from llamacy.tensor.gguf_shards import Shards
+from llamacy.gguf.shards import Shards
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from llamacy.formats.file_types import FILE_TYPES
+from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.model import Model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from llamacy._support.resource import handle_of
 from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
 from llamacy.cli.table_job import TableJob, add_table_options
 from llamacy.cli.tables import Row, read_text
 from llamacy.context import Context
-from llamacy.lora import LoRA
+from llamacy.runtime.lora import LoRA
 from llamacy.tasks.generation import Generation, chat, chat_encoder, generate, text_encoder
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Stream
@@ -127,6 +128,7 @@ def _reply_to_rows(
             fields["n_tokens"] = len(reply.tokens)
             yield index, fields | ({"seed": reply.seed} if options["sampling"].temperature else {})
 
+    adapters = handle_of(context).adapters
     settings = [
         "run",
         context.model.fingerprint,
@@ -135,7 +137,7 @@ def _reply_to_rows(
         messages,
         parse_special,
         repr(options),
-        *([context._adapters.origin] if context._adapters.loras else []),
+        *([adapters.hash] if adapters.loras else []),
     ]
     with job.finished(settings, work) as journal:
         job.write_jsonl(journal[index] for index in range(len(job.rows)))

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamacy._arguments import Floats
-from llamacy._settings import Settings
+from llamacy._support.arguments import Floats
+from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats import hf_folder
-from llamacy.formats.gguf_writer import PendingTensor, write_gguf
-from llamacy.models import Architecture
+from llamacy.gguf.writer import PendingTensor, write_gguf
+from llamacy.modeling.architecture import Architecture
 from llamacy.tensor import GGUFFile, dequantize, quantize
 
 # With any of these set, an adapter is more than a sum of B @ A.
@@ -127,7 +127,7 @@ def _peft_scale(config: Settings, module: str, rank: int) -> float:
     return alpha / (math.sqrt(rank) if config.flag("use_rslora", False) else rank)
 
 
-def _peft_lora(folder: Path, architecture: Architecture, head_size: int) -> dict[str, Factors]:
+def _peft_lora(folder: Path, architecture: Architecture, settings: Settings) -> dict[str, Factors]:
     config = Settings(hf_folder.read_json(folder / "adapter_config.json", required=True))
     _check_peft_options(config)
     if not (weights := folder / "adapter_model.safetensors").is_file():
@@ -145,16 +145,16 @@ def _peft_lora(folder: Path, architecture: Architecture, head_size: int) -> dict
         name = architecture.conversion.gguf_name(f"{module}.weight")
         a, b = _halves(module, halves)
         scale = float(np.float32(_peft_scale(config, module, b.shape[1])))
-        factors[name] = Factors(a, architecture.conversion.order_rows(name, b, head_size), scale)
+        factors[name] = Factors(a, architecture.conversion.order_rows(name, b, settings), scale)
     return factors
 
 
-def read_lora(path: Path, architecture: Architecture, head_size: int) -> dict[str, Factors]:
+def read_lora(path: Path, architecture: Architecture, settings: Settings) -> dict[str, Factors]:
     """By the GGUF name of the weight that each pair adapts."""
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     return (
-        _peft_lora(path, architecture, head_size)
+        _peft_lora(path, architecture, settings)
         if path.is_dir()
         else _gguf_lora(path, architecture)
     )

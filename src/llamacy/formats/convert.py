@@ -7,24 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from llamacy._arguments import Floats
-from llamacy._progress import Progress, Report, reporting
-from llamacy._settings import Settings
+from llamacy._support.arguments import Floats
+from llamacy._support.progress import Progress, Report, reporting
+from llamacy._support.settings import Settings
+from llamacy.architectures import family_of_checkpoint
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats import hf_folder
-from llamacy.formats.file_types import FILE_TYPES, tensor_types
-from llamacy.formats.gguf_writer import PendingTensor, write_gguf
 from llamacy.formats.hf_tokenizer import tokenizer_metadata
 from llamacy.formats.sentence_folder import sentence_metadata
-from llamacy.models import Architecture, architecture_for_checkpoint
-from llamacy.models.conversion import Source, Sources
+from llamacy.gguf.file_types import FILE_TYPES, tensor_types
+from llamacy.gguf.shards import Shards
+from llamacy.gguf.writer import PendingTensor, write_gguf
+from llamacy.modeling.architecture import Architecture, Decoder
+from llamacy.modeling.conversion import Conversion, LazyTensor, LazyTensors
 from llamacy.tensor import QuantizedArray, dequantize, quantize
-from llamacy.tensor.gguf_shards import Shards
 
 
-def _rounded(name: str, source: Source, kind: str) -> QuantizedArray:
+def _rounded(name: str, tensor: LazyTensor, kind: str) -> QuantizedArray:
     try:
-        return quantize(source.read(), kind)
+        return quantize(tensor.read(), kind)
     except OverflowError as error:
         raise ModelFileError(f"{name}: {error}") from None
 
@@ -32,46 +33,46 @@ def _rounded(name: str, source: Source, kind: str) -> QuantizedArray:
 def write_model(
     path: Path,
     metadata: dict[str, Any],
-    sources: Sources,
+    inputs: LazyTensors,
     wanted: str | None,
     report: Report,
     unchanged: Callable[[str], QuantizedArray] | None = None,
 ) -> None:
     """`unchanged` gives a tensor that has its target type already."""
     n_layer = metadata.get(f"{metadata['general.architecture']}.block_count")
-    shapes = {name: source.shape for name, source in sources.items()}
+    shapes = {name: tensor.shape for name, tensor in inputs.items()}
     kinds = tensor_types(
         shapes, int(n_layer) if isinstance(n_layer, int | np.integer) else 0, wanted
     )
     tensors = []
-    for name, source in sources.items():
-        kind = kinds[name] or source.type
+    for name, tensor in inputs.items():
+        kind = kinds[name] or tensor.type
         make = (
             partial(unchanged, name)
-            if unchanged and kind == source.type
-            else partial(_rounded, name, source, kind)
+            if unchanged and kind == tensor.type
+            else partial(_rounded, name, tensor, kind)
         )
-        tensors.append(PendingTensor(name, kind, source.shape, make))
+        tensors.append(PendingTensor(name, kind, tensor.shape, make))
     largest = max(tensors, key=lambda tensor: tensor.nbytes).type if tensors else None
     if (file_type := wanted or largest) in FILE_TYPES and (wanted or not unchanged):
         metadata = {**metadata, "general.file_type": FILE_TYPES[file_type]}
     write_gguf(path, {**metadata, "general.quantization_version": 2}, tensors, report)
 
 
-def _tie_head(sources: Sources) -> None:
+def _tie_head(inputs: LazyTensors) -> None:
     """A tied matrix may be stored under either name, or both. Two that differ are both kept."""
-    head = sources.get("output.weight")
+    head = inputs.get("output.weight")
     if head is not None:
-        embeddings = sources.setdefault("token_embd.weight", head)
+        embeddings = inputs.setdefault("token_embd.weight", head)
         if embeddings is head or np.array_equal(embeddings.read(), head.read()):
-            del sources["output.weight"]
+            del inputs["output.weight"]
 
 
-def _read_config(folder: Path) -> tuple[Architecture, Settings]:
+def _read_config(folder: Path) -> tuple[type[Architecture], Settings]:
     given = Settings(hf_folder.read_json(folder / hf_folder.CONFIG, required=True))
     if "quantization_config" in given:
         raise UnsupportedError(f"{folder} is already quantised; llamacy converts float weights")
-    architecture = architecture_for_checkpoint(given.text("model_type"))
+    architecture = family_of_checkpoint(given.text("model_type"))
     text_part = given.section("text_config").values
     return architecture, Settings({**architecture.conversion.defaults, **given.values, **text_part})
 
@@ -80,21 +81,20 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     architecture, config = _read_config(folder)
     conversion, pooling = architecture.conversion, sentence_metadata(folder, architecture.name)
     settings = conversion.settings(config)
-    head_size = settings["attention.key_length"]
     derived = {key: settings.pop(key) for key in list(settings) if key.endswith(".weight")}
-    sources = {name: Source("f32", array.shape, array.copy) for name, array in derived.items()}
+    inputs = {name: LazyTensor("f32", array.shape, array.copy) for name, array in derived.items()}
     files = hf_folder.weight_files(folder)
     for stored in hf_folder.stored_tensors(files, conversion.ignored).values():
         name = conversion.gguf_name(stored.name)
         if not stored.shape or 0 in stored.shape:
             raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")
-        sources[name] = Source(stored.type, stored.shape, stored.read).changed(
-            partial(_ordered, architecture, name, head_size)
+        inputs[name] = LazyTensor(stored.type, stored.shape, stored.read).changed(
+            partial(_ordered, conversion, name, Settings(settings))
         )
-    conversion.adjust(sources, config)
+    conversion.adjust(inputs, config)
     if config.flag("tie_word_embeddings", False):
-        _tie_head(sources)
-    elif architecture.decoder and "output.weight" not in sources:
+        _tie_head(inputs)
+    elif issubclass(architecture, Decoder) and "output.weight" not in inputs:
         if not pooling:
             raise ModelFileError("the head's weight is missing, and tie_word_embeddings is not set")
         settings["lacks_head"] = True
@@ -106,11 +106,11 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
         **pooling,
         **tokenizer_metadata(folder, config),
     }
-    write_model(path, metadata, sources, wanted, report)
+    write_model(path, metadata, inputs, wanted, report)
 
 
-def _ordered(architecture: Architecture, name: str, head_size: int, values: Any) -> Any:
-    return architecture.conversion.order_rows(name, values, head_size)
+def _ordered(conversion: Conversion, name: str, settings: Settings, values: Any) -> Any:
+    return conversion.order_rows(name, values, settings)
 
 
 def _convert_gguf(source: Path, path: Path, wanted: str | None, report: Report) -> None:
@@ -123,11 +123,11 @@ def _convert_gguf(source: Path, path: Path, wanted: str | None, report: Report) 
         def read(name: str) -> Floats:
             return dequantize(stored(name))
 
-        sources = {
-            name: Source(entry.kind.name, entry.shape, partial(read, name))
+        inputs = {
+            name: LazyTensor(entry.kind.name, entry.shape, partial(read, name))
             for name, entry in shards.tensors.items()
         }
-        write_model(path, shards.typed_metadata(), sources, wanted, report, stored)
+        write_model(path, shards.typed_metadata(), inputs, wanted, report, stored)
 
 
 def convert(source: Path, path: Path, wanted: str | None, progress: Progress) -> None:

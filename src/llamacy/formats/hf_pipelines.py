@@ -39,7 +39,7 @@ def byte_level_name(description: dict[str, Any]) -> str:
 
 
 def space_prefix_scheme(description: dict[str, Any]) -> str:
-    """Where a SentencePiece tokenizer.json puts a space before text; see Tokenizer._prefixed."""
+    """Where a SentencePiece tokenizer.json puts a space before text; see Codec._prefixed."""
     steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     if steps == [{"type": "Prepend", "prepend": SPACE}, replace]:

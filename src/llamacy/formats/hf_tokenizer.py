@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from llamacy._settings import Settings
+from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats import hf_pipelines
 from llamacy.formats.hf_folder import read_json, read_small_file

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from llamacy._progress import Progress, Report, reporting
+from llamacy._support.files import cache_folder
+from llamacy._support.progress import Progress, Report, reporting
 from llamacy.errors import UnsupportedError
 from llamacy.formats import hf_folder
-from llamacy.formats.files import cache_folder
-from llamacy.tensor.gguf_shards import SHARD_NAME, shard_names
+from llamacy.gguf.shards import SHARD_NAME, shard_names
 
 
 def _cached_folder(repo: str, revision: str | None) -> Path | None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from llamacy._settings import Settings
+from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats.hf_folder import inside, read_any_json, read_json
 

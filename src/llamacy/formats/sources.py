@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from llamacy import _arguments
-from llamacy._arguments import PathLike
-from llamacy._progress import Progress
+from llamacy._support import arguments
+from llamacy._support.arguments import PathLike
+from llamacy._support.files import cache_folder, cached
+from llamacy._support.progress import Progress
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.file_types import FILE_TYPES
-from llamacy.formats.files import cache_folder, cached
-from llamacy.tensor.gguf_shards import Shards
+from llamacy.gguf.file_types import FILE_TYPES
+from llamacy.gguf.shards import Shards
 
 # Raised whenever a conversion's result changes, so that older cached files are not used.
 _CONVERTER_VERSION = 2
@@ -27,7 +27,7 @@ _HUB_NAME = re.compile(
 
 
 def locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
-    path = _arguments.path(source)
+    path = arguments.path(source)
     if path.exists():
         if revision is not None:
             raise ValueError(f"revision is for hub models, and {path} is a local path")
@@ -71,7 +71,7 @@ def resolve(
 
     from llamacy.formats.convert import convert
 
-    label = f"{_arguments.path(source).resolve().name}-{quantize or 'exact'}"
+    label = f"{arguments.path(source).resolve().name}-{quantize or 'exact'}"
     write = partial(convert, path, wanted=quantize, progress=progress)
     return cached(label, f"{_CONVERTER_VERSION} {quantize}", files_of(path), write)
 
@@ -82,7 +82,7 @@ def discarding_if_bad(path: Path, source: PathLike) -> Iterator[None]:
     try:
         yield
     except ModelFileError as error:
-        if path != _arguments.path(source) and path.parent == cache_folder():
+        if path != arguments.path(source) and path.parent == cache_folder():
             path.unlink(missing_ok=True)
             error.args = (f"the conversion of {source} is unusable, and was removed: {error}",)
         raise

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from llamacy._arguments import PathLike
-from llamacy._extras import optional_module
-from llamacy._progress import Progress
+from llamacy._support.arguments import PathLike
+from llamacy._support.extras import optional_module
+from llamacy._support.progress import Progress
 from llamacy.context import Context
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
@@ -17,6 +17,7 @@ from llamacy.tasks.generation import generate
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.scoring import score_ids
 from llamacy.tasks.workspace import longest_sequence, task_context
+from llamacy.tokenizer import vocabulary_of
 
 # The harness registers its own models only if none is registered yet.
 optional_module("lm_eval.models", "lm-eval")
@@ -62,7 +63,7 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
 
     @property
     def eot_token_id(self) -> int | None:
-        return self._tokenizer._vocabulary.eos
+        return vocabulary_of(self._tokenizer).eos
 
     @property
     def prefix_token_id(self) -> int | None:
@@ -84,7 +85,7 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
             ids[1:]
             if add
             and ids[:2] == [self._tokenizer.bos_id] * 2
-            and self._tokenizer._vocabulary.add_bos
+            and vocabulary_of(self._tokenizer).add_bos
             else ids
         )
 

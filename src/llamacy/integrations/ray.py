@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from llamacy._arguments import PathLike
-from llamacy._extras import optional_module
+from llamacy._support.arguments import PathLike
+from llamacy._support.extras import optional_module
 from llamacy.model import Model
 from llamacy.tasks.embedding import embed
 from llamacy.tasks.generation import chat, generate

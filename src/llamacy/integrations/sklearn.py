@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacy._arguments import Floats, PathLike
-from llamacy._extras import optional_module
+from llamacy._support.arguments import Floats, PathLike
+from llamacy._support.extras import optional_module
 from llamacy.context import Context
 from llamacy.model import Model
 from llamacy.tasks import inputs

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from llamacy._arguments import Floats
-from llamacy._extras import optional_module
+from llamacy._support.arguments import Floats
+from llamacy._support.extras import optional_module
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
-from llamacy.tokenizer import Tokenizer
+from llamacy.tokenizer import Tokenizer, codec_of, vocabulary_of
 
 # One way to lay JSON out, so that a model cannot write spaces for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -25,13 +25,13 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        vocabulary = tokenizer._vocabulary
+        vocabulary = vocabulary_of(tokenizer)
         if not tokenizer.eos_ids:
             raise UnsupportedError("a constraint needs a model that has an end token")
         self.eos_token_id = min(tokenizer.eos_ids)
         self.tokens = [vocabulary.token_bytes(i) for i in range(len(vocabulary.tokens))]
         self.special_token_ids = sorted({*vocabulary.special.values(), *tokenizer.eos_ids})
-        self._encode = weakref.WeakMethod(tokenizer._encode_literally)
+        self._encode = weakref.WeakMethod(codec_of(tokenizer).encode_literally)
 
     def __call__(self, text: str) -> list[int]:
         encode = self._encode()

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from llamacy import _arguments
-from llamacy._arguments import Floats, Ids, IdsLike
-from llamacy._progress import Progress, reporting
-from llamacy._settings import Settings
-from llamacy.batch import Batch
+from llamacy._support import arguments
+from llamacy._support.arguments import Floats, Ids, IdsLike
+from llamacy._support.progress import Progress, reporting
+from llamacy._support.resource import handle_of
+from llamacy._support.settings import Settings
 from llamacy.context import Context
 from llamacy.errors import ContextFullError, UnsupportedError
 from llamacy.formats.sentence_folder import LENGTH_KEY
 from llamacy.model import Model
+from llamacy.runtime.batch import BatchArrays
 from llamacy.tasks import inputs
 from llamacy.tasks.batching import packed
 from llamacy.tasks.workspace import longest_sequence, model_of, workspace
+from llamacy.tokenizer import vocabulary_of
 
 _CALL_TOKENS = 4096
 
@@ -30,7 +32,7 @@ def _limit(m: Model | Context, truncate: bool) -> int:
     limit = longest_sequence(m)
     if isinstance(m, Context):
         limit = min(limit, m.n_batch or limit)
-    if _arguments.flag("truncate", truncate):
+    if arguments.flag("truncate", truncate):
         limit = min(limit, Settings(model_of(m).metadata).integer(LENGTH_KEY, limit))
     return limit
 
@@ -49,17 +51,18 @@ def _pooled(
     """A batch at a time, with its first index. Texts lie end to end, with no padding."""
     lengths = list(map(len, texts))
     with workspace(m, max(lengths, default=1)) as work:
-        context, keeps_sources = work.context, work.context._definition.has_sources
+        context, keeps_output = work.context, work.executor.definition.is_encoder_decoder
         room = min(
             _CALL_TOKENS,
             context.n_batch or _CALL_TOKENS,
-            context.n_ctx if keeps_sources else _CALL_TOKENS,
+            context.n_ctx if keeps_output else _CALL_TOKENS,
         )
         for first, end in packed(lengths, room, context.n_seq_max):
-            batch = Batch._joining([(i, ids, 0) for i, ids in enumerate(texts[first:end])])
-            batch._types = np.concatenate(types[first:end]) if types else None
+            batch = BatchArrays.joining([(i, ids, 0) for i, ids in enumerate(texts[first:end])])
+            if types:
+                batch = batch._replace(token_types=np.concatenate(types[first:end]))
             with work.turn():
-                if keeps_sources:
+                if keeps_output:
                     context.memory.clear()
                 pooled = work.compute(batch, encoding=True, pooling=pooling).pooled
             yield first, np.stack(list(pooled.values()))
@@ -89,9 +92,9 @@ def embeddings_in_batches(
     model, limit, normalize = (
         model_of(m),
         _limit(m, truncate),
-        _arguments.flag("normalize", normalize),
+        arguments.flag("normalize", normalize),
     )
-    pooling = m.pooling if isinstance(m, Context) else model._definition.pooling
+    pooling = m.pooling if isinstance(m, Context) else handle_of(model).definition.pooling
     if pooling == "rank":
         raise UnsupportedError(
             "this model is a classifier, for rerank(); "
@@ -104,7 +107,7 @@ def embeddings_in_batches(
             return ids
         if not truncate:
             raise _too_long(len(ids), limit)
-        if isinstance(text, str) and model.tokenizer._vocabulary.add_eos:
+        if isinstance(text, str) and vocabulary_of(model.tokenizer).add_eos:
             ids[limit - 1] = ids[-1]
         return ids[:limit].copy()
 
@@ -128,8 +131,8 @@ def embed(
 
 
 def _check_reranker(model: Model) -> None:
-    entries = model._weights.entries
-    if not model._definition.ranks:
+    entries = handle_of(model).weights.entries
+    if not handle_of(model).definition.ranks:
         raise UnsupportedError("rerank needs a classifier head, which this model lacks")
     if (n_labels := (entries.get("cls.output.weight") or entries["cls.weight"]).shape[0]) != 1:
         raise UnsupportedError(f"rerank needs a classifier with one output, not {n_labels}")
@@ -152,7 +155,7 @@ def rerank(
     """A cross-encoder's raw score for each document. `truncate` cuts the longer of a pair first."""
     model, limit = model_of(m), _limit(m, truncate)
     _check_reranker(model)
-    vocabulary = model.tokenizer._vocabulary
+    vocabulary = vocabulary_of(model.tokenizer)
     if vocabulary.bos is None or vocabulary.eos is None:
         raise UnsupportedError("rerank needs a vocabulary with tokens that begin and end a text")
     # BERT marks the second text by its type, and RoBERTa by a second separator.
@@ -172,7 +175,7 @@ def rerank(
             kept = shorter if len(first) <= len(second) else room - shorter
             first, second = first[:kept], second[: room - kept]
         ids = np.array([vocabulary.bos, *first, *between, *second, vocabulary.eos], np.int32)
-        second_type = typed and model._definition.n_token_types > 1
+        second_type = typed and handle_of(model).definition.declared.n_token_types > 1
         return ids, (np.arange(len(ids)) >= len(first) + 2).astype(np.int32) * second_type
 
     pairs = inputs.each(documents, pair, "document")

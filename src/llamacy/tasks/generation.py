@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import numpy as np
 
-from llamacy import _arguments
-from llamacy._arguments import Ids, IdsLike
-from llamacy._progress import Progress, reporting
+from llamacy._support import arguments
+from llamacy._support.arguments import Ids, IdsLike
+from llamacy._support.progress import Progress, reporting
+from llamacy._support.resource import handle_of
+from llamacy.chat.messages import Messages
 from llamacy.context import Context
 from llamacy.model import Model
 from llamacy.tasks import inputs
@@ -17,10 +19,9 @@ from llamacy.tasks.batching import run_jobs
 from llamacy.tasks.constraint import Constraint
 from llamacy.tasks.reply import Reply, Request
 from llamacy.tasks.reply_text import stop_strings
-from llamacy.tasks.sampling import Sampling
-from llamacy.tasks.stream import Completion, Stream
+from llamacy.tasks.sampling import Sampling, native_sampler, seeds_for
+from llamacy.tasks.stream import Completion, Stream, whole_reply
 from llamacy.tasks.workspace import check_prompt, longest_sequence, model_of
-from llamacy.tokenizer.tokenizer import Messages
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -62,15 +63,15 @@ class Generation:
         regex: str | None = None,
     ) -> None:
         model = model_of(owner)
-        model._check_decodes()
+        handle_of(model).definition.decoder()
         if not isinstance(sampling, Sampling):
             raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         stop, constrained = stop_strings(stop), json_schema is not None or regex is not None
         if constrained and stop:
             raise ValueError("a stop string could cut a constrained reply short; leave stop out")
-        max_tokens = _arguments.integer("max_tokens", max_tokens)
+        max_tokens = arguments.integer("max_tokens", max_tokens)
         if logprobs is not None:
-            logprobs = _arguments.integer("logprobs", logprobs, 0, model.n_vocab)
+            logprobs = arguments.integer("logprobs", logprobs, 0, model.n_vocab)
 
         def checked(prompt: Any) -> Ids:
             check_prompt(len(ids := encode(prompt)), owner)
@@ -78,7 +79,7 @@ class Generation:
 
         self._owner, self._single = owner, inputs.is_one(prompts)
         encoded = inputs.each(prompts, checked, "prompt")
-        seeds = sampling._seeds(len(encoded))
+        seeds = seeds_for(sampling, len(encoded))
         constraint = Constraint.compile(model, json_schema, regex) if constrained else None
         self._request = Request(
             model.tokenizer,
@@ -86,7 +87,7 @@ class Generation:
             longest_sequence(owner),
             max_tokens,
             sampling,
-            sampling._sampler(model.n_vocab),
+            native_sampler(sampling, model.n_vocab),
             stop,
             logprobs,
             constraint,
@@ -122,7 +123,7 @@ class Generation:
             # A bar would be drawn over the pieces, so a stream has one only on request.
             pieces = self._pieces(progress or False if stream else progress, cancelled.is_set)
             reply = Stream(pieces, cancelled.set)
-            return reply if stream else reply._whole()
+            return reply if stream else whole_reply(reply)
         if stream:
             self._request.sampler.close()
             raise ValueError("a stream is of one reply; give one input, or leave stream out")

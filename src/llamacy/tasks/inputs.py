@@ -1,17 +1,18 @@
 """One input or many, and their token ids."""
 
+import inspect
 import numbers
-import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
 
-from llamacy import _arguments
-from llamacy._arguments import Ids
+from llamacy._support import arguments
+from llamacy._support.arguments import Ids
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
+from llamacy.tokenizer import codec_of, vocabulary_of
 
 _Result = TypeVar("_Result")
 
@@ -64,8 +65,8 @@ def each(inputs: Any, prepare: Callable[[Any], _Result], what: str = "input") ->
 
 
 def _warn_the_user(message: str) -> None:
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("llamacy."):
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith("llamacy."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
@@ -78,28 +79,29 @@ def token_ids(
     another gets no BOS or EOS, nor the space that SentencePiece puts before a new one."""
     if isinstance(value, str):
         tokenizer = model.tokenizer
-        parse = parse_special is not None and _arguments.flag("parse_special", parse_special)
+        parse = parse_special is not None and arguments.flag("parse_special", parse_special)
         if continuing:
             ids = np.array(
-                tokenizer._encode(value, parse, continuing=model.decoder_start_id is None), np.int32
+                codec_of(tokenizer).encode(value, parse, continuing=model.decoder_start_id is None),
+                np.int32,
             )
         else:
             ids = tokenizer.encode(value, parse_special=parse)
         if (
             parse_special is not None
             and not parse
-            and (found := tokenizer._any_special.search(value))
+            and (found := codec_of(tokenizer).any_special.search(value))
         ):
             _warn_the_user(
                 f"the prompt spells the special token {found[0]}, which stays text; "
                 "pass parse_special=True if it is meant as the token"
             )
-        added_bos = not continuing and tokenizer._vocabulary.add_bos
+        added_bos = not continuing and vocabulary_of(tokenizer).add_bos
         ids = ids[1:] if added_bos and ids[1:2].tolist() == [tokenizer.bos_id] else ids
     elif isinstance(value, bytes | Mapping | numbers.Number):
         raise TypeError(f"expected text or token ids, not {value!r:.40}")
     else:
-        ids = _arguments.ids("token ids", value, model.n_vocab - 1)
+        ids = arguments.ids("token ids", value, model.n_vocab - 1)
     if len(ids) == 0:
         raise ValueError("it has no tokens")
     return ids

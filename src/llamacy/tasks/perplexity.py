@@ -5,16 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llamacy import _arguments
-from llamacy._arguments import IdsLike
-from llamacy._exact import exp
-from llamacy._progress import Progress, reporting
+from llamacy._support import arguments
+from llamacy._support.arguments import IdsLike
+from llamacy._support.exact import exp
+from llamacy._support.progress import Progress, reporting
+from llamacy._support.resource import handle_of
 from llamacy.context import Context
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
 from llamacy.tasks.batching import run_in
 from llamacy.tasks.scoring import Targets
 from llamacy.tasks.workspace import check_fits, model_of, workspace
+from llamacy.tokenizer import vocabulary_of
 
 
 @dataclass(frozen=True)
@@ -31,18 +33,18 @@ def perplexity(
 ) -> Perplexity:
     """Score the second half of each whole window of `n_ctx` tokens."""
     model = model_of(m)
-    n_ctx = _arguments.integer("n_ctx", n_ctx, 4)
+    n_ctx = arguments.integer("n_ctx", n_ctx, 4)
     if model.decoder_start_id is not None:
         raise UnsupportedError("perplexity needs a decoder-only model; score() takes this one")
-    if isinstance(m, Context) or model._definition.n_positions:
+    if isinstance(m, Context) or handle_of(model).definition.declared.n_positions:
         check_fits("a window", n_ctx, m)
     tokenizer = model.tokenizer
     given = tokenizer.encode(text) if isinstance(text, str) else text
-    tokens = _arguments.ids("token ids", given, model.n_vocab - 1)
+    tokens = arguments.ids("token ids", given, model.n_vocab - 1)
     if len(tokens) < n_ctx:
         raise ValueError(f"the text has {len(tokens)} tokens, less than one window of {n_ctx}")
     windows = tokens[: len(tokens) // n_ctx * n_ctx].reshape(-1, n_ctx)
-    if tokenizer._vocabulary.add_bos and tokenizer.bos_id is not None:
+    if vocabulary_of(tokenizer).add_bos and tokenizer.bos_id is not None:
         windows[:, 0] = tokenizer.bos_id
 
     # The first half of a window is only the context of the second.

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from llamacy import _native
-from llamacy._arguments import Floats, Ids
+from llamacy._support.arguments import Floats, Ids
 from llamacy.tasks.batching import Job
 from llamacy.tasks.constraint import Constraint
 from llamacy.tasks.reply_text import ReplyText
-from llamacy.tasks.sampling import Sampling, log_sum_exp
+from llamacy.tasks.sampling import Sampling, log_sum_exp, penalised_tokens
 from llamacy.tasks.stream import Completion
-from llamacy.tokenizer import Tokenizer
+from llamacy.tokenizer import Tokenizer, codec_of
 
 
 class _LogProbabilities:
@@ -96,7 +96,7 @@ class Reply(Job):
             self._matcher = request.constraint.started()
         allowed = self._matcher.masked(logits[0]) if self._matcher else logits[0]
         token = request.sampler.draw(
-            allowed, request.sampling._recent(self.tokens), self._seed, step
+            allowed, penalised_tokens(request.sampling, self.tokens), self._seed, step
         )
         self._ended = token in tokenizer.eos_ids
         if not self._ended:
@@ -104,7 +104,9 @@ class Reply(Job):
             if self._scores:
                 self._scores.add(logits[0], token)
             self._add_piece(
-                self._text.add(tokenizer._reply_bytes(token, request.new_text and not step))
+                self._text.add(
+                    codec_of(tokenizer).reply_bytes(token, request.new_text and not step)
+                )
             )
             self._ended = self._text.stopped or bool(
                 self._matcher and self._matcher.completed_by(token)

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from llamacy import _arguments, _native
-from llamacy._arguments import Floats, Ids, IdsLike
+from llamacy import _native
+from llamacy._support import arguments
+from llamacy._support.arguments import Floats, Ids, IdsLike
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def _checked_seed(seed: int) -> int:
-    return _arguments.integer("seed", seed, 0, 2**64 - 1)
+    return arguments.integer("seed", seed, 0, 2**64 - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +37,12 @@ class Sampling:
     seed: int | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        _arguments.number("temperature", self.temperature, 0, 1e6)
-        _arguments.integer("top_k", self.top_k)
-        _arguments.number("top_p", self.top_p, 0, 1)
-        _arguments.number("min_p", self.min_p, 0, 1)
-        _arguments.number("repeat_penalty", self.repeat_penalty, 1e-6, 1e6)
-        _arguments.integer("repeat_last_n", self.repeat_last_n, -1)
+        arguments.number("temperature", self.temperature, 0, 1e6)
+        arguments.integer("top_k", self.top_k)
+        arguments.number("top_p", self.top_p, 0, 1)
+        arguments.number("min_p", self.min_p, 0, 1)
+        arguments.number("repeat_penalty", self.repeat_penalty, 1e-6, 1e6)
+        arguments.integer("repeat_last_n", self.repeat_last_n, -1)
         if isinstance(self.seed, Iterable):
             object.__setattr__(self, "seed", tuple(map(_checked_seed, self.seed)))
         elif self.seed is not None:
@@ -49,9 +50,9 @@ class Sampling:
         if self.logit_bias is not None:
             object.__setattr__(self, "logit_bias", dict(self.logit_bias))
             for token, bias in self.logit_bias.items():
-                _arguments.integer("a token id in logit_bias", token)
+                arguments.integer("a token id in logit_bias", token)
                 if bias != -math.inf:
-                    _arguments.number("a bias", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
+                    arguments.number("a bias", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
 
     def probs(self, logits: ArrayLike, *, history: IdsLike = ()) -> Floats:
         """The probability of each token, given one row of logits and the tokens so far."""
@@ -59,32 +60,38 @@ class Sampling:
         if row.ndim != 1:
             raise ValueError(f"logits must be one row, not shape {row.shape}")
         probs = np.empty_like(row)
-        self._sampler(len(row)).probs(row, self._recent(_arguments.ids("history", history)), probs)
+        recent = penalised_tokens(self, arguments.ids("history", history))
+        native_sampler(self, len(row)).probs(row, recent, probs)
         return probs
 
-    def _sampler(self, n_vocab: int) -> _native.Sampler:
-        biases = self.logit_bias or {}
-        return _native.Sampler(
-            n_vocab,
-            np.array(list(biases), np.int32),
-            np.array(list(biases.values()), np.float32),
-            self.repeat_penalty,
-            self.temperature,
-            self.top_k,
-            self.top_p,
-            self.min_p,
-        )
 
-    def _seeds(self, n_prompts: int) -> Sequence[int | None]:
-        if not isinstance(self.seed, Sequence):
-            return [self.seed] * n_prompts
-        if len(self.seed) != n_prompts:
-            raise ValueError(f"there are {len(self.seed)} seeds for {n_prompts} prompts")
-        return self.seed
+def native_sampler(sampling: Sampling, n_vocab: int) -> _native.Sampler:
+    biases = sampling.logit_bias or {}
+    return _native.Sampler(
+        n_vocab,
+        np.array(list(biases), np.int32),
+        np.array(list(biases.values()), np.float32),
+        sampling.repeat_penalty,
+        sampling.temperature,
+        sampling.top_k,
+        sampling.top_p,
+        sampling.min_p,
+    )
 
-    def _recent(self, history: Ids) -> Ids:
-        count = len(history) if self.repeat_last_n < 0 else min(self.repeat_last_n, len(history))
-        return history[len(history) - count :]
+
+def seeds_for(sampling: Sampling, n_prompts: int) -> Sequence[int | None]:
+    if not isinstance(sampling.seed, Sequence):
+        return [sampling.seed] * n_prompts
+    if len(sampling.seed) != n_prompts:
+        raise ValueError(f"there are {len(sampling.seed)} seeds for {n_prompts} prompts")
+    return sampling.seed
+
+
+def penalised_tokens(sampling: Sampling, history: Ids) -> Ids:
+    count = (
+        len(history) if sampling.repeat_last_n < 0 else min(sampling.repeat_last_n, len(history))
+    )
+    return history[len(history) - count :]
 
 
 def log_sum_exp(logits: Floats) -> NDArray[np.float64]:

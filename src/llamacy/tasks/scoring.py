@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llamacy._arguments import Floats, Ids, IdsLike
-from llamacy._progress import Progress, reporting
+from llamacy._support.arguments import Floats, Ids, IdsLike
+from llamacy._support.progress import Progress, reporting
+from llamacy._support.resource import handle_of
 from llamacy.context import Context
 from llamacy.model import Model
 from llamacy.tasks import inputs
@@ -20,9 +21,9 @@ from llamacy.tasks.workspace import Workspace, check_fits, check_prompt, model_o
 class Targets(Job):
     """The log-probability of each target token, and whether each was the likeliest."""
 
-    def __init__(self, context: Ids, targets: Ids, source: Ids | None = None) -> None:
+    def __init__(self, context: Ids, targets: Ids, encoder_input: Ids | None = None) -> None:
         tokens = np.concatenate([context, targets])[:-1]
-        super().__init__(tokens, len(context) - 1, len(tokens), source)
+        super().__init__(tokens, len(context) - 1, len(tokens), encoder_input)
         self.logprobs: list[float] = []
         self.greedy: list[bool] = []
         self._targets = targets
@@ -36,8 +37,8 @@ class Targets(Job):
 class _Alternatives(Targets):
     """Each target is the very next token, so one row of logits serves them all."""
 
-    def __init__(self, context: Ids, targets: Ids, source: Ids | None) -> None:
-        super().__init__(context, targets[:1], source)
+    def __init__(self, context: Ids, targets: Ids, encoder_input: Ids | None) -> None:
+        super().__init__(context, targets[:1], encoder_input)
         self._targets = targets
 
     def take(self, logits: Floats) -> None:
@@ -56,10 +57,15 @@ def _score_some(
 ) -> list[list[tuple[float, bool]]]:
     start, plans = work.context.model.decoder_start_id, []
     for prompt, options in questions:
-        context, source = (prompt, None) if start is None else (np.array([start], np.int32), prompt)
-        first = _Alternatives(context, np.array([ids[0] for ids in options]), source)
+        context, encoder_input = (
+            (prompt, None) if start is None else (np.array([start], np.int32), prompt)
+        )
+        first = _Alternatives(context, np.array([ids[0] for ids in options]), encoder_input)
         plans.append(
-            (first, [Targets(np.append(context, ids[:1]), ids[1:], source) for ids in options])
+            (
+                first,
+                [Targets(np.append(context, ids[:1]), ids[1:], encoder_input) for ids in options],
+            )
         )
     jobs: list[Targets] = [job for first, rests in plans for job in (first, *rests)]
     for finished in run_in(work, jobs):
@@ -112,7 +118,7 @@ def score(
     `continuations` serves every prompt alike, or is a list with one such list for each prompt.
     """
     model = model_of(m)
-    model._check_decodes()
+    handle_of(model).definition.decoder()
 
     def encode_options(options: Any) -> list[Ids]:
         encoded = inputs.each(

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from llamacy._arguments import Floats, Ids
+from llamacy._support.arguments import Floats, Ids
 from llamacy.errors import AbortedError
 
 
@@ -56,13 +56,6 @@ class Stream:
                     return None
                 raise
 
-    def _whole(self) -> Completion:
-        with self:
-            for _ in self:
-                pass
-        assert self.result is not None
-        return self.result
-
     def close(self) -> None:
         """Stop generating. A piece that another thread is computing is aborted."""
         self._closed = True
@@ -100,3 +93,12 @@ class Stream:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def whole_reply(stream: Stream) -> Completion:
+    """Runs a stream to its end."""
+    with stream:
+        for _ in stream:
+            pass
+    assert stream.result is not None
+    return stream.result

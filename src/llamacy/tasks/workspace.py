@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from llamacy import _arguments
-from llamacy._resource import if_free
-from llamacy.batch import Batch, Output
+from llamacy._support import arguments
+from llamacy._support.resource import check_open, handle_of, if_free
 from llamacy.context import Context
 from llamacy.errors import AbortedError, ContextFullError
 from llamacy.model import Model
+from llamacy.runtime.batch import BatchArrays, Output
+from llamacy.runtime.executor import Step, never
 
 # A context of a task's own takes on more inputs at once until its cache would be this large.
 _CACHE_BYTES = 1 << 30
@@ -19,21 +20,23 @@ _CACHE_BYTES = 1 << 30
 def model_of(owner: Model | Context) -> Model:
     if not isinstance(owner, Model | Context):
         raise TypeError(f"a task needs a Model or a Context, not {type(owner).__name__}")
-    owner._check_open()
+    check_open(owner)
     return owner.model if isinstance(owner, Context) else owner
 
 
 def longest_sequence(owner: Model | Context) -> int:
     model = model_of(owner)
-    n_ctx = owner._longest_for_tasks if isinstance(owner, Context) else model.n_ctx_train
-    return min(n_ctx, model._definition.n_positions or n_ctx)
+    n_ctx = handle_of(owner).longest_for_tasks if isinstance(owner, Context) else model.n_ctx_train
+    return min(n_ctx, handle_of(model).definition.declared.n_positions or n_ctx)
 
 
 def check_fits(what: str, n_tokens: int, owner: Model | Context) -> None:
     most = longest_sequence(owner)
     if n_tokens > most:
         model = model_of(owner)
-        short = most == model._definition.n_positions and most < model.n_ctx_train
+        short = (
+            most == handle_of(model).definition.declared.n_positions and most < model.n_ctx_train
+        )
         hint = "; open the model with long_rope=True for more" if short else ""
         message = f"{what} has {n_tokens} tokens, and the context holds {most}{hint}"
         raise ContextFullError(message, n_tokens, most)
@@ -44,19 +47,18 @@ def check_prompt(n_tokens: int, owner: Model | Context) -> None:
     # An encoder reads a prompt in one call.
     if (
         isinstance(owner, Context)
-        and owner._definition.has_sources
+        and handle_of(owner).definition.is_encoder_decoder
         and n_tokens > (owner.n_batch or n_tokens)
     ):
         raise ValueError(f"the prompt has {n_tokens} tokens, and n_batch is {owner.n_batch}")
 
 
 def task_context(model: Model, longest: int | None = None, **options: Any) -> Context:
-    """With room for many inputs at once, each of up to `longest` tokens or the trained length."""
-    size = model._size
-    longest = model.n_ctx_train if longest is None else _arguments.integer("n_ctx", longest, 1)
-    token_bytes = 4 * size.n_layer * size.n_kv_head * size.head_size
-    context = Context(model, n_ctx=max(longest, _CACHE_BYTES // token_bytes), **options)
-    context._longest_for_tasks = longest
+    """Makes a context with room for many inputs at once, each of up to `longest` tokens."""
+    longest = model.n_ctx_train if longest is None else arguments.integer("n_ctx", longest, 1)
+    token_bytes = 2 * handle_of(model).definition.declared.state.values_per_token()  # in float16
+    context = Context(model, n_ctx=max(longest, _CACHE_BYTES // max(token_bytes, 1)), **options)
+    handle_of(context).longest_for_tasks = longest
     return context
 
 
@@ -65,26 +67,29 @@ class Workspace:
 
     def __init__(self, context: Context, cancelled: Callable[[], bool]) -> None:
         self.context = context
-        self._n_aborts = context._n_aborts
+        self.executor = handle_of(context)
+        self._n_aborts = self.executor.n_aborts
         self._cancelled = cancelled
 
     def turn(self) -> "threading.Lock":
-        """For a `with` block, in which no other task may use the context."""
-        return if_free(self.context._task_lock, "context")
+        """Returns a lock for a `with` block, in which no other task may use the context."""
+        return if_free(self.executor.task_lock, "context")
 
-    def compute(self, batch: Batch, *, encoding: bool = False, pooling: str = "none") -> Output:
-        if self.context._n_aborts != self._n_aborts:
+    def compute(
+        self, batch: BatchArrays, *, encoding: bool = False, pooling: str = "none"
+    ) -> Output:
+        if self.executor.n_aborts != self._n_aborts:
             raise AbortedError("the task was aborted")
-        return self.context._compute(batch, encoding, pooling, cancelled=self._cancelled)
+        return self.executor.run(Step(batch, encoding, pooling, cancelled=self._cancelled))
 
 
 @contextmanager
 def workspace(
-    owner: Model | Context, longest: int, cancelled: Callable[[], bool] = bool
+    owner: Model | Context, longest: int, cancelled: Callable[[], bool] = never
 ) -> Iterator[Workspace]:
-    """In the caller's context, or in one of our own that is closed afterwards."""
+    """Works in the caller's context, or in one of our own that is closed afterwards."""
     if isinstance(owner, Context):
         yield Workspace(owner, cancelled)
         return
-    with task_context(owner, max(longest, 1)) as context:
+    with task_context(owner, max(longest, 1), swa_full=False) as context:
         yield Workspace(context, cancelled)

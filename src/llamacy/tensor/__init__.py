@@ -1,7 +1,8 @@
 """The tensor layer: the objects that the engine itself runs on, usable with no language model."""
 
+from llamacy.gguf.array import QuantizedArray
+from llamacy.gguf.file import GGUFFile
 from llamacy.tensor.backend import Backend, Buffer, Event
-from llamacy.tensor.gguf_file import GGUFFile
 from llamacy.tensor.graph import Graph, Tensor
 from llamacy.tensor.ops import (
     add,
@@ -14,7 +15,7 @@ from llamacy.tensor.ops import (
     silu,
     take_rows,
 )
-from llamacy.tensor.quantized import QuantizedArray, dequantize, quantize
+from llamacy.tensor.quantized import dequantize, quantize
 from llamacy.tensor.scheduler import GraphAllocator, Scheduler
 
 __all__ = [

@@ -1,53 +1,58 @@
 """Reverse-mode differentiation: a pass that appends to a graph the ops of its gradients."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from llamacy import _native
 from llamacy.errors import UnsupportedError
-from llamacy.tensor.program import ACTIVATIONS, Node
-
-if TYPE_CHECKING:
-    from llamacy.tensor.graph import Graph, Tensor
+from llamacy.tensor.builder import Builder
+from llamacy.tensor.program import ACTIVATION_OPS, Node, numbered
 
 
 class _Term(NamedTuple):
     """A product that has not been added to the graph yet."""
 
-    a: "Tensor"
-    b: "Tensor"
-    turn_a: bool = False
+    a: int
+    b: int
+    transpose_a: bool = False
 
 
 class _Totals:
     """Each value's gradient so far. A product waits for another, as one op adds two to a total."""
 
-    def __init__(self, seeds: Iterable[tuple["Tensor", "Tensor"]]) -> None:
-        self._sums = {tensor.value: seed for tensor, seed in seeds}
+    def __init__(self, builder: Builder, seeds: Mapping[int, int]) -> None:
+        self._builder = builder
+        self._sums = dict(seeds)
         self._waiting: dict[int, _Term] = {}
 
     def _add_terms(self, value: int, *terms: _Term) -> None:
-        # A long term goes last, to hide the writing of the result.
-        ordered = sorted(terms, key=lambda term: 0 if term.turn_a else term.a.shape[1])
-        operands = [factor for term in ordered for factor in term[:2]]
-        turns = tuple(turn for term in ordered for turn in (term.turn_a, False))
-        self._sums[value] = terms[0].a.graph._apply(
-            "product", (self._sums.get(value), *operands), turns
-        )
+        def depth(term: _Term) -> int:
+            return 0 if term.transpose_a else self._builder.shape(term.a).cols
 
-    def get(self, value: int) -> "Tensor | None":
+        # A deep term goes last, to hide the writing of the result.
+        a, b, transpose_a = zip(*sorted(terms, key=depth), strict=True)
+        given = numbered("a", a) | numbered("b", b) | numbered("transpose_a", transpose_a)
+        (self._sums[value],) = self._builder.apply("product", addend=self._sums.get(value), **given)
+
+    def get(self, value: int) -> int | None:
         if value in self._waiting:
             self._add_terms(value, self._waiting.pop(value))
         return self._sums.get(value)
 
-    def take(self, value: int) -> "Tensor | None":
+    def get_or_zeros(self, value: int) -> int:
+        return self.get(value) or self._builder.apply("scale", x=value, factor=0)[0]
+
+    def take(self, value: int) -> int | None:
         return self.get(value) and self._sums.pop(value)
 
-    def add(self, value: int, share: "Tensor | _Term") -> None:
+    def add(self, value: int, share: int | _Term) -> None:
         if not isinstance(share, _Term):
-            self._sums[value] = self._sums[value] + share if value in self._sums else share
-        elif share.turn_a:
+            if value in self._sums:
+                (share,) = self._builder.apply("add", a=self._sums[value], b=share)
+            self._sums[value] = share
+        elif share.transpose_a:
             # A weight's gradient does not wait: it would keep its operands to the end.
             self._add_terms(value, share)
         elif value in self._waiting:
@@ -56,122 +61,125 @@ class _Totals:
             self._waiting[value] = share
 
 
-class _Step(NamedTuple):
-    """A node, with the gradients of its results."""
+class _Backward:
+    """A forward node, with the gradients of its results."""
 
-    graph: "Graph"
-    node: Node
-    incoming: list["Tensor"]
-    wanted: set[int | None]
-    totals: _Totals
+    def __init__(self, builder: Builder, node: Node, wanted: set[int], totals: _Totals) -> None:
+        self.builder = builder
+        self.node = node
+        self.operands = node.operands
+        self.gradients = [totals.get_or_zeros(value) for value in node.results]
+        self.gradient = self.gradients[0]
+        self.totals = totals
+        self._wanted = wanted
 
-    def operand(self, index: int) -> "Tensor":
-        value = self.node.operands[index]
-        assert value is not None
-        return self.graph._tensor(value)
+    def wants(self, name: str) -> bool:
+        return self.operands.get(name) in self._wanted
 
-    def wants(self, index: int) -> bool:
-        return index < len(self.node.operands) and self.node.operands[index] in self.wanted
+    def op(self, op: str, /, **given: Any) -> int:
+        return self.builder.apply(op, **given)[0]
 
-    def op(self, name: str, *operands: "Tensor", params: tuple[float, ...] = ()) -> "Tensor":
-        return self.graph._apply(name, operands, params)
+    def width(self, name: str) -> int:
+        return self.builder.shape(self.operands[name]).cols
 
-    def summed_for(self, index: int, gradient: "Tensor") -> "Tensor":
-        """For an operand that may have served every row."""
-        shape = self.operand(index).shape
-        return (
-            gradient
-            if gradient.shape == shape
-            else self.op("sum_rows", gradient, params=(shape[1],))
-        )
+    def summed_for(self, name: str, gradient: int) -> int:
+        """Sums a gradient over its rows, if the operand was one row that served them all."""
+        if self.builder.shape(gradient) == self.builder.shape(self.operands[name]):
+            return gradient
+        return self.op("sum_rows", x=gradient, width=self.width(name))
 
 
-# Gives each wanted operand's index and its share of the gradient. Others are dropped as unused.
-_Shares: TypeAlias = Iterator[tuple[int, "Tensor | _Term"]]
+# A rule gives operands' names, each with its share of the gradient. Shares that nothing wants are
+# dropped later, as unused.
+_Shares: TypeAlias = Iterator[tuple[str, int | _Term]]
 
 
-def _zeros_like(x: "Tensor") -> "Tensor":
-    return x.graph._apply("scale", (x,), (0,))
+def _linear(s: _Backward) -> _Shares:
+    yield "x", s.op(s.node.op, x=s.gradient, **s.node.attributes)
 
 
-def _linear(s: _Step) -> _Shares:
-    yield 0, s.op(s.node.op, s.incoming[0], params=s.node.params)
+def _add(s: _Backward) -> _Shares:
+    yield "a", s.gradient
+    if s.wants("b"):
+        yield "b", s.summed_for("b", s.gradient)
 
 
-def _add(s: _Step) -> _Shares:
-    yield 0, s.incoming[0]
-    if s.wants(1):
-        yield 1, s.summed_for(1, s.incoming[0])
+def _mul(s: _Backward) -> _Shares:
+    yield "a", s.op("mul", a=s.gradient, b=s.operands["b"])
+    if s.wants("b"):
+        yield "b", s.summed_for("b", s.op("mul", a=s.gradient, b=s.operands["a"]))
 
 
-def _mul(s: _Step) -> _Shares:
-    yield 0, s.incoming[0] * s.operand(1)
-    if s.wants(1):
-        yield 1, s.summed_for(1, s.incoming[0] * s.operand(0))
+def _activation(s: _Backward) -> _Shares:
+    yield "x", s.op("activation_backward", **s.operands, gradient=s.gradient, activation=s.node.op)
 
 
-def _activation(s: _Step) -> _Shares:
-    kind = ACTIVATIONS.index(s.node.op)
-    yield 0, s.op("activation_backward", s.operand(0), s.incoming[0], params=(kind,))
-
-
-def _norm(s: _Step) -> _Shares:
-    x, weight, (gradient,) = s.operand(0), s.operand(1), s.incoming
-    params = (s.node.params[0], s.node.op == "layer_norm")
-    yield 0, s.op("norm_backward", x, weight, gradient, params=params)
-    if s.wants(1):
-        unweighted = s.op(
-            s.node.op, x, s.graph.constant(np.ones(weight.shape[1])), params=s.node.params
-        )
-        yield 1, s.summed_for(1, gradient * unweighted)
-    if s.wants(2):
-        yield 2, s.summed_for(2, gradient)
-
-
-def _matmul(s: _Step) -> _Shares:
-    yield 0, _Term(s.incoming[0], s.operand(3))
-
-
-def _product(s: _Step) -> _Shares:
-    if s.node.operands[0] is not None or s.node.params not in ((0, 1), (0, 1, 0, 1)):
-        raise UnsupportedError("there are no gradients of gradients")
-    for x in range(1, len(s.node.operands), 2):
-        yield x + 1, _Term(s.incoming[0], s.operand(x), True)
-        yield x, _Term(s.incoming[0], s.operand(x + 1))
-
-
-def _take_rows(s: _Step) -> _Shares:
-    # Adding to the total here saves two passes over a table that may be large.
-    table = s.operand(0)
-    total = s.totals.take(table.value)
+def _norm(s: _Backward) -> _Shares:
+    x, weight, settings = s.operands["x"], s.operands["weight"], s.node.attributes
+    centered = s.node.op == "layer_norm"
     yield (
-        0,
-        s.op("add_rows", total or table, s.operand(1), s.incoming[0], params=(total is not None,)),
+        "x",
+        s.op(
+            "norm_backward", x=x, weight=weight, gradient=s.gradient, centered=centered, **settings
+        ),
+    )
+    if s.wants("weight"):
+        ones = s.builder.constant(np.ones(s.width("weight")))
+        unweighted = s.op(s.node.op, x=x, weight=ones, **settings)
+        yield "weight", s.summed_for("weight", s.op("mul", a=s.gradient, b=unweighted))
+    if s.wants("bias"):
+        yield "bias", s.summed_for("bias", s.gradient)
+
+
+def _matmul(s: _Backward) -> _Shares:
+    yield "x", _Term(s.gradient, s.operands["weight_0"])
+
+
+def _product(s: _Backward) -> _Shares:
+    """Takes only what a forward pass has: terms of the form a @ b.T, and no addend."""
+    n_terms = len(s.operands) // 2
+    if "addend" in s.operands or s.node.attributes != numbered("transpose_b", [True] * n_terms):
+        raise UnsupportedError("there are no gradients of gradients")
+    for term in range(n_terms):
+        a, b = f"a_{term}", f"b_{term}"
+        yield b, _Term(s.gradient, s.operands[a], transpose_a=True)
+        yield a, _Term(s.gradient, s.operands[b])
+
+
+def _take_rows(s: _Backward) -> _Shares:
+    # Adding to the total here saves two passes over a table that may be large.
+    table, indices = s.operands["table"], s.operands["indices"]
+    total = s.totals.take(table)
+    yield (
+        "table",
+        s.op("add_rows", table=total or table, indices=indices, x=s.gradient, keep=bool(total)),
     )
 
 
-def _split(s: _Step) -> _Shares:
-    yield 0, s.op("join", *s.incoming)
+def _split(s: _Backward) -> _Shares:
+    yield "x", s.op("join", **numbered("part", s.gradients))
 
 
-def _rope(s: _Step) -> _Shares:
-    table = s.operand(1)
-    backwards = table * s.graph.constant(np.repeat([1.0, -1.0], table.shape[1] // 2))
-    yield 0, s.op("rope", s.incoming[0], backwards, params=s.node.params)
+def _rope(s: _Backward) -> _Shares:
+    negate_sines = s.builder.constant(np.repeat([1.0, -1.0], s.width("table") // 2))
+    backwards = s.op("mul", a=s.operands["table"], b=negate_sines)
+    yield "x", s.op("rope", x=s.gradient, table=backwards, **s.node.attributes)
 
 
-def _attention(s: _Step) -> _Shares:
-    operands = (*map(s.operand, range(3)), s.incoming[0])
-    yield from enumerate(s.graph._apply_all("attention_backward", operands, s.node.params))
+def _attention(s: _Backward) -> _Shares:
+    op = "attention_backward"
+    settings = {k: v for k, v in s.node.attributes.items() if k in _native.OPS[op].attributes}
+    gradients = s.builder.apply(op, **s.operands, gradient=s.gradient, **settings)
+    yield from zip("qkv", gradients, strict=True)
 
 
-def _cross_entropy(s: _Step) -> _Shares:
-    yield 0, s.op("cross_entropy_backward", s.operand(0), s.operand(1), s.incoming[0])
+def _cross_entropy(s: _Backward) -> _Shares:
+    yield "logits", s.op("cross_entropy_backward", **s.operands, gradient=s.gradient)
 
 
-_RULES: dict[str, Callable[[_Step], _Shares]] = {
+_RULES: dict[str, Callable[[_Backward], _Shares]] = {
     **dict.fromkeys(("copy", "scale"), _linear),
-    **dict.fromkeys(ACTIVATIONS[1:], _activation),
+    **dict.fromkeys(ACTIVATION_OPS, _activation),
     **dict.fromkeys(("rms_norm", "layer_norm"), _norm),
     "add": _add,
     "mul": _mul,
@@ -186,25 +194,25 @@ _RULES: dict[str, Callable[[_Step], _Shares]] = {
 
 
 def differentiate(
-    graph: "Graph", seeds: Iterable[tuple["Tensor", "Tensor"]], variables: Sequence["Tensor"]
-) -> list["Tensor"]:
-    """`seeds` are some tensors, each with the gradient of the objective with respect to it."""
-    program, nodes = graph._program, list(graph._program.nodes)
-    totals = _Totals(seeds)
-    wanted: set[int | None] = {variable.value for variable in variables}
+    builder: Builder, seeds: Mapping[int, int], variables: Sequence[int]
+) -> list[int]:
+    """Returns the gradient of an objective for each variable.
+
+    `seeds` maps some values to the gradient of the objective with respect to each.
+    """
+    program, nodes = builder.program, list(builder.program.nodes)
+    totals = _Totals(builder, seeds)
+    wanted = set(variables)
     for node in nodes:
-        if wanted.intersection(node.operands):
+        if not wanted.isdisjoint(node.operands.values()):
             wanted.update(node.results)
     program.n_forward = program.n_forward or len(nodes)
     for node in reversed(nodes):
-        if not wanted.intersection(node.operands) or not any(map(totals.get, node.results)):
+        if wanted.isdisjoint(node.operands.values()) or not any(map(totals.get, node.results)):
             continue
         if node.op not in _RULES:
             raise UnsupportedError(f"the op {node.op} has no gradient")
-        incoming = [
-            totals.get(value) or _zeros_like(graph._tensor(value)) for value in node.results
-        ]
-        for index, share in _RULES[node.op](_Step(graph, node, incoming, wanted, totals)):
-            if (value := node.operands[index]) is not None and value in wanted:
-                totals.add(value, share)
-    return [totals.get(variable.value) or _zeros_like(variable) for variable in variables]
+        for name, share in _RULES[node.op](_Backward(builder, node, wanted, totals)):
+            if node.operands[name] in wanted:
+                totals.add(node.operands[name], share)
+    return [totals.get_or_zeros(variable) for variable in variables]

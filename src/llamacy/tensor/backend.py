@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from llamacy import _arguments, _native
-from llamacy._resource import Resource
+from llamacy import _native
+from llamacy._support import arguments
+from llamacy._support.resource import Resource, check_open, handle_of
+from llamacy.tensor.program import Shape
 
 _WAIT_SECONDS = 0.0005
 # Vulkan promises no larger allocation.
@@ -22,10 +24,8 @@ def devices() -> list[str]:
     return ["cpu", *_native.device_names()]
 
 
-class Backend(Resource):
+class Backend(Resource[_native.Backend]):
     """The CPU or a GPU: it holds tensors and runs ops. `description` is its driver's name."""
-
-    _handle: _native.Backend
 
     def __init__(self, name: str = "cpu") -> None:
         if not isinstance(name, str):
@@ -33,7 +33,6 @@ class Backend(Resource):
         self.name = f"{name}:0" if name in ("cuda", "vulkan") else name
         self._handle = _native.Backend(self.name)
         self.description = self._handle.description or "CPU"
-        self._is_device = name != "cpu"
 
     def synchronize(self) -> None:
         """Wait for its copies, and for the runs that other threads have begun on it."""
@@ -41,30 +40,33 @@ class Backend(Resource):
             event.record()
             event.synchronize()
 
-    def _place(
-        self, shapes: Iterable[tuple[int, bool, int, int]]
-    ) -> tuple[list[_native.Tensor], int]:
-        """Empty tensors side by side in few buffers, and their size."""
-        groups: list[list[tuple[tuple[int, bool, int, int], int]]] = [[]]
-        ends = [0]
-        for shape in shapes:
-            size = _native.tensor_size(shape)
-            if self._is_device and ends[-1] and ends[-1] + size > _DEVICE_BUFFER_BYTES:
-                groups.append([])
-                ends.append(0)
-            groups[-1].append((shape, ends[-1]))
-            ends[-1] += size
-        # One expression, so that the traceback of a failure keeps none of them.
-        return [
-            _native.Tensor(buffer, offset, shape)
-            for group, buffer in zip(
-                groups, map(partial(_native.Buffer, self._handle), ends), strict=True
-            )
-            for shape, offset in group
-        ], sum(ends)
-
     def _describe(self) -> str:
-        return f"{self.name}, {self.description}" if self._is_device else self.name
+        return f"{self.name}, {self.description}" if is_device(self) else self.name
+
+
+def is_device(backend: Backend) -> bool:
+    return backend.name != "cpu"
+
+
+def place(backend: Backend, shapes: Iterable[Shape]) -> tuple[list[_native.Tensor], int]:
+    """Makes empty tensors side by side in few buffers. Returns them, and their bytes."""
+    contents: list[list[tuple[Shape, int]]] = [[]]  # each buffer's shapes and offsets
+    ends = [0]
+    for shape in shapes:
+        size = _native.tensor_size(shape)
+        if is_device(backend) and ends[-1] and ends[-1] + size > _DEVICE_BUFFER_BYTES:
+            contents.append([])
+            ends.append(0)
+        contents[-1].append((shape, ends[-1]))
+        ends[-1] += size
+    # One expression, so that the traceback of a failure keeps none of them.
+    return [
+        _native.Tensor(buffer, offset, shape)
+        for content, buffer in zip(
+            contents, map(partial(_native.Buffer, handle_of(backend)), ends), strict=True
+        )
+        for shape, offset in content
+    ], sum(ends)
 
 
 def checked_backend(backend: Backend) -> Backend:
@@ -73,26 +75,24 @@ def checked_backend(backend: Backend) -> Backend:
     return backend
 
 
-class Buffer(Resource):
+class Buffer(Resource[_native.Buffer]):
     """An array in a backend's memory, zero at first.
 
     On the CPU, `numpy()` and DLPack give views of it. A view outlives `close()`. On a device,
     they give a copy in the host's memory.
     """
 
-    _handle: _native.Buffer
-
     def __init__(
         self, backend: Backend, shape: int | Sequence[int], dtype: DTypeLike = "float32"
     ) -> None:
         sizes = shape if isinstance(shape, Sequence) else (shape,)
         self.backend = checked_backend(backend)
-        self.shape = tuple(_arguments.integer("a size", size, 0, 2**62) for size in sizes)
+        self.shape = tuple(arguments.integer("a size", size, 0, 2**62) for size in sizes)
         self.dtype = np.dtype(dtype)
         if self.dtype.kind not in "biuf":
             raise TypeError(f"a buffer holds numbers, not {self.dtype}")
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
-        self._handle = _native.Buffer(backend._handle, min(self.nbytes, 2**63))
+        self._handle = _native.Buffer(handle_of(backend), min(self.nbytes, 2**63))
 
     @classmethod
     def from_numpy(cls, array: ArrayLike, backend: Backend | None = None) -> "Buffer":
@@ -111,14 +111,14 @@ class Buffer(Resource):
         self._handle.write(array)
 
     def numpy(self) -> NDArray[Any]:
-        if self.backend._is_device:
+        if is_device(self.backend):
             self._handle.read(array := np.empty(self.shape, self.dtype))
             return array
         memory: Any = _native.BufferBytes(self._handle)
         return np.ndarray(self.shape, self.dtype, memory)
 
     def _shared(self, copy: bool | None, refusal: type[Exception]) -> NDArray[Any]:
-        if copy is False and self.backend._is_device:
+        if copy is False and is_device(self.backend):
             raise refusal(f"a buffer on {self.backend.name} can only be copied to the host")
         return self.numpy()
 
@@ -129,24 +129,22 @@ class Buffer(Resource):
         return self._shared(options.get("copy"), BufferError).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        self._check_open()
+        check_open(self)
         return np.empty(0).__dlpack_device__()
 
     def _describe(self) -> str:
         return f"{self.dtype}{list(self.shape)} on {self.backend.name}"
 
 
-class Event(Resource):
+class Event(Resource[_native.Event]):
     """Marks the work that a backend has been given.
 
     That is a device's copies, and other threads' runs: a run ends before its call returns.
     """
 
-    _handle: _native.Event
-
     def __init__(self, backend: Backend) -> None:
         self.backend = checked_backend(backend)
-        self._handle = _native.Event(backend._handle)
+        self._handle = _native.Event(handle_of(backend))
 
     def record(self) -> None:
         self._handle.record()
@@ -162,7 +160,7 @@ class Event(Resource):
 
     def wait(self, backend: Backend | None = None) -> None:
         """Have the work that this thread gives `backend` from now on come after the marked work."""
-        checked_backend(backend or self.backend)._check_open()
+        check_open(checked_backend(backend or self.backend))
         self.synchronize()
 
     def _describe(self) -> str:

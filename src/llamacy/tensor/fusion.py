@@ -3,179 +3,197 @@
 Each rule looks at the last node of a pattern, and leaves the earlier ones to be dropped as unused.
 """
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from collections import Counter
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeAlias
 
-from llamacy.tensor.program import ACTIVATIONS, Node, Program
+from llamacy import _native
+from llamacy.tensor.program import ACTIVATION_OPS, Node, Program
 
-_Makers: TypeAlias = Mapping[int | None, Node]
-_Rule: TypeAlias = Callable[[Node, _Makers, Program], Node | None]
-_Values: TypeAlias = tuple[int | None, ...]
-_MOST_WEIGHTS = 3
+_MOST_WEIGHTS = sum(name.startswith("weight_") for name in _native.OPS["matmul"].operands)
 
 
-class _Product(NamedTuple):
-    """A matmul node, by name."""
+def _ops_taking(operand: str) -> set[str]:
+    return {name for name, op in _native.OPS.items() if operand in op.operands}
 
-    x: int | None
-    norm: int | None
-    residual: int | None
-    weights: _Values
-    biases: _Values
-    epsilon: float
-    gated: float
-    activation: float
 
-    @classmethod
-    def of(cls, node: Node) -> "_Product":
-        operands = node.operands + (None,) * 5
-        count = _MOST_WEIGHTS - operands[3:6].count(None)
-        weights, biases = operands[3 : 3 + count], operands[6 : 6 + count]
-        return cls._make((*operands[:3], weights, biases, *(node.params or (0, 0, 0))))
+_TAKE_A_NORM, _TAKE_A_RESIDUAL = _ops_taking("norm"), _ops_taking("residual")
 
-    def node(self, results: tuple[int, ...]) -> Node:
-        operands = [*self[:3], *(*self.weights, None, None)[:_MOST_WEIGHTS], *self.biases]
-        while operands[-1] is None:
-            operands.pop()
-        return Node("matmul", tuple(operands), self[5:], results)
+
+class _Uses:
+    """Which node makes each value of a program, and which values can be fused away."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.makers = {value: node for node in program.nodes for value in node.results}
+        self.counts = program.use_counts()
+
+    def sole_maker(self, value: int | None, *ops: str) -> Node | None:
+        """Returns the maker of a value that has one use, if it is one of these ops."""
+        if value is None or self.counts[value] != 1:
+            return None
+        node = self.makers.get(value)
+        return node if node and node.op in ops else None
+
+    def unfinished(self, value: int, *ops: str) -> Node | None:
+        """Does the same for a node that has only this result, and no residual yet."""
+        node = self.sole_maker(value, *ops)
+        return node if node and len(node.results) == 1 and "residual" not in node.operands else None
+
+    @cached_property
+    def counts_as_x(self) -> Counter[int]:
+        """How often each value is the `x` of an op that could apply a norm to it."""
+        return Counter(node.operands["x"] for node in self.program.nodes if node.op in _TAKE_A_NORM)
+
+    def same_shapes(self, *values: int) -> bool:
+        return len({self.program.shapes[value] for value in values}) == 1
+
+
+_Rule: TypeAlias = Callable[[Node, _Uses], Node | None]
+
+
+def _bias(node: Node, uses: _Uses) -> Node | None:
+    """add(matmul, a constant row)"""
+    product, bias = uses.unfinished(node.operands["a"], "matmul"), node.operands["b"]
+    is_row = bias in uses.program.constants and uses.program.shapes[bias].rows == 1
+    if not product or not is_row or "bias_0" in product.operands:
+        return None
+    return product.changed(node.results, {"bias_0": bias})
 
 
 def _share_inputs(program: Program) -> Program:
-    """Products of one input become one node, which quantises that input once."""
+    """Makes one node of the products of one input, so that the input is quantised once."""
     nodes: list[Node] = []
-    growing: dict[int | None, int] = {}
+    growing: dict[int, int] = {}  # by input, the index of its latest node
     for node in program.nodes:
-        place = growing.get(node.operands[0]) if node.op == "matmul" else None
-        if place is not None and len(nodes[place].results) < _MOST_WEIGHTS:
-            first, second = _Product.of(nodes[place]), _Product.of(node)
-            both = first._replace(
-                weights=first.weights + second.weights, biases=first.biases + second.biases
-            )
-            nodes[place] = both.node(nodes[place].results + node.results)
-            continue
         if node.op == "matmul":
-            growing[node.operands[0]] = len(nodes)
+            at = growing.get(node.operands["x"])
+            if at is not None and (count := len(nodes[at].results)) < _MOST_WEIGHTS:
+                own = {k.replace("_0", f"_{count}"): v for k, v in node.operands.items()}
+                nodes[at] = nodes[at].changed(nodes[at].results + node.results, own)
+                continue
+            growing[node.operands["x"]] = len(nodes)
         nodes.append(node)
     return program.with_nodes(nodes)
 
 
-def _made_by(op: str, value: int | None, private: _Makers) -> Node | None:
-    return private[value] if value in private and private[value].op == op else None
-
-
-def _lone_product(value: int | None, private: _Makers) -> _Product | None:
-    """The product that makes this value alone, and has no residual yet."""
-    node = _made_by("matmul", value, private)
-    return (
-        _Product.of(node) if node and node.operands[2] is None and len(node.results) == 1 else None
-    )
-
-
-def _bias(node: Node, private: _Makers, program: Program) -> Node | None:
-    if node.op != "add" or not (product := _lone_product(node.operands[0], private)):
+def _gate(node: Node, uses: _Uses) -> Node | None:
+    """mul(activation(gate), up), where one matmul makes both"""
+    activation = uses.sole_maker(node.operands["a"], *ACTIVATION_OPS)
+    product = uses.sole_maker(up := node.operands["b"], "matmul")
+    if not activation or not product or product.results != (activation.operands["x"], up):
         return None
-    bias = node.operands[1]
-    if bias not in program.constants or program.shapes[bias].rows != 1 or product.biases != (None,):
+    if uses.counts[activation.operands["x"]] != 1:
         return None
-    return product._replace(biases=(bias,)).node(node.results)
+    return product.changed(node.results, {}, gated=True, activation=activation.op)
 
 
-def _gate(node: Node, private: _Makers, program: Program) -> Node | None:
-    activation = private.get(node.operands[0]) if node.op == "mul" else None
-    if not activation or activation.op not in ACTIVATIONS[1:]:
+def _activation(node: Node, uses: _Uses) -> Node | None:
+    """activation(matmul)"""
+    product = uses.unfinished(node.operands["x"], "matmul")
+    if not product or "activation" in product.attributes:
         return None
-    gate, up = activation.operands[0], node.operands[1]
-    product = _made_by("matmul", up, private)
-    if not product or gate not in private or product.results != (gate, up):
+    return product.changed(node.results, {}, activation=node.op)
+
+
+def _residual(node: Node, uses: _Uses) -> Node | None:
+    """add(residual, a matmul, a post-norm or the experts)"""
+    maker = uses.unfinished(node.operands["b"], *_TAKE_A_RESIDUAL)
+    if not maker or "gated" in maker.attributes or not uses.same_shapes(*node.operands.values()):
         return None
-    gated = _Product.of(product)._replace(gated=True, activation=ACTIVATIONS.index(activation.op))
-    return gated.node(node.results)
+    return maker.changed(node.results, {"residual": node.operands["a"]})
 
 
-def _activation(node: Node, private: _Makers, program: Program) -> Node | None:
-    product = _lone_product(node.operands[0], private) if node.op in ACTIVATIONS[1:] else None
-    if not product or product.activation:
+def _is_plain_norm(norm: Node | None, width: int, uses: _Uses) -> bool:
+    """Says whether a node is rms_norm over parts of this width, and nothing more."""
+    if not norm or norm.op != "rms_norm" or norm.operands.keys() != {"x", "weight"}:
+        return False
+    return uses.program.shapes[norm.operands["weight"]].cols == width
+
+
+def _norm(node: Node, uses: _Uses) -> Node | None:
+    """matmul(rms_norm) or expert_ffn(rms_norm), if every use of the norm is such a one"""
+    x = node.operands["x"]
+    norm = uses.makers.get(x)
+    if not norm or uses.counts_as_x[x] != uses.counts[x]:
         return None
-    return product._replace(activation=ACTIVATIONS.index(node.op)).node(node.results)
-
-
-def _residual(node: Node, private: _Makers, program: Program) -> Node | None:
-    if node.op != "add" or not (product := _lone_product(node.operands[1], private)):
+    if not _is_plain_norm(norm, uses.program.shapes[x].cols, uses):
         return None
-    made = private[node.operands[1]].results[0]
-    if product.gated or program.shapes[made] != program.shapes[node.results[0]]:
+    operands = {"x": norm.operands["x"], "norm": norm.operands["weight"]}
+    return node.changed(node.results, operands, **norm.attributes)
+
+
+def _makers_of_heads(node: Node, uses: _Uses, op: str) -> dict[str, Node]:
+    """Returns the makers of q and of any k, if those are all this op with the same attributes."""
+    makers: dict[str, Node] = {}
+    for name in filter(node.operands.__contains__, "qk"):
+        maker = uses.sole_maker(node.operands[name], op)
+        if not maker or maker.attributes != makers.get("q", maker).attributes:
+            return {}
+        makers[name] = maker
+    return makers
+
+
+def _rope(node: Node, uses: _Uses) -> Node | None:
+    """attention(rope(q), rope(k))"""
+    ropes = _makers_of_heads(node, uses, "rope")
+    tables = {rope.operands["table"] for rope in ropes.values()}
+    if len(tables) != 1 or ropes["q"].attributes["head_size"] != node.attributes["head_size"]:
         return None
-    return product._replace(residual=node.operands[0]).node(node.results)
+    operands = {name: rope.operands["x"] for name, rope in ropes.items()} | {"table": tables.pop()}
+    return node.changed(node.results, operands, **ropes["q"].attributes)
 
 
-def _norm(node: Node, private: _Makers, program: Program) -> Node | None:
-    if node.op != "matmul" or not (norm := _made_by("rms_norm", node.operands[0], private)):
+def _head_norms(node: Node, uses: _Uses) -> Node | None:
+    """attention(rms_norm(q), rms_norm(k)), with a norm for each head"""
+    norms, head_size = _makers_of_heads(node, uses, "rms_norm"), node.attributes["head_size"]
+    if not norms or not all(_is_plain_norm(norm, head_size, uses) for norm in norms.values()):
         return None
-    x, weight = norm.operands
-    if x is None or weight is None or program.shapes[x].cols != program.shapes[weight].cols:
+    operands = {name: norm.operands["x"] for name, norm in norms.items()}
+    operands |= {f"{name}_norm": norm.operands["weight"] for name, norm in norms.items()}
+    return node.changed(node.results, operands, **norms["q"].attributes)
+
+
+def _slope_factor(node: Node, uses: _Uses) -> Node | None:
+    """activation_backward(x, mul(gradient, factor))"""
+    product = uses.sole_maker(node.operands["gradient"], "mul")
+    if not product or not uses.same_shapes(*product.operands.values()):
         return None
-    return _Product.of(node)._replace(x=x, norm=weight, epsilon=norm.params[0]).node(node.results)
+    operands = {"gradient": product.operands["a"], "factor": product.operands["b"]}
+    return node.changed(node.results, operands)
 
 
-def _rope(node: Node, private: _Makers, program: Program) -> Node | None:
-    if node.op != "attention":
-        return None
-    q, k = (_made_by("rope", value, private) for value in node.operands[:2])
-    if not q or not k or (q.operands[1], q.params) != (k.operands[1], k.params):
-        return None
-    if q.params[0] != node.params[0]:
-        return None
-    return node._replace(
-        operands=(
-            q.operands[0],
-            k.operands[0],
-            node.operands[2],
-            q.operands[1],
-            *node.operands[4:],
-        ),
-        params=q.params + node.params[2:],
-    )
+def _activated_factor(node: Node, uses: _Uses) -> Node | None:
+    """mul(activation(a), b), even if the activation has other uses: reading it would cost more"""
+    a, b = node.operands["a"], node.operands["b"]
+    for first, second in ((a, b), (b, a)) if uses.same_shapes(a, b) else ():
+        if (maker := uses.makers.get(first)) and maker.op in ACTIVATION_OPS:
+            operands = {"a": maker.operands["x"], "b": second}
+            return node.changed(node.results, operands, activation=maker.op)
+    return None
 
 
-def _same_shapes(node: Node, program: Program) -> bool:
-    return len({program.shapes[value] for value in node.operands if value is not None}) == 1
-
-
-def _slope_factor(node: Node, private: _Makers, program: Program) -> Node | None:
-    product = (
-        _made_by("mul", node.operands[1], private) if node.op == "activation_backward" else None
-    )
-    if not product or not _same_shapes(product, program):
-        return None
-    return node._replace(operands=(node.operands[0], *product.operands))
-
-
-def _activated_factors(program: Program) -> Program:
-    """Even if the activation has other uses: working it out again is cheaper than reading it."""
-    makers = {node.results[0]: node for node in program.nodes if node.op in ACTIVATIONS[1:]}
-
-    def rewritten(node: Node) -> Node:
-        if node.op == "mul" and _same_shapes(node, program):
-            for made, other in (node.operands, node.operands[::-1]):
-                if made in makers:
-                    kind = ACTIVATIONS.index(makers[made].op)
-                    return Node("mul", (makers[made].operands[0], other), (kind,), node.results)
-        return node
-
-    return program.with_nodes(map(rewritten, program.nodes))
-
-
-def _rewritten(program: Program, *rules: _Rule) -> Program:
-    private = program.private_values()
-    for rule in rules:
-        nodes = [rule(node, private, program) or node for node in program.nodes]
+def _rewritten(program: Program, *rules: tuple[_Rule, set[str] | frozenset[str]]) -> Program:
+    """Applies each rule in turn, to the nodes of the ops that it comes with."""
+    uses = _Uses(program)
+    for rule, ops in rules:
+        nodes = [(node.op in ops and rule(node, uses)) or node for node in program.nodes]
         if nodes != program.nodes:
             program = program.with_nodes(nodes)
-            private = program.private_values()
+            uses = _Uses(program)
     return program
 
 
 def fuse(program: Program) -> Program:
-    program = _share_inputs(_rewritten(program.with_nodes(program.nodes), _bias))
-    rules = _gate, _activation, _residual, _norm, _rope, _slope_factor
-    return _activated_factors(_rewritten(program, *rules))
+    return _rewritten(
+        _share_inputs(_rewritten(program.with_nodes(program.nodes), (_bias, {"add"}))),
+        (_gate, {"mul"}),
+        (_activation, ACTIVATION_OPS),
+        (_residual, {"add"}),
+        (_norm, _TAKE_A_NORM),
+        (_rope, {"attention"}),
+        (_head_norms, {"attention"}),
+        (_slope_factor, {"activation_backward"}),
+        (_activated_factor, {"mul"}),
+    )

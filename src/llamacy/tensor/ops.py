@@ -1,32 +1,39 @@
 """The ops. Given graph tensors, one adds itself to their graph; given only arrays, it runs."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llamacy import _arguments
-from llamacy._arguments import Floats
+from llamacy._support import arguments
+from llamacy._support.arguments import Floats
+from llamacy._support.resource import handle_of
+from llamacy.gguf.array import QuantizedArray
 from llamacy.tensor.backend import Backend
-from llamacy.tensor.graph import Graph, Tensor, dense_array
-from llamacy.tensor.quantized import QuantizedArray
+from llamacy.tensor.builder import dense_array
+from llamacy.tensor.graph import Graph, Tensor, apply
 from llamacy.tensor.scheduler import Scheduler
 
 Operand: TypeAlias = Tensor | ArrayLike | QuantizedArray
 
 
-def _call(build: Callable[..., Tensor], *operands: Operand) -> Any:
-    def within(graph: Graph) -> Tensor:
-        return build(*(x if isinstance(x, Tensor) else graph.constant(x) for x in operands))
+def _call(build: Callable[..., Tensor], **operands: Operand) -> Any:
+    """Builds in the graph of any operand that has one, or else runs a graph of its own."""
 
-    for operand in operands:
+    def within(graph: Graph) -> Tensor:
+        return build(
+            **{k: x if isinstance(x, Tensor) else graph.constant(x) for k, x in operands.items()}
+        )
+
+    for operand in operands.values():
         if isinstance(operand, Tensor):
             return within(operand.graph)
     with Graph() as graph, Scheduler([Backend("cpu")]) as scheduler:
         graph.output("result", within(graph))
         result = scheduler.run(graph)["result"]
-    first = operands[0]
+    first = next(iter(operands.values()))
     return result[0] if isinstance(first, np.ndarray) and first.ndim == 1 else result
 
 
@@ -41,24 +48,20 @@ def _shape_of(x: ArrayLike | QuantizedArray) -> tuple[int, ...]:
     return x.shape if isinstance(x, QuantizedArray) else np.shape(x)
 
 
-def _op(op: str, *params: float) -> Callable[..., Tensor]:
-    return lambda *operands: operands[0].graph._apply(op, operands, params)
-
-
-def _as_weight(w: Tensor) -> Tensor:
-    if w._shape.packed:
-        return w
-    values = np.empty((w._shape.rows, w._shape.cols), np.float32)
-    w.graph._program.constants[w.value].read(values)
-    return w.graph.constant(QuantizedArray("f32", values.shape, values.view(np.uint8)))
+def _op(op: str, **attributes: float) -> Callable[..., Tensor]:
+    return partial(apply, op, **attributes)
 
 
 def _matmul(x: Tensor, w: Tensor) -> Tensor:
     if x.shape[1] != w.shape[1]:
         raise ValueError(f"the rows of x {x.shape} and of w {w.shape} differ in length")
-    if w.value not in w.graph._program.constants:
-        return x.graph._apply("product", (None, x, w), (False, True))
-    return x.graph._apply("matmul", (x, None, None, _as_weight(w)))
+    constant = handle_of(w.graph).program.constants.get(w.value)
+    if constant is None:
+        return apply("product", a_0=x, b_0=w, transpose_b_0=True)
+    if not constant.shape.packed:
+        constant.tensor.read(values := np.empty((constant.shape.rows, w.shape[1]), np.float32))
+        w = w.graph.constant(QuantizedArray("f32", values.shape, values.view(np.uint8)))
+    return apply("matmul", x=x, weight_0=w)
 
 
 @overload
@@ -67,7 +70,7 @@ def matmul(x: Tensor, w: Operand) -> Tensor: ...
 def matmul(x: ArrayLike, w: ArrayLike | QuantizedArray) -> Floats: ...
 def matmul(x: Operand, w: Operand) -> Any:
     """`x @ w.T`. Against a quantised `w`, x is rounded to 8 bits."""
-    return _call(_matmul, _floats(x), _floats(w))
+    return _call(_matmul, x=_floats(x), w=_floats(w))
 
 
 @overload
@@ -76,7 +79,7 @@ def add(a: Tensor, b: Operand) -> Tensor: ...
 def add(a: ArrayLike, b: ArrayLike) -> Floats: ...
 def add(a: Operand, b: Operand) -> Any:
     """`a + b`, where `b` has the shape of `a` or of one of its rows."""
-    return _call(_op("add"), _floats(a), _floats(b))
+    return _call(_op("add"), a=_floats(a), b=_floats(b))
 
 
 @overload
@@ -85,7 +88,7 @@ def mul(a: Tensor, b: Operand) -> Tensor: ...
 def mul(a: ArrayLike, b: ArrayLike) -> Floats: ...
 def mul(a: Operand, b: Operand) -> Any:
     """`a * b`, where `b` has the shape of `a` or of one of its rows."""
-    return _call(_op("mul"), _floats(a), _floats(b))
+    return _call(_op("mul"), a=_floats(a), b=_floats(b))
 
 
 @overload
@@ -94,7 +97,7 @@ def silu(x: Tensor) -> Tensor: ...
 def silu(x: ArrayLike) -> Floats: ...
 def silu(x: Operand) -> Any:
     """`x / (1 + exp(-x))`."""
-    return _call(_op("silu"), _floats(x))
+    return _call(_op("silu"), x=_floats(x))
 
 
 @overload
@@ -103,7 +106,7 @@ def gelu(x: Tensor, *, approximate: bool = ...) -> Tensor: ...
 def gelu(x: ArrayLike, *, approximate: bool = ...) -> Floats: ...
 def gelu(x: Operand, *, approximate: bool = False) -> Any:
     """`x` times the normal distribution function of `x`, or its approximation by tanh."""
-    return _call(_op("gelu_tanh" if approximate else "gelu"), _floats(x))
+    return _call(_op("gelu_tanh" if approximate else "gelu"), x=_floats(x))
 
 
 @overload
@@ -112,7 +115,9 @@ def layer_norm(x: Tensor, weight: Operand, bias: Operand, *, eps: float = ...) -
 def layer_norm(x: ArrayLike, weight: ArrayLike, bias: ArrayLike, *, eps: float = ...) -> Floats: ...
 def layer_norm(x: Operand, weight: Operand, bias: Operand, *, eps: float = 1e-5) -> Any:
     """`rms_norm` of each row less its mean, plus `bias`."""
-    return _call(_op("layer_norm", eps), _floats(x), _floats(weight), _floats(bias))
+    return _call(
+        _op("layer_norm", epsilon=eps), x=_floats(x), weight=_floats(weight), bias=_floats(bias)
+    )
 
 
 @overload
@@ -124,7 +129,7 @@ def rms_norm(x: Operand, weight: Operand, *, eps: float = 1e-5) -> Any:
 
     A shorter `weight` cuts each row into parts of its length, such as heads.
     """
-    return _call(_op("rms_norm", eps), _floats(x), _floats(weight))
+    return _call(_op("rms_norm", epsilon=eps), x=_floats(x), weight=_floats(weight))
 
 
 @overload
@@ -136,8 +141,8 @@ def take_rows(table: Operand, indices: Operand) -> Any:
     if not isinstance(table, Tensor) and len(_shape_of(table)) != 2:
         raise ValueError("the table must be a matrix")
     if not isinstance(indices, Tensor):
-        indices = _arguments.ids("indices", indices)
-    return _call(_op("take_rows"), _floats(table), indices)
+        indices = arguments.ids("indices", indices)
+    return _call(_op("take_rows"), table=_floats(table), indices=indices)
 
 
 @overload
@@ -147,5 +152,5 @@ def cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Floats: ...
 def cross_entropy(logits: Operand, labels: Operand) -> Any:
     """A column with each row's `-log(softmax(logits)[label])`."""
     if not isinstance(labels, Tensor):
-        labels = _arguments.ids("labels", labels)
-    return _call(_op("cross_entropy"), _floats(logits), labels)
+        labels = arguments.ids("labels", labels)
+    return _call(_op("cross_entropy"), logits=_floats(logits), labels=labels)

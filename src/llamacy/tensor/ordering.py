@@ -24,22 +24,22 @@ class _Order:
         while stack:
             if (n := self.waiting.get(stack.pop())) is not None:
                 chosen.add(n)
-                stack += [operand for operand in self.forward[n].operands if operand is not None]
+                stack += self.forward[n].operands.values()
                 for result in self.forward[n].results:
                     del self.waiting[result]
         self.nodes += [self.forward[n] for n in sorted(chosen)]
         # An output that is ready goes at once, and so does not keep its operands.
         for output in self.outputs if chosen else ():
             if output in self.waiting and self.waiting.keys().isdisjoint(
-                self.maker(output).operands
+                self.maker(output).operands.values()
             ):
                 self.compute(output)
 
     def maker(self, value: int) -> Node:
         return self.forward[self.makers[value]]
 
-    def for_backward(self, value: int | None) -> int | None:
-        if value is None or value not in self.makers:
+    def for_backward(self, value: int) -> int:
+        if value not in self.makers:
             return value
         if value not in self.program.recomputed:
             self.compute(value)
@@ -47,13 +47,13 @@ class _Order:
         if value not in self.copies:
             node, shapes = self.maker(value), self.program.shapes
             for result in node.results:
-                self.copies[result] = len(shapes)
-                shapes[len(shapes)] = shapes[result]
+                self.copies[result] = copy = len(shapes) + 1  # values are numbered from 1
+                shapes[copy] = shapes[result]
             self.add(node._replace(results=tuple(self.copies[each] for each in node.results)))
         return self.copies[value]
 
     def add(self, node: Node) -> None:
-        operands = tuple(map(self.for_backward, node.operands))
+        operands = {name: self.for_backward(value) for name, value in node.operands.items()}
         self.nodes.append(node._replace(operands=operands))
 
 

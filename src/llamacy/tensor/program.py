@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from llamacy import _native
-from llamacy.tensor import types
+from llamacy.gguf import types
 
-# In the order of lc_activation.
-ACTIVATIONS = ("copy", "silu", "gelu", "gelu_tanh", "relu", "tanh")
+_Item = TypeVar("_Item")
+
+# The activations that are also ops, under the same names.
+ACTIVATION_OPS = frozenset(_native.ACTIVATIONS) & _native.OPS.keys()
 
 
 class Shape(NamedTuple):
-    """Negative `rows` stand for symbol number -1 - rows."""
+    """The type and size of a matrix. Negative `rows` stand for symbol number -1 - rows."""
 
     type: int
     packed: bool
@@ -21,45 +23,78 @@ class Shape(NamedTuple):
     cols: int
 
 
+@dataclass(eq=False)
+class Constant:
+    """A matrix that graphs share. A model's weights get their tensors only after tracing."""
+
+    shape: Shape
+    tensor: _native.Tensor = field(init=False, repr=False)
+
+    def holding(self, tensor: _native.Tensor) -> "Constant":
+        self.tensor = tensor
+        return self
+
+    def close(self) -> None:
+        if hasattr(self, "tensor"):
+            self.tensor.close()
+
+
+def numbered(name: str, items: Iterable[_Item]) -> dict[str, _Item]:
+    """Spells out a list of operands or attributes as the schema does: name_0, name_1 and so on."""
+    return {f"{name}_{index}": item for index, item in enumerate(items)}
+
+
 class Node(NamedTuple):
+    """One op, with the names of csrc/graph/schema.def. What is absent or 0 may be left out."""
+
     op: str
-    operands: tuple[int | None, ...]
-    params: tuple[float, ...]
+    operands: dict[str, int]
+    attributes: dict[str, Any]
     results: tuple[int, ...]
+
+    def changed(
+        self, results: tuple[int, ...], operands: dict[str, int], **attributes: Any
+    ) -> "Node":
+        """Returns the op with other results, and with these operands and attributes too."""
+        return Node(self.op, self.operands | operands, self.attributes | attributes, results)
 
 
 @dataclass
 class Program:
-    """Values are numbers. Nodes are in the order in which they run."""
+    """Values are numbers, and nodes are in the order in which they run."""
 
     shapes: dict[int, Shape] = field(default_factory=dict)
     inputs: dict[str, int] = field(default_factory=dict)
-    constants: dict[int, _native.Tensor] = field(default_factory=dict)
+    constants: dict[int, Constant] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)
-    anchors: set[int] = field(default_factory=set)  # the constants that ops must come to
-    n_host_layers: int = 0  # of the cache
-    n_forward: int | None = None  # the nodes before the first of a gradient
-    recomputed: set[int] = field(default_factory=set)  # see ordering.py
+    # For placement.py: the constants that ops must run beside, the (group, slot) pairs of state
+    # that are on the device, and where an op runs if nothing before it decides.
+    anchors: set[int] = field(default_factory=set)
+    device_slots: set[tuple[int, int]] = field(default_factory=set)
+    starts_on_device: bool = True
+    # For ordering.py: the number of nodes before the first gradient, and the values not to keep.
+    n_forward: int | None = None
+    recomputed: set[int] = field(default_factory=set)
 
     def with_nodes(self, nodes: Iterable[Node]) -> "Program":
-        """The same program over other nodes, less those whose results no output needs."""
-        needed: set[int | None] = set(self.outputs.values())
+        """Returns the same program over other nodes, less those that no output needs."""
+        needed = set(self.outputs.values())
         kept = []
         for node in reversed(list(nodes)):
-            if not node.results or needed.intersection(node.results):
-                needed.update(node.operands)
+            if not node.results or not needed.isdisjoint(node.results):
+                needed.update(node.operands.values())
                 kept.append(node)
         return replace(self, nodes=kept[::-1])
 
-    def private_values(self) -> dict[int | None, Node]:
-        """The values that have exactly one use, each with the node that makes it."""
-        uses = Counter(operand for node in self.nodes for operand in node.operands)
+    def use_counts(self) -> Counter[int]:
+        """Counts the times that each value is an operand or an output."""
+        uses = Counter(value for node in self.nodes for value in node.operands.values())
         uses.update(self.outputs.values())
-        return {value: node for node in self.nodes for value in node.results if uses[value] == 1}
+        return uses
 
     def listing(self, symbols: Sequence[str | None]) -> str:
-        """A line for each node."""
+        """Returns a line for each node. Optional operands are shown with their names."""
         names = {value: name for name, value in (self.inputs | self.outputs).items()}
 
         def typed(value: int) -> str:
@@ -67,13 +102,17 @@ class Program:
             count = (symbols[-1 - rows] or "n") if rows < 0 else rows
             return f"{types.by_id(kind).name}[{count}, {cols}]"
 
-        def label(value: int | None) -> str:
-            if value is None:
-                return "-"
+        def label(value: int) -> str:
             return typed(value) if value in self.constants else names.get(value, f"%{value}")
 
-        return "\n".join(
-            f"{', '.join(f'{label(value)}: {typed(value)}' for value in node.results)} = "
-            f"{node.op}({', '.join(map(label, node.operands))})"
-            for node in self.nodes
-        )
+        def line(node: Node) -> str:
+            schema = _native.OPS[node.op]
+            results = ", ".join(f"{label(value)}: {typed(value)}" for value in node.results)
+            operands = ", ".join(
+                ("" if name in schema.required else f"{name}=") + label(node.operands[name])
+                for name in schema.operands
+                if name in node.operands
+            )
+            return f"{results} = {node.op}({operands})".removeprefix(" = ")
+
+        return "\n".join(map(line, self.nodes))

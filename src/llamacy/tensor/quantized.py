@@ -1,18 +1,19 @@
-"""Arrays in GGUF's tensor types."""
+"""Converting between floats and GGUF's tensor types."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from llamacy import _native
-from llamacy._arguments import Floats
-from llamacy._cpu import default_threads, new_pool
+from llamacy._support.arguments import Floats
+from llamacy._support.cpu import default_threads, new_pool
 from llamacy.errors import UnsupportedError
-from llamacy.tensor import types
-from llamacy.tensor.backend import Backend
+from llamacy.gguf import types
+from llamacy.gguf.array import QuantizedArray, check_shape
+from llamacy.tensor.backend import Backend, place
+from llamacy.tensor.program import Shape
 
 # Each with the magnitude at which it, or its float16 scale, would become infinite.
 _WRITABLE = {
@@ -32,44 +33,13 @@ _WRITABLE = {
 _PIECE = 1 << 18
 
 
-@dataclass(frozen=True, eq=False)
-class QuantizedArray:
-    """`data` holds GGUF's bytes for an array of `shape`, with one row of bytes for each row."""
-
-    type: str
-    shape: tuple[int, ...]
-    data: NDArray[np.uint8]
-
-    def __post_init__(self) -> None:
-        kind, shape = types.supported(self.type), tuple(int(size) for size in self.shape)
-        _check_shape(shape, kind)
-        data = self.data if isinstance(self.data, np.ndarray) else np.frombuffer(self.data, "u1")
-        data = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        if data.size != kind.row_bytes(math.prod(shape)):
-            raise ValueError(f"{data.size} bytes are not a {kind.name} array of shape {shape}")
-        object.__setattr__(self, "type", kind.name)
-        object.__setattr__(self, "shape", shape)
-        object.__setattr__(self, "data", data.reshape(*shape[:-1], -1))
-
-    def __repr__(self) -> str:
-        return f"QuantizedArray(type={self.type!r}, shape={self.shape}, {self.data.size} bytes)"
+def packed_shape(kind: types.TensorType, shape: tuple[int, ...]) -> Shape:
+    return Shape(kind.id, True, math.prod(shape[:-1]), shape[-1])
 
 
-def _check_shape(shape: tuple[int, ...], kind: types.TensorType) -> None:
-    if not shape or min(shape) < 1 or shape[-1] % kind.block_length:
-        raise ValueError(
-            f"{kind.name} needs rows whose length is a multiple of {kind.block_length}, "
-            f"not shape {shape}"
-        )
-
-
-def packed_shape(kind: types.TensorType, shape: tuple[int, ...]) -> tuple[int, bool, int, int]:
-    return kind.id, True, math.prod(shape[:-1]), shape[-1]
-
-
-def upload(shape: tuple[int, bool, int, int], data: NDArray[Any]) -> _native.Tensor:
+def upload(shape: Shape, data: NDArray[Any]) -> _native.Tensor:
     """A tensor in a buffer of its own."""
-    (tensor,), _ = Backend("cpu")._place([shape])
+    (tensor,), _ = place(Backend("cpu"), [shape])
     tensor.fill(data, new_pool(), 1)
     return tensor
 
@@ -84,7 +54,7 @@ def quantize(values: ArrayLike, type: str) -> QuantizedArray:
     if kind.name not in _WRITABLE:
         raise UnsupportedError(f"llamacy quantises to {', '.join(_WRITABLE)}; not to {type}")
     array = np.asarray(values)
-    _check_shape(array.shape, kind)
+    check_shape(array.shape, kind)
     rows = array.reshape(-1, array.shape[-1])
     data = np.empty((len(rows), kind.row_bytes(rows.shape[1])), np.uint8)
     step = max(1, _PIECE // rows.shape[1])

@@ -7,39 +7,34 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
-from llamacy import _arguments, _native
-from llamacy._arguments import Floats
-from llamacy._cpu import default_threads, new_pool
-from llamacy._resource import Resource
+from llamacy import _native
+from llamacy._support.arguments import Floats
+from llamacy._support.cpu import new_pool, thread_count
+from llamacy._support.resource import Resource, check_open, handle_of
 from llamacy.errors import UnsupportedError
-from llamacy.tensor import types
-from llamacy.tensor.backend import Backend, checked_backend
-from llamacy.tensor.graph import Graph, dense_array
+from llamacy.gguf import types
+from llamacy.tensor.backend import Backend, checked_backend, is_device
+from llamacy.tensor.builder import Builder, dense_array
+from llamacy.tensor.graph import Graph
 from llamacy.tensor.placement import sides
 
 
-def thread_count(name: str, count: int | None) -> int:
-    if count is None:
-        return default_threads()
-    return _arguments.integer(name, count, 1, _native.MAX_THREADS)
-
-
-def _checked(graph: Graph) -> Graph:
+def _builder(graph: Graph) -> Builder:
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph, not {type(graph).__name__}")
-    return graph
+    return handle_of(graph)
 
 
-class GraphAllocator(Resource):
+class GraphAllocator(Resource[_native.Plan]):
     """The plan of a graph's arena, for inputs of these shapes.
 
     Intermediate values that are never needed at the same time share memory.
     """
 
-    _handle: _native.Plan
-
     def __init__(self, graph: Graph, /, **shapes: Sequence[int]) -> None:
-        self._handle = _native.Plan(_checked(graph)._lower(None), graph._symbol_values(shapes))
+        self._handle = _native.Plan(
+            _builder(graph).lowered(None), _builder(graph).symbol_values(shapes)
+        )
 
     @property
     def size(self) -> int:
@@ -57,23 +52,22 @@ class Split(NamedTuple):
     ops: tuple[str, ...]
 
 
-class Scheduler(Resource):
+class Scheduler(Resource[_native.Scheduler]):
     """Runs graphs, and owns their arena. An op runs on the first of `backends` that has it."""
-
-    _handle: _native.Scheduler
 
     def __init__(self, backends: Sequence[Backend], *, n_threads: int | None = None) -> None:
         self.backends = tuple(map(checked_backend, backends))
         if not self.backends:
             raise ValueError("a scheduler needs a backend")
         self._n_threads = thread_count("n_threads", n_threads)
-        if len({backend.name for backend in self.backends if backend._is_device}) > 1:
+        if len({backend.name for backend in self.backends if is_device(backend)}) > 1:
             raise UnsupportedError("a scheduler takes one device and the CPU")
-        self._device = self.backends[0] if self.backends[0]._is_device else None
-        hosts = [backend for backend in self.backends if not backend._is_device]
+        self._device = self.backends[0] if is_device(self.backends[0]) else None
+        hosts = [backend for backend in self.backends if not is_device(backend)]
         self._has_host = bool(hosts)
         self._handle = _native.Scheduler(
-            (hosts or [Backend("cpu")])[0]._handle, self._device._handle if self._device else None
+            handle_of((hosts or [Backend("cpu")])[0]),
+            handle_of(self._device) if self._device else None,
         )
         self._pool = new_pool()
 
@@ -83,31 +77,33 @@ class Scheduler(Resource):
                 raise UnsupportedError(
                     f"{self.backends[0].name} cannot run this {split.ops[0]}; add Backend('cpu')"
                 )
-        return _checked(graph)._lower(self._device)
+        return _builder(graph).lowered(self._device)
 
     def reserve(self, graph: Graph, /, **shapes: Sequence[int]) -> None:
         """Take the arena for inputs of these shapes now, and not in the first run."""
-        self._handle.reserve(self._lower(graph), graph._symbol_values(shapes))
+        self._handle.reserve(self._lower(graph), _builder(graph).symbol_values(shapes))
 
     def run(self, graph: Graph, /, **inputs: ArrayLike) -> dict[str, Floats]:
         """Compute the graph's outputs, by name, from its inputs."""
-        self._check_open()
-        lowered, program = self._lower(graph), graph._program
+        check_open(self)
+        lowered, program = self._lower(graph), _builder(graph).program
         kinds = {name: program.shapes[value].type for name, value in program.inputs.items()}
         arrays = {
             name: dense_array(values, kinds.get(name) == types.I32.id)
             for name, values in inputs.items()
         }
-        symbols = graph._symbol_values({name: array.shape for name, array in arrays.items()})
-        outputs = graph._empty_outputs(symbols)
+        symbols = _builder(graph).symbol_values(
+            {name: array.shape for name, array in arrays.items()}
+        )
+        outputs = _builder(graph).empty_outputs(symbols)
         call = _native.Call(self._pool, self._n_threads)
         self._handle.run(lowered, symbols, [arrays[name] for name in kinds], outputs.values(), call)
         return outputs
 
     def splits(self, graph: Graph) -> list[Split]:
         """Where the graph's ops run, in order. Values are copied between one split and the next."""
-        self._check_open()
-        program, names = _checked(graph)._optimised(), ("cpu", self.backends[0].name)
+        check_open(self)
+        program, names = _builder(graph).optimised(), ("cpu", self.backends[0].name)
         placed = zip(sides(program, self._device), program.nodes, strict=True)
         return [
             Split(names[on_device], tuple(node.op for _, node in nodes))

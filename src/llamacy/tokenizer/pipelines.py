@@ -112,18 +112,8 @@ _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _DESCRIBERS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
 
 
-def _words_of(pipeline: Any, texts: Iterable[str]) -> set[str]:
-    normalized = map(pipeline.normalizer.normalize_str, texts)
-    return {
-        word for text in normalized for word, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)
-    }
-
-
-def build_pipeline(
-    vocabulary: Vocabulary, *, literal: bool = False, only_for: Iterable[str] | None = None
-) -> Any:
-    """A `literal` one, for a Unigram vocabulary, neither tidies a text nor adds a space to it.
-    One that is `only_for` some texts leaves out the BPE tokens that cannot occur in them."""
+def build_pipeline(vocabulary: Vocabulary, *, literal: bool = False) -> Any:
+    """Builds the pipeline. A `literal` one, for Unigram, neither tidies a text nor adds a space."""
     from tokenizers import Tokenizer, models
 
     with blaming_the_file("the vocabulary is inconsistent"):
@@ -134,8 +124,7 @@ def build_pipeline(
         options = description["model"]
         pipeline = Tokenizer.from_str(json.dumps({**description, "model": _NO_MODEL}))
         if options["type"] == "BPE":
-            words = None if only_for is None else _words_of(pipeline, only_for)
-            options |= bpe.tables(vocabulary, words, options.get("ignore_merges", False))
+            options |= bpe.tables(vocabulary, options.get("ignore_merges", False))
         pipeline.model = getattr(models, options.pop("type"))(**options)
         return pipeline
 

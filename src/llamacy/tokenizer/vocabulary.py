@@ -1,12 +1,11 @@
 """A vocabulary as GGUF stores it: the tokens, their kinds, and the ids with a role."""
 
 import re
-from collections.abc import Iterable
 from enum import IntEnum
 
 import numpy as np
 
-from llamacy._settings import Settings
+from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 
 # In characters: one token, all of them, and those that are special or added by users.
@@ -46,12 +45,6 @@ def _byte_alphabet() -> dict[str, bytes]:
 
 
 _BYTE_OF = _byte_alphabet()
-
-
-def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches the longest of `spellings`, as its only group."""
-    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _check_length(what: str, length: int, most: int) -> None:

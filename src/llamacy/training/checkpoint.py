@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llamacy._parameters import Parameters
+from llamacy._support.parameters import Parameters
+from llamacy._support.resource import handle_of
 from llamacy.errors import ModelFileError, StateError, UnsupportedError
-from llamacy.formats.gguf_writer import PendingTensor, write_gguf
+from llamacy.gguf.writer import PendingTensor, write_gguf
 from llamacy.tensor import GGUFFile, QuantizedArray
 
 _KIND, _VERSION = "llamacy-checkpoint", 1
@@ -95,7 +96,7 @@ def _read(file: GGUFFile, like: Checkpoint) -> Checkpoint:
             entry = file.tensors[f"{name}/{index}"]
             if (entry.kind.name, entry.shape) != ("f32", array.shape):
                 raise ValueError
-            file._handle.read(entry.offset, array)
+            handle_of(file).read(entry.offset, array)
     if _checksum(settings, arrays) != metadata[f"{_KIND}.checksum"]:
         raise ValueError
     return Checkpoint(like.setup, _position(stored["position"]), arrays)

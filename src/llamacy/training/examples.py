@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llamacy import _arguments
-from llamacy._arguments import Ids
+from llamacy._support import arguments
+from llamacy._support.arguments import Ids
+from llamacy.chat.messages import Messages
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
 from llamacy.tasks.inputs import each, is_one, token_ids
-from llamacy.tokenizer.tokenizer import Messages, Tokenizer
+from llamacy.tasks.prefixes import n_common
+from llamacy.tokenizer import Tokenizer
 
 IGNORED = -100
 
@@ -27,11 +29,6 @@ class Example(NamedTuple):
         return int(np.count_nonzero(self.targets != IGNORED))
 
 
-def _common_start(a: Ids, b: Ids) -> int:
-    count = min(len(a), len(b))
-    return int(np.argmin(np.append(a[:count] == b[:count], False)))
-
-
 def _content_span(
     tokenizer: Tokenizer, messages: Messages, index: int, whole: Ids
 ) -> tuple[int, int]:
@@ -45,8 +42,8 @@ def _content_span(
         )
         if not np.array_equal(other, whole):
             break
-    start = _common_start(whole, other)
-    return start, len(whole) - _common_start(whole[start:][::-1], other[start:][::-1])
+    start = n_common(whole, other)
+    return start, len(whole) - n_common(whole[start:][::-1], other[start:][::-1])
 
 
 def _chat_labels(tokenizer: Tokenizer, messages: Messages, tokens: Ids) -> Ids:
@@ -58,7 +55,7 @@ def _chat_labels(tokenizer: Tokenizer, messages: Messages, tokens: Ids) -> Ids:
         start, end = _content_span(tokenizer, messages, index, tokens)
         # Some templates write a past turn otherwise than they prompt for a new one.
         prompt = tokenizer.encode_chat(messages[:index]) if index else tokens[:start]
-        if len(prompt) == _common_start(prompt, tokens) and not ends[len(prompt) : start].any():
+        if len(prompt) == n_common(prompt, tokens) and not ends[len(prompt) : start].any():
             start = len(prompt)
         last = index + 1 == len(messages)
         limit = len(tokens) if last else _content_span(tokenizer, messages, index + 1, tokens)[0]
@@ -73,7 +70,7 @@ def _checked_labels(labels: Any, n_tokens: int, n_vocab: int) -> Ids:
     if given.shape != (n_tokens,):
         raise ValueError(f"there are {n_tokens} tokens, but the labels have shape {given.shape}")
     ignored = given == IGNORED
-    ids = _arguments.ids("labels other than -100", np.where(ignored, 0, given), n_vocab - 1)
+    ids = arguments.ids("labels other than -100", np.where(ignored, 0, given), n_vocab - 1)
     return np.where(ignored, IGNORED, ids).astype(np.int32)
 
 

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from llamacy import _native
-from llamacy._cpu import available_memory
-from llamacy._parameters import Parameters
-from llamacy.context import Context
+from llamacy._support.cpu import available_memory
+from llamacy._support.parameters import Parameters
+from llamacy._support.resource import handle_of
+from llamacy.runtime.batch import BatchArrays
+from llamacy.runtime.executor import Executor, row_counts
 from llamacy.tensor import Graph
 from llamacy.training.examples import IGNORED, Example, packed
-from llamacy.training.network import Objective, TrainingNetwork, part_names
+from llamacy.training.tracer import Objective, part_names, trace_loss
 
 # A part of the head has this many logits, or as near as these bounds on its rows allow.
 _PART_LOGITS, _PART_ROWS = 1 << 24, (128, 256)
@@ -21,20 +23,22 @@ _PART_LOGITS, _PART_ROWS = 1 << 24, (128, 256)
 class Loss:
     def __init__(
         self,
-        context: Context,
+        executor: Executor,
         parameters: Parameters,
         lora_scales: Mapping[str, float],
         recompute: bool | None,
     ) -> None:
-        self._context, self._parameters, self._lora_scales = context, parameters, lora_scales
+        self._executor, self._parameters, self._lora_scales = executor, parameters, lora_scales
         self._graphs: dict[Objective, Graph] = {}
-        self._part_rows = int(np.clip(_PART_LOGITS // context.model.n_vocab, *_PART_ROWS))
+        self._part_rows = int(
+            np.clip(_PART_LOGITS // executor.definition.declared.n_vocab, *_PART_ROWS)
+        )
         self.by_layer = bool(recompute)
         # Tracing the largest graph now also finds an op that has no gradient.
-        n_parts, n_rows = self._parts(context.n_ctx)
-        largest = self._graph(Objective(n_parts, True, self.by_layer))._lower(None)
+        n_parts, n_rows = self._parts(n_ctx := executor.params.n_ctx)
+        largest = handle_of(self._graph(Objective(n_parts, True, self.by_layer))).lowered(None)
         if recompute is None:
-            size = _native.Plan(largest, (context.n_ctx, n_rows)).size
+            size = _native.Plan(largest, row_counts(n_ctx, n_rows)).size
             # Gradients and moments will take up to four times the parameters' memory too.
             self.by_layer = size > (available_memory() - 4 * parameters.flat.nbytes) / 2
 
@@ -45,9 +49,9 @@ class Loss:
 
     def _graph(self, objective: Objective) -> Graph:
         if objective not in self._graphs:
-            definition = self._context._definition
-            network = TrainingNetwork(definition, self._parameters, self._lora_scales, objective)
-            self._graphs[objective] = definition.trace_with(network)
+            self._graphs[objective] = trace_loss(
+                self._executor.definition, self._parameters, self._lora_scales, objective
+            )
         return self._graphs[objective]
 
     def _run(
@@ -68,29 +72,20 @@ class Loss:
             arrays.update(zip(part_names(part), each, strict=True))
         arrays.update((f"gradient {name}", array) for name, array in (gradients or {}).items())
         graph = self._graph(Objective(n_parts, gradients is not None, self.by_layer))
-        self._context._handle.run(
-            True,
-            graph._lower(None),
-            tokens,
-            seq_ids,
-            None,
-            np.arange(len(tokens)) < n_rows,
-            True,
-            0,
-            [arrays[name] for name in graph.inputs[3:]],
-            [arrays[name] for name in graph.outputs],
-            self.call(),
-        )
+        # The graph takes its rows from its own inputs; these flags only count those of a part.
+        batch = BatchArrays(seq_ids, np.arange(len(tokens)) < n_rows, tokens)
+        outputs = [arrays[name] for name in graph.outputs]
+        self._executor.run_graph(graph, batch, arrays, outputs, self.call(), encoding=True)
         wanted = losses.ravel()[: len(labelled)]
         return math.fsum(wanted.tolist()) if np.isfinite(wanted).all() else math.nan
 
     def call(self) -> _native.Call:
-        return self._context._call(2, self._context._n_aborts)
+        return self._executor.new_call(n_tokens=2)
 
     def total(self, examples: Sequence[Example], gradients: Parameters | None = None) -> float:
         """The sum over the labels. `gradients` is filled with those of the mean."""
         share = 1 / sum(example.n_targets for example in examples)
-        first, *others = packed(examples, self._context.n_ctx)
+        first, *others = packed(examples, self._executor.params.n_ctx)
         totals = [self._run(first, share, gradients)]
         spare = gradients.zeros() if gradients and others else None
         for group in others:

@@ -7,19 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from llamacy import tensor as lt
-from llamacy._arguments import Floats
-from llamacy._progress import Report
+from llamacy._support.arguments import Floats
+from llamacy._support.progress import Report
+from llamacy._support.resource import handle_of
 from llamacy.formats.adapter_files import Factors
 from llamacy.formats.convert import write_model
 from llamacy.model import Model
-from llamacy.models.conversion import Source
-from llamacy.models.weights import EMBEDDINGS, HEAD
+from llamacy.modeling.conversion import LazyTensor
+from llamacy.modeling.weights import EMBEDDINGS, HEAD
 
 
 def merged(model: Model, name: str, factors: Factors) -> Floats:
     a, b = factors.folded()
     change = lt.matmul(a, b) if name == EMBEDDINGS else lt.matmul(b, np.transpose(a))
-    return model.tensor(name if name in model._weights.entries else EMBEDDINGS) + change
+    return model.tensor(name if name in handle_of(model).weights.entries else EMBEDDINGS) + change
 
 
 def write_changed(
@@ -31,27 +32,29 @@ def write_changed(
     report: Report,
 ) -> None:
     """Without a `wanted` type, what has changed is float32 and the rest is as it was."""
-    weights = model._weights
-    origins = {name: name for name in weights.entries}
+    weights = handle_of(model).weights
+    copied_from = {name: name for name in weights.entries}
     if untied:
-        origins.setdefault(HEAD, EMBEDDINGS)
-    sources = {
-        name: Source(
-            "f32" if name in changed else weights.stored_type(origin),
-            weights.entries[origin].shape,
-            changed.get(name) or partial(weights.read, origin),
+        copied_from.setdefault(HEAD, EMBEDDINGS)
+    inputs = {
+        name: LazyTensor(
+            "f32" if name in changed else weights.stored_type(stored_name),
+            weights.entries[stored_name].shape,
+            changed.get(name) or partial(weights.read, stored_name),
         )
-        for name, origin in origins.items()
+        for name, stored_name in copied_from.items()
     }
 
     def stored(name: str) -> lt.QuantizedArray:
         return (
             lt.quantize(changed[name](), "f32")
             if name in changed
-            else weights.restore(origins[name])
+            else weights.restore(copied_from[name])
         )
 
     metadata = {
-        key: value for key, value in model._typed_metadata.items() if key != "general.file_type"
+        key: value
+        for key, value in handle_of(model).typed_metadata.items()
+        if key != "general.file_type"
     }
-    write_model(path, metadata, sources, wanted, report, stored)
+    write_model(path, metadata, inputs, wanted, report, stored)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
-from llamacy import _arguments, _exact
+from llamacy._support import arguments, exact
 
 Rate: TypeAlias = float | Callable[[int], float]
 _LARGEST = 1e30
@@ -18,28 +18,14 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         if not callable(self.lr):
-            _arguments.number("lr", self.lr, 0, _LARGEST)
-        _arguments.number("weight_decay", self.weight_decay, 0, _LARGEST)
+            arguments.number("lr", self.lr, 0, _LARGEST)
+        arguments.number("weight_decay", self.weight_decay, 0, _LARGEST)
         if self.max_grad_norm is not None:
-            _arguments.number("max_grad_norm", self.max_grad_norm, 1e-30)
-
-    @property
-    def _n_moments(self) -> int:
-        raise NotImplementedError
-
-    def _terms(self, rate: float, step: int) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _rule(self, step: int, gradient_norm: float) -> dict[str, Any]:
-        """The fields of lc_update."""
-        rate = _arguments.number("lr", self.lr(step) if callable(self.lr) else self.lr, 0, _LARGEST)
-        scale = min(1, (self.max_grad_norm or math.inf) / (gradient_norm + 1e-6))
-        unused = {"take": (0, 0), "shrink": 1, "root_scale": 1, "epsilon": 0, "decay": 0}
-        return unused | {"gradient_scale": scale} | self._terms(rate, step)
+            arguments.number("max_grad_norm", self.max_grad_norm, 1e-30)
 
 
 def _fraction(name: str, value: float) -> None:
-    if _arguments.number(name, value, 0, 1) == 1:
+    if arguments.number(name, value, 0, 1) == 1:
         raise ValueError(f"{name} must be below 1")
 
 
@@ -63,22 +49,7 @@ class AdamW(Optimizer):
             raise TypeError("betas must be two numbers")
         for beta in self.betas:
             _fraction("a beta", beta)
-        _arguments.number("eps", self.eps, 1e-30, _LARGEST)
-
-    @property
-    def _n_moments(self) -> int:
-        return 2
-
-    def _terms(self, rate: float, step: int) -> dict[str, Any]:
-        first, second = (1 - _exact.power(float(beta), step + 1) for beta in self.betas)
-        return {
-            "rate": rate / first,
-            "keep": self.betas,
-            "take": [1 - beta for beta in self.betas],
-            "shrink": 1 - rate * self.weight_decay,
-            "root_scale": 1 / math.sqrt(second),
-            "epsilon": self.eps,
-        }
+        arguments.number("eps", self.eps, 1e-30, _LARGEST)
 
 
 @dataclass(frozen=True)
@@ -95,9 +66,33 @@ class SGD(Optimizer):
         super().__post_init__()
         _fraction("momentum", self.momentum)
 
-    @property
-    def _n_moments(self) -> int:
-        return int(self.momentum > 0)
 
-    def _terms(self, rate: float, step: int) -> dict[str, Any]:
-        return {"rate": rate, "keep": (self.momentum, 0), "decay": self.weight_decay}
+def n_moments(optimizer: Optimizer) -> int:
+    """Counts the running averages that it keeps for each parameter."""
+    return int(optimizer.momentum > 0) if isinstance(optimizer, SGD) else 2
+
+
+def _adamw_terms(optimizer: AdamW, rate: float, step: int) -> dict[str, Any]:
+    first, second = (1 - exact.power(float(beta), step + 1) for beta in optimizer.betas)
+    return {
+        "rate": rate / first,
+        "keep": optimizer.betas,
+        "take": [1 - beta for beta in optimizer.betas],
+        "shrink": 1 - rate * optimizer.weight_decay,
+        "root_scale": 1 / math.sqrt(second),
+        "epsilon": optimizer.eps,
+    }
+
+
+def update_rule(optimizer: Optimizer, step: int, gradient_norm: float) -> dict[str, Any]:
+    """Returns the fields of the engine's lc_update, for this step."""
+    lr = optimizer.lr(step) if callable(optimizer.lr) else optimizer.lr
+    rate = arguments.number("lr", lr, 0, _LARGEST)
+    scale = min(1, (optimizer.max_grad_norm or math.inf) / (gradient_norm + 1e-6))
+    neutral = {"take": (0, 0), "shrink": 1, "root_scale": 1, "epsilon": 0, "decay": 0}
+    if isinstance(optimizer, AdamW):
+        terms = _adamw_terms(optimizer, rate, step)
+    else:
+        assert isinstance(optimizer, SGD)
+        terms = {"rate": rate, "keep": (optimizer.momentum, 0), "decay": optimizer.weight_decay}
+    return neutral | {"gradient_scale": scale} | terms

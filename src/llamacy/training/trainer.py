@@ -8,22 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from llamacy import _arguments, _native
-from llamacy._arguments import Floats, PathLike
-from llamacy._parameters import Parameters, matching
-from llamacy._progress import Progress, annotate, reporting
-from llamacy._resource import Resource, if_free
+from llamacy import _native
+from llamacy._support import arguments
+from llamacy._support.arguments import Floats, PathLike
+from llamacy._support.parameters import Parameters, matching
+from llamacy._support.progress import Progress, annotate, reporting
+from llamacy._support.resource import Resource, check_open, handle_of, if_free
 from llamacy.context import Context
 from llamacy.errors import UnsupportedError
-from llamacy.formats.file_types import FILE_TYPES
-from llamacy.lora import LoRA, checked_lora
+from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.model import Model
-from llamacy.models.weights import EMBEDDINGS, HEAD
+from llamacy.modeling.weights import EMBEDDINGS, HEAD
+from llamacy.runtime.executor import Executor
+from llamacy.runtime.lora import LoRA, adapter_of
 from llamacy.training.checkpoint import Checkpoint, Position, read_checkpoint, write_checkpoint
 from llamacy.training.examples import Example, batch_examples, dataset_examples, digest, packed
 from llamacy.training.loss import Loss
 from llamacy.training.merging import merged, write_changed
-from llamacy.training.optimizers import AdamW, Optimizer
+from llamacy.training.optimizers import AdamW, Optimizer, n_moments, update_rule
 
 _DEFAULT_OPTIMIZER = AdamW(lr=1e-4)
 
@@ -31,14 +33,14 @@ _DEFAULT_OPTIMIZER = AdamW(lr=1e-4)
 def _check_trainable(model: Model) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"a trainer needs a Model, not {type(model).__name__}")
-    model._check_open()
-    definition = model._definition
-    mixture = any("_exps." in name for name in model._weights.entries)
+    check_open(model)
+    definition = handle_of(model).definition
+    mixture = any("_exps." in name for name in handle_of(model).weights.entries)
     if definition.encodes or not definition.causal or mixture:
         raise UnsupportedError(
             f"llamacy trains dense causal decoders, and this {model.architecture} model is not one"
         )
-    if model._weights.offload.device:
+    if handle_of(model).weights.offload.device:
         raise UnsupportedError("training runs on the CPU; open the model with device='cpu'")
 
 
@@ -49,17 +51,17 @@ def _checked(optimizer: Optimizer) -> Optimizer:
 
 
 def _own_copy(model: Model, trainable: str | Iterable[str] | None) -> Parameters:
-    entries = model._weights.entries
+    entries = handle_of(model).weights.entries
     # RoPE's factors are settings that happen to be stored as tensors.
     names = [name for name in entries if not name.startswith("rope_")]
     chosen = names if trainable is None else matching("trainable", trainable, names)
     parameters = Parameters({name: entries[name].shape for name in chosen})
     for name, array in parameters.items():
-        model._weights.tensors[name].read(array)
+        handle_of(model).weights.constants[name].tensor.read(array)
     return parameters
 
 
-class Trainer(Resource):
+class Trainer(Resource[Executor]):
     """Trains `lora`; or, without one, its own float32 copy of the `trainable` weights.
 
     `trainable` is globs over GGUF names, by default all. `n_ctx` is the most tokens of an item.
@@ -83,18 +85,19 @@ class Trainer(Resource):
         if lora is not None and trainable is not None:
             raise ValueError("give lora or trainable, not both; LoRA.new takes targets")
         if recompute is not None:
-            recompute = _arguments.flag("recompute", recompute)
-        n_ctx = _arguments.integer("n_ctx", n_ctx, 2, 1 << 20)
-        self._scales = {} if lora is None else checked_lora(lora, model)._scales
-        self._parameters = _own_copy(model, trainable) if lora is None else lora._open_parameters()
-        self._moments = [self._parameters.zeros() for _ in range(optimizer._n_moments)]
+            recompute = arguments.flag("recompute", recompute)
+        n_ctx = arguments.integer("n_ctx", n_ctx, 2, 1 << 20)
+        adapter = None if lora is None else adapter_of(lora, model)
+        self._scales = adapter.scales if adapter else {}
+        self._parameters = adapter.parameters() if adapter else _own_copy(model, trainable)
+        self._moments = [self._parameters.zeros() for _ in range(n_moments(optimizer))]
         self._gradients = self._parameters.zeros()
         self._position = Position()
         self._lock = threading.Lock()
         self._context = Context(model, n_ctx=n_ctx, n_ubatch=n_ctx, n_threads=n_threads)
-        self._handle = self._context._handle
-        self._loss = Loss(self._context, self._parameters, self._scales, recompute)
-        model._register(self)
+        self._handle = handle_of(self._context)
+        self._loss = Loss(self._handle, self._parameters, self._scales, recompute)
+        handle_of(model).register(self)
 
     @property
     def n_steps(self) -> int:
@@ -125,19 +128,19 @@ class Trainer(Resource):
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         with self._turn():
-            if _checked(optimizer)._n_moments != len(self._moments):
+            if n_moments(_checked(optimizer)) != len(self._moments):
                 raise ValueError("an optimizer of another kind needs a new trainer")
             self._optimizer = optimizer
 
     def _turn(self) -> "threading.Lock":
-        self._check_open()
+        check_open(self)
         if self.lora is not None:
-            self.lora._check_open()
+            check_open(self.lora)
         return if_free(self._lock, "trainer")
 
     def _changed(self) -> None:
         if self.lora is not None:
-            self.lora._forget_snapshots()
+            handle_of(self.lora).forget_snapshots()
 
     def _learn(self, examples: Sequence[Example], after: Callable[[float], Position]) -> float:
         """All or nothing. `after` gives the next position, from the batch's summed loss."""
@@ -150,7 +153,7 @@ class Trainer(Resource):
                 raise FloatingPointError(
                     f"{what} is not finite at step {self.n_steps}; no weight has changed"
                 )
-            rule, call = self.optimizer._rule(self.n_steps, norm), self._loss.call()
+            rule, call = update_rule(self.optimizer, self.n_steps, norm), self._loss.call()
             position = after(total)._replace(n_steps=self.n_steps + 1)
             try:
                 _native.update_parameters(rule, [each.flat for each in arrays], call)
@@ -167,7 +170,7 @@ class Trainer(Resource):
         `tokens` is ids, a text or a chat; or a batch of those. Labels align with the tokens, and
         -100 is ignored.
         """
-        self._check_open()
+        check_open(self)
         return self._learn(
             batch_examples(self.model, self.n_ctx, tokens, labels), lambda total: self._position
         )
@@ -193,9 +196,9 @@ class Trainer(Resource):
         Returns the mean loss over the labels. After each step it calls `on_step(n_steps, loss)`.
         An epoch that was stopped goes on where it was, if it is given the same arguments.
         """
-        self._check_open()
-        batch_size = _arguments.integer("batch_size", batch_size, 1)
-        seed = _arguments.integer("seed", seed, 0, 2**32 - 1)
+        check_open(self)
+        batch_size = arguments.integer("batch_size", batch_size, 1)
+        seed = arguments.integer("seed", seed, 0, 2**32 - 1)
         if on_step is not None and not callable(on_step):
             raise TypeError("on_step must be a function of (step, loss)")
         examples = dataset_examples(self.model, self.n_ctx, dataset)
@@ -230,7 +233,7 @@ class Trainer(Resource):
 
     def evaluate(self, dataset: Iterable[Any], *, progress: Progress = None) -> float:
         """The mean loss over the labels. Nothing changes."""
-        self._check_open()
+        check_open(self)
         examples, totals = dataset_examples(self.model, self.n_ctx, dataset), []
         groups = list(packed(examples, self.n_ctx))
         with reporting(progress, "Evaluating", "batch") as report:
@@ -248,7 +251,7 @@ class Trainer(Resource):
         The weights that have changed are float32, unless `quantize` names a type for the file.
         """
         if quantize is not None:
-            quantize = _arguments.one_of("quantize", str(quantize).lower(), FILE_TYPES)
+            quantize = arguments.one_of("quantize", str(quantize).lower(), FILE_TYPES)
         with self._turn(), reporting(progress, "Saving", "B") as report:
             changed: dict[str, Callable[[], Floats]]
             if self.lora is None:
@@ -256,11 +259,11 @@ class Trainer(Resource):
             else:
                 changed = {
                     name: partial(merged, self.model, name, factors)
-                    for name, factors in self.lora._factors().items()
+                    for name, factors in handle_of(self.lora).factors().items()
                 }
             # An adapter changes only one of the two uses of a tied matrix.
             untied = not self._scales.keys().isdisjoint((EMBEDDINGS, HEAD))
-            write_changed(_arguments.path(path), self.model, changed, untied, quantize, report)
+            write_changed(arguments.path(path), self.model, changed, untied, quantize, report)
 
     def _checkpoint(self) -> Checkpoint:
         setup = {
@@ -274,13 +277,13 @@ class Trainer(Resource):
     def save_checkpoint(self, path: PathLike) -> None:
         """All that `load_checkpoint` needs to go on with the same bits."""
         with self._turn():
-            write_checkpoint(_arguments.path(path), self._checkpoint())
+            write_checkpoint(arguments.path(path), self._checkpoint())
 
     def load_checkpoint(self, path: PathLike) -> None:
         """Into a trainer of the same model, weights and kind of optimizer, which keeps its `lr`."""
         with self._turn():
             _, position, (values, *moments) = read_checkpoint(
-                _arguments.path(path), self._checkpoint()
+                arguments.path(path), self._checkpoint()
             )
             try:
                 self._parameters.flat[:] = values.flat
@@ -297,3 +300,7 @@ class Trainer(Resource):
 
     def _describe(self) -> str:
         return f"{self._parameters.flat.size:,} parameters, {self.n_steps} steps"
+
+
+def position_of(trainer: Trainer) -> Position:
+    return trainer._position  # noqa: SLF001

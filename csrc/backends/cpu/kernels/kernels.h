@@ -39,7 +39,7 @@ enum { LC_STREAMS = 8 };
 typedef struct {
     const void *start;
     int spacing, pace; // between those lines; and how far `start` moves for a byte of each stream
-} lc_upcoming;
+} lc_prefetch;
 
 // How this processor reads memory fastest. lc_kernels_select sets it, and no result depends on it.
 typedef struct {
@@ -51,10 +51,10 @@ typedef struct {
 extern lc_read_habits lc_reads;
 
 // The rest of `size` bytes, of which earlier products fetched `done`.
-LC_INLINE lc_upcoming lc_upcoming_at(const void *start, int64_t size, int64_t done) {
+LC_INLINE lc_prefetch lc_prefetch_at(const void *start, int64_t size, int64_t done) {
     bool in_order = atomic_load_explicit(&lc_reads.in_order, memory_order_relaxed);
     int pace = in_order ? LC_STREAMS : 1;
-    return (lc_upcoming){(const void *)((uintptr_t)start + done * pace / LC_STREAMS),
+    return (lc_prefetch){(const void *)((uintptr_t)start + done * pace / LC_STREAMS),
                          in_order ? 64 : size / LC_STREAMS, pace};
 }
 
@@ -62,7 +62,7 @@ LC_INLINE lc_upcoming lc_upcoming_at(const void *start, int64_t size, int64_t do
 typedef struct {
     int type;
     const uint8_t *panel;
-    lc_upcoming upcoming;
+    lc_prefetch prefetch;
     int64_t n_blocks;
     const lc_activations *x; // [token / token_tile][block][token % token_tile]
     int n_tokens;
@@ -90,7 +90,7 @@ typedef struct {
     int type;
     const void *panel;
     const float *scales;
-    lc_upcoming upcoming;
+    lc_prefetch prefetch;
     int64_t depth;
     const float *x; // [n_rows][LC_FLOAT_DEPTH]
     int n_rows;

@@ -65,7 +65,7 @@ struct lc_rope_arguments {
 #define LC_MODE_COMBINATION 4u // the bit at which it starts
 #define LC_MODE_GATED 64u
 #define LC_MODE_WIDE 128u // a group of few_product takes 32 rows of weights, not 16
-// From this bit: if not 0, a weight is a stack of experts, `other` holds a choice for each result
+// From this bit: if not 0, a weight is a stack of experts, `other` holds an expert for each result
 // row, and so many choices share a row of x.
 #define LC_MODE_CHOICES 16u
 
@@ -82,11 +82,11 @@ struct lc_product_arguments {
     float epsilon;
 };
 
-// A choice is two words: an expert, and its share as a float.
+// `experts` and `shares` have `n_used` words for each token.
 struct lc_experts_arguments {
     uint32_t n_groups, cols;
-    uint64_t result, x, choices;
-    uint32_t n_used, renormalised;
+    uint64_t result, x, experts, shares;
+    uint32_t n_used, normalize;
 };
 
 #define LC_QUERY_ROWS 4u
@@ -97,7 +97,7 @@ struct lc_experts_arguments {
 // addresses, its own index, and the first and end index of the keys that it sees. A sequence's
 // positions, if there is a bias, run backwards from its page addresses.
 //
-// Each token has a query row for each of the `group` heads that share a key head. A tile is two
+// Each token has a query row for each of the `n_sharing` heads that share a key head. A tile is two
 // words: the first of some rows of one sequence, and their number.
 //
 // With several splits, each takes its turn of the chunks of keys and leaves a summary: for each
@@ -105,7 +105,7 @@ struct lc_experts_arguments {
 struct lc_attention_arguments {
     uint32_t n_groups, n_tokens;
     uint64_t result, q, k, v, table, bias, places, tiles, summaries;
-    uint32_t layer_offset, head_bytes, head_size, n_heads, group;
+    uint32_t slot_offset, head_bytes, head_size, n_heads, n_sharing;
     uint32_t table_cols, interleaved, bias_reach, n_tiles, n_splits;
     float scale, cap;
 };

@@ -51,7 +51,7 @@ FUNCTION void run() {
     vec4 query = vec4(0.f);
     for_unrolled (uint r = 0u; r < 4u; r++) {
         rows[r] = tile[0] + min(r, tile[1] - 1u);
-        at[r] = place_of(rows[r] / p.group);
+        at[r] = place_of(rows[r] / p.n_sharing);
         if (THREAD < p.head_size) query[r] = load_query(rows[r], head, THREAD);
         sums[r] = vec4(0.f);
     }

@@ -61,10 +61,10 @@ FUNCTION void run() {
     place at[2];
     for_unrolled (uint r = 0u; r < 2u; r++) {
         rows[r] = tile[0] + min(own_row + 8u * r, tile[1] - 1u);
-        at[r] = place_of(rows[r] / p.group);
+        at[r] = place_of(rows[r] / p.n_sharing);
     }
-    uint first = place_of(tile[0] / p.group).first,
-         end = place_of((tile[0] + tile[1] - 1u) / p.group).end;
+    uint first = place_of(tile[0] / p.n_sharing).first,
+         end = place_of((tile[0] + tile[1] - 1u) / p.n_sharing).end;
     vec2 largest = vec2(NO_SCORE), total = vec2(0.f);
     vec4 sums[SIZE / 8u];
     for_unrolled (uint n = 0u; n < SIZE / 8u; n++) sums[n] = vec4(0.f);

@@ -81,7 +81,7 @@ FUNCTION void run() {
     uint all_rows = p.rows[own.weight], start = 0u;
     if (n_choices != 0u) {
         wait_for_inputs();
-        start = load_word(element(p.other, first_token, 2u, 0u)) * all_rows;
+        start = load_word(element(p.other, first_token, 1u, 0u)) * all_rows;
     }
     // An expert's rows need not start at a quad.
     uint first_row = (start & ~3u) + own.first_row, quad = THREAD % n_quads,

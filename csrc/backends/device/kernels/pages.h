@@ -1,4 +1,4 @@
-// Reading the pages of memory/cache.h, for a cache of TYPE.
+// Reading the pages of state/pages.h, for a cache of TYPE.
 
 CONSTANT uint ELEMENT = TYPE == F32 ? 4u : TYPE == F16 ? 2u : 1u;
 // Below any real score, and safe to subtract from itself.
@@ -22,7 +22,7 @@ FUNCTION place place_of(uint token) {
 // A key head's share of the page that holds token `index`.
 FUNCTION address head_at(place at, uint index, uint head) {
     uvec2 words = load_words2(at.pages + index / PAGE * 8u);
-    return (address(words[1]) << 32 | words[0]) + (p.layer_offset + head * p.head_bytes);
+    return (address(words[1]) << 32 | words[0]) + (p.slot_offset + head * p.head_bytes);
 }
 
 FUNCTION uint value_width() { return ceil_div(p.head_size, PANEL) * PANEL; }
@@ -75,12 +75,12 @@ FUNCTION float load_rotated(address head, uint token, uint d) {
 
 // A query row's number among all tokens' heads.
 FUNCTION uint query_of(uint row, uint head) {
-    return (row / p.group * p.n_heads + head) * p.group + row % p.group;
+    return (row / p.n_sharing * p.n_heads + head) * p.n_sharing + row % p.n_sharing;
 }
 
 // With the scale, which is then in every score.
 FUNCTION float load_query(uint row, uint head, uint d) {
-    return load_rotated(element(p.q, query_of(row, head), p.head_size, 0u), row / p.group, d) *
+    return load_rotated(element(p.q, query_of(row, head), p.head_size, 0u), row / p.n_sharing, d) *
            p.scale;
 }
 
@@ -94,6 +94,6 @@ FUNCTION float adjusted(float score, place at, uint key, uint row, uint head) {
     if (p.bias == 0u) return score;
     int reach = int(p.bias_reach),
         away = max(-reach, min(position_of(at, key) - position_of(at, at.own), reach));
-    return score + load_float(element(p.bias, uint(reach + away), p.n_heads * p.group,
-                                      head * p.group + row % p.group));
+    return score + load_float(element(p.bias, uint(reach + away), p.n_heads * p.n_sharing,
+                                      head * p.n_sharing + row % p.n_sharing));
 }

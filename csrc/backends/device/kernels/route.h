@@ -20,13 +20,14 @@ FUNCTION void run() {
     for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE) largest = max(largest, score_of(e));
     largest = group_max(largest);
     for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE)
-        total += exponential(score_of(e) - largest) *
-                 float(p.renormalised == 0u || rank_of(e) < p.n_used);
+        total +=
+            exponential(score_of(e) - largest) * float(p.normalize == 0u || rank_of(e) < p.n_used);
     total = group_sum(total);
     for (uint e = THREAD; e < p.cols; e += LC_GROUP_SIZE) {
         uint rank = rank_of(e);
-        if (rank < p.n_used)
-            store_words2(element(p.choices, GROUP, 2u * p.n_used, 2u * rank),
-                         uvec2(e, floatBitsToUint(exponential(score_of(e) - largest) / total)));
+        if (rank >= p.n_used) continue;
+        store_word(element(p.experts, GROUP, p.n_used, rank), e);
+        store_float(element(p.shares, GROUP, p.n_used, rank),
+                    exponential(score_of(e) - largest) / total);
     }
 }

@@ -132,7 +132,7 @@ LC_INLINE void read_factors(lc_format f, const uint8_t *restrict unit,
     }
 }
 
-// What a block's share of each stream of upcoming weights is, in bytes.
+// What a block's share of each stream of prefetch weights is, in bytes.
 LC_INLINE int stream_bytes(lc_format f) {
     return lc_row_bytes(f, LC_MAX_UNIT) * LC_PANEL / UNIT_BLOCKS / LC_STREAMS;
 }
@@ -154,7 +154,7 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
             // A line at a time among the arithmetic: a burst of prefetches would stall it.
             const int turn = vector / TILE_VECTORS * LC_QUADS + q;
             if (!unpacked && digit == 0 && turn % SPACING == 0 && turn / SPACING < fetches(f))
-                fetch(&pacer->upcoming, pacer->share);
+                prefetch_streams(&pacer->prefetch, pacer->share);
             vi weights[TILE_VECTORS];
             for_unrolled (int v = 0; v < TILE_VECTORS; v++)
                 weights[v] = unpacked ? ((const vi *)codes)[unpacked_index(digit, q, vector + v)]
@@ -270,7 +270,7 @@ typedef struct {
 LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, chunk_pass *pass) {
     unpacked_chunk *chunk = pass->chunk;
     for_rolled (int b = 0; b < pass->n_blocks; b++, at += f.bits * PLANE) {
-        fetch_share(&pass->pacer);
+        prefetch_share(&pass->pacer);
         if (b % (lc_unit_length(f) / LC_BLOCK) == 0) {
             read_factors(f, at, &chunk->factors[b]);
             at += lc_header_bytes(f) * LC_PANEL;
@@ -292,9 +292,9 @@ LC_INLINE void unpacked_tile(lc_format f, chunk_pass *pass, const lc_activations
     if (pass->first) open_sums(&sums, TOKEN_TILE, memory, true);
     else open_sums(&sums, TOKEN_TILE, memory, false);
     for_rolled (; factors < end; factors++, codes += unpacked_vectors(f), x += TOKEN_TILE) {
-        fetch_share(&pass->pacer);
+        prefetch_share(&pass->pacer);
         for_unrolled (size_t line = 0; line < TOKEN_TILE * sizeof *x; line += 64)
-            lc_prefetch(x, next_x + line);
+            lc_prefetch_line(x, next_x + line);
         block_product(f, true, TOKEN_TILE, codes, factors, x, NULL, &sums);
     }
     close_sums(&sums, TOKEN_TILE);
@@ -303,7 +303,7 @@ LC_INLINE void unpacked_tile(lc_format f, chunk_pass *pass, const lc_activations
 LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
     const int64_t depth = p->n_blocks;
     chunk_pass pass = {p->scratch,
-                       .pacer = {p->upcoming, lc_ceil_div(stream_bytes(f), 1 + n_tiles), 0}};
+                       .pacer = {p->prefetch, lc_ceil_div(stream_bytes(f), 1 + n_tiles), 0}};
     const uint8_t *at = p->panel;
     for (int64_t first = 0; first < depth; first += CHUNK) {
         pass.n_blocks = lc_min(CHUNK, depth - first);
@@ -318,7 +318,7 @@ LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
 
 LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
     int first = 0;
-    pacer pacer = {p->upcoming, 0, 0};
+    pacer pacer = {p->prefetch, 0, 0};
     if (p->n_tokens > FEW_TILES * TOKEN_TILE) {
         many_tiles(f, p, p->n_tokens / TOKEN_TILE);
         first = p->n_tokens / TOKEN_TILE * TOKEN_TILE;

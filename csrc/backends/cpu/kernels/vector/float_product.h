@@ -54,10 +54,10 @@ LC_INLINE void float_tile(int type, int rows, int vectors, const lc_float_produc
     const bool unrolled = type >= 0 && (rows == FLOAT_TILE || rows == 1);
     int64_t k = 0;
     for_rolled (; k + LC_STREAMS <= depth; k += LC_STREAMS) {
-        if (first_vector == 0) fetch_share(f);
+        if (first_vector == 0) prefetch_share(f);
         if (rows == FLOAT_TILE && first_vector == 0)
             for_unrolled (size_t line = 0; line < rows * LC_STREAMS * sizeof *x; line += 64)
-                lc_prefetch(x + rows * k, rows * LC_FLOAT_DEPTH * sizeof *x + line);
+                lc_prefetch_line(x + rows * k, rows * LC_FLOAT_DEPTH * sizeof *x + line);
         if (unrolled) {
             for_unrolled (int i = 0; i < LC_STREAMS; i++)
                 float_step(type, rows, vectors, panel, scales, k + i, first_vector, x, sums);
@@ -135,9 +135,9 @@ __attribute__((noinline)) static void converted_tiles(const lc_float_product *p,
 
 LC_INLINE void multiply_floats_of(int type, const lc_float_product *p) {
     const int n_rows = p->n_rows, bytes = column_bytes(type);
-    pacer f = {p->upcoming, n_rows <= FLOAT_TILE ? bytes : lc_ceil_div(bytes, n_rows / FLOAT_TILE),
+    pacer f = {p->prefetch, n_rows <= FLOAT_TILE ? bytes : lc_ceil_div(bytes, n_rows / FLOAT_TILE),
                0};
-    if (!p->upcoming.start) f.share = 0;
+    if (!p->prefetch.start) f.share = 0;
     if (type == LC_F32) f32_tiles(p, f);
     else if (worth_converting(type, n_rows)) converted_tiles(p, f);
     else float_tiles(type, p, f);

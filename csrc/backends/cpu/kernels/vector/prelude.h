@@ -22,20 +22,20 @@ LC_INLINE int32_t word_at(const void *at) {
 }
 
 // The next line of each stream.
-LC_INLINE void fetch(lc_upcoming *upcoming, intptr_t advance) {
+LC_INLINE void prefetch_streams(lc_prefetch *prefetch, intptr_t advance) {
     for_unrolled (int i = 0; i < LC_STREAMS; i++)
-        lc_prefetch(upcoming->start, i * (intptr_t)upcoming->spacing);
-    upcoming->start = (const void *)((uintptr_t)upcoming->start + advance * upcoming->pace);
+        lc_prefetch_line(prefetch->start, i * (intptr_t)prefetch->spacing);
+    prefetch->start = (const void *)((uintptr_t)prefetch->start + advance * prefetch->pace);
 }
 
 // Spreads the fetching evenly over work that takes much longer than the reading.
 typedef struct {
-    lc_upcoming upcoming;
+    lc_prefetch prefetch;
     int share, owed; // bytes of each stream
 } pacer;
 
-LC_INLINE void fetch_share(pacer *p) {
-    for_rolled (p->owed += p->share; p->owed > 0; p->owed -= 64) fetch(&p->upcoming, 64);
+LC_INLINE void prefetch_share(pacer *p) {
+    for_rolled (p->owed += p->share; p->owed > 0; p->owed -= 64) prefetch_streams(&p->prefetch, 64);
 }
 
 #define VECTOR_KERNELS(name) LC_KERNELS(name, TOKEN_TILE)

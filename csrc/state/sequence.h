@@ -1,0 +1,22 @@
+// A sequence: its tokens, and each state group's part of it.
+#pragma once
+
+#include "state/pages.h"
+#include "state/tokens.h"
+
+enum { LC_MAX_CHECKPOINTS = 8 };
+
+typedef struct lc_sequence {
+    int32_t id;
+    lc_tokens tokens[LC_STAGES];
+
+    // A group that frees state keeps enough for the decoder to go back to each of these.
+    int64_t n_open;                          // so many tokens at the end are of an open step
+    int64_t checkpoints[LC_MAX_CHECKPOINTS]; // lengths, in rising order
+    int n_checkpoints;
+    int64_t keep_from; // nothing is freed from this index on
+
+    struct lc_sequence *next, **link, *next_in_bucket; // see table.h
+    struct lc_sequence *next_open;                     // the others of its open step
+    lc_page_table parts[];                             // by group
+} lc_sequence;

@@ -1,0 +1,1 @@
+"""Chats: their messages, and the templates that turn those into text."""

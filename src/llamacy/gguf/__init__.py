@@ -1,0 +1,1 @@
+"""The GGUF format: its tensor types, and reading and writing its files and shards."""

@@ -1,0 +1,1 @@
+"""What architectures are made of: the tracer, shared blocks, RoPE and conversion."""

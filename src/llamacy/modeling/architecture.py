@@ -1,0 +1,60 @@
+"""What the file of a model family defines: one subclass of Decoder, of Encoder, or of both."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from llamacy import _native
+from llamacy._support.settings import Settings
+from llamacy.modeling.conversion import Conversion
+from llamacy.modeling.tracer import Tracer
+from llamacy.tensor import Tensor
+from llamacy.tensor.graph import apply
+
+
+class Architecture:
+    """A family of models, with the settings of one file.
+
+    `__init__` reads the settings, which are the GGUF metadata under the family's name. A file with
+    a setting that nothing reads, or a tensor that nothing traces, is refused.
+    """
+
+    name: ClassVar[str]  # GGUF's `general.architecture`, and the module's name with _ for -
+    conversion: ClassVar[Conversion]
+
+    def __init__(self, settings: Settings) -> None:
+        self.n_embd = settings.integer("embedding_length")
+        # Of the decoder, if there is an encoder too.
+        self.n_layer = settings.integer("block_count", most=_native.MAX_LAYERS)
+        self.n_ctx_train = settings.integer("context_length")
+
+
+class Decoder(Architecture, ABC):
+    """A family that predicts the next token."""
+
+    @abstractmethod
+    def decoder(self, t: Tracer) -> Tensor:
+        """Traces the way from the tokens to the last layer's output, `[n_tokens, n_embd]`."""
+
+    @abstractmethod
+    def final_norm(self, t: Tracer, x: Tensor) -> Tensor:
+        """Traces the way from there to the hidden states that users see as embeddings."""
+
+    def head(self, t: Tracer, x: Tensor) -> Tensor:
+        """Traces the way from hidden states to logits, `[n_wanted, n_vocab]`."""
+        return t.logits(x)
+
+
+class Encoder(Architecture, ABC):
+    """A family that reads whole texts."""
+
+    @abstractmethod
+    def encoder(self, t: Tracer) -> Tensor:
+        """Traces the way from the tokens to their hidden states, `[n_tokens, n_embd]`."""
+
+    def classifier(self, t: Tracer, x: Tensor) -> Tensor:
+        """Traces the way from hidden states to scores, `[n_tokens, n_labels]`."""
+        if t.has("cls.weight"):
+            x = apply("tanh", x=t.linear("cls", x, t.rows_of("cls.weight")))
+        if t.has("cls.output.weight"):
+            x = t.linear("cls.output", x, t.rows_of("cls.output.weight"))
+        return x

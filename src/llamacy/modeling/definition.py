@@ -1,0 +1,153 @@
+"""An architecture with one file's settings and weights, and the graphs traced from it."""
+
+from functools import cached_property
+
+import numpy as np
+
+from llamacy._support.settings import Settings
+from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.gguf.shards import Shards
+from llamacy.modeling.architecture import Architecture, Decoder, Encoder
+from llamacy.modeling.offload import Offload
+from llamacy.modeling.tracer import Declarations, Tracer
+from llamacy.modeling.variant import GraphCache, Variant
+from llamacy.modeling.weights import EMBEDDINGS, Weights
+from llamacy.tensor import Backend, Graph, Tensor
+
+# In the order of GGUF's `pooling_type`.
+POOLINGS = ("none", "mean", "cls", "last", "rank")
+
+# Settings that change no result, or none unless another one that is applied says so.
+_INERT = {
+    *("vocab_size", "tensor_data_layout", "classifier.output_labels", "expert_used_count"),
+    *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
+}
+
+
+class Definition:
+    """Making one checks every setting and shape. The weights are empty until they are loaded."""
+
+    def __init__(
+        self,
+        family: type[Architecture],
+        shards: Shards,
+        backend: Backend,
+        n_gpu_layers: int | None,
+        long_rope: bool,
+    ) -> None:
+        if EMBEDDINGS not in shards.tensors:
+            raise ModelFileError(f"this is not a whole model: {EMBEDDINGS} is missing")
+        metadata = Settings(shards.metadata)
+        self.settings = settings = metadata.under(family.name)
+        self.architecture = architecture = family(settings)
+        if long_rope and "rope_factors_long.weight" not in shards.tensors:
+            raise UnsupportedError("long_rope is for a model with two sets of RoPE factors")
+        self.weights = Weights(shards, Offload(backend, n_gpu_layers, architecture.n_layer))
+        self.declared = Declarations(self.weights, settings, long_rope)
+        self.graphs = GraphCache()
+
+        is_decoder = isinstance(architecture, Decoder)
+        # A decoder's layers with no head serve only to encode.
+        self.decodes = is_decoder and not settings.flag("lacks_head", False)
+        self.encodes = isinstance(architecture, Encoder) or not self.decodes
+        self.is_encoder_decoder = self.encodes and self.decodes
+        self.ranks = not is_decoder and any(name.startswith("cls.") for name in shards.tensors)
+        usual_pooling = POOLINGS.index("rank" if self.ranks else "none")
+        pooling = settings.integer("pooling_type", usual_pooling, least=0, most=len(POOLINGS) - 1)
+        self.pooling = POOLINGS[pooling]
+        self.causal = settings.flag("attention.causal", is_decoder)
+        self.decoder_start_id: int | None = None
+        if self.is_encoder_decoder:
+            bos = metadata.raw("tokenizer.ggml.bos_token_id")
+            self.decoder_start_id = settings.integer(
+                "decoder_start_token_id", bos, least=0, most=self.declared.n_vocab - 1
+            )
+        self.activation_names: dict[bool, tuple[str, ...]] = {}  # by whether it is encoding
+        try:
+            self._survey()
+            self.weights.allocate()
+        except BaseException:
+            self.close()
+            raise
+
+    def _survey(self) -> None:
+        """Traces each way of running, which declares all the weights and state that there are."""
+        variants = [Variant()] if self.decodes else []
+        if self.encodes:
+            variants.append(Variant(encoding=True, pooled=True, ranked=self.ranks))
+        for variant in variants:
+            tracer = self._tracer(variant)
+            self.graphs.put(variant, tracer.graph)
+            self._trace_outputs(tracer)
+            self.activation_names[variant.encoding] = tuple(tracer.activations)
+        if unused := self.weights.entries.keys() - self.weights.constants.keys():
+            raise UnsupportedError(
+                f"the tensor {min(unused)} has no place in a {self.architecture.name} model"
+            )
+        self._refuse_unapplied_settings()
+
+    def _refuse_unapplied_settings(self) -> None:
+        settings = self.settings
+        for key, value in settings.values.items():
+            ours = key.startswith((settings.prefix, "prism.")) and key not in settings.seen
+            if (
+                ours
+                and key.removeprefix(settings.prefix) not in _INERT
+                and (isinstance(value, np.ndarray) or value)
+            ):
+                raise UnsupportedError(f"llamacy does not apply the setting {key} = {value!r:.60}")
+
+    def decoder(self) -> Decoder:
+        """Returns the architecture, or raises if the model gives no logits."""
+        if not self.decodes or not isinstance(self.architecture, Decoder):
+            raise UnsupportedError(
+                f"this {self.architecture.name} model gives no logits; "
+                "it serves embed() and rerank()"
+            )
+        return self.architecture
+
+    def _tracer(self, variant: Variant) -> Tracer:
+        return Tracer(self.declared, self.architecture.n_embd, self.architecture.n_layer, variant)
+
+    def trace_hidden(self, t: Tracer) -> Tensor:
+        """Traces the way from the engine's inputs to the hidden states."""
+        architecture = self.architecture
+        t.start()
+        if isinstance(architecture, Encoder) and t.variant.encoding:
+            return t.mark("final_norm", architecture.encoder(t))
+        assert isinstance(architecture, Decoder)
+        return t.mark("final_norm", architecture.final_norm(t, architecture.decoder(t)))
+
+    def _trace_outputs(self, t: Tracer) -> None:
+        variant, graph, hidden = t.variant, t.graph, self.trace_hidden(t)
+        if variant.ranked:
+            assert isinstance(self.architecture, Encoder)
+            graph.output("hidden", self.architecture.classifier(t, hidden))
+        elif variant.pooled:
+            graph.output("hidden", hidden)
+        hidden = t.wanted_rows(hidden)
+        if variant.embeddings:
+            graph.output("output_embeddings", hidden)
+        if not variant.encoding:
+            graph.output("logits", self.decoder().head(t, hidden))
+        for name in variant.capture:
+            graph.output(name, t.activations[name])
+
+    def trace(self, variant: Variant) -> Graph:
+        self._trace_outputs(tracer := self._tracer(variant))
+        return tracer.graph
+
+    @cached_property
+    def unembedding(self) -> Graph:
+        """The graph from the input "hidden", through the final norm and the head, to "logits"."""
+        decoder, t = self.decoder(), self._tracer(Variant())
+        hidden = t.input("hidden", ("tokens", decoder.n_embd))
+        t.graph.output("logits", decoder.head(t, decoder.final_norm(t, hidden)))
+        return t.graph
+
+    def close(self) -> None:
+        self.graphs.clear()
+        if graph := vars(self).get("unembedding"):
+            graph.close()
+        self.weights.close()

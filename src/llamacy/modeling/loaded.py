@@ -1,0 +1,65 @@
+"""The inside of a Model: its definition, its file, and what must be closed with it."""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from llamacy._support.resource import Closeable, check_open
+from llamacy.gguf.shards import Shards
+from llamacy.modeling.definition import Definition
+from llamacy.tensor import Backend
+
+
+def fingerprint_of(definition: Definition, metadata: Mapping[str, Any]) -> str:
+    """Hashes the loaded weights and the settings. Saved state holds this, so it must not change."""
+    weights = definition.weights
+    lines = [
+        f"{key} {np.asarray(value).tolist()!a}"
+        for key, value in metadata.items()
+        if key.startswith(definition.settings.prefix) and not isinstance(value, tuple)
+    ] + [
+        f"{name} {entry.kind.id} {entry.shape} {weights.constants[name].tensor.checksum}"
+        for name, entry in weights.entries.items()
+    ]
+    lines += ["long_rope"] * definition.declared.long_rope
+    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+
+class LoadedModel:
+    """A model whose weights are in memory."""
+
+    def __init__(
+        self, definition: Definition, backend: Backend, shards: Shards, load_ms: float
+    ) -> None:
+        self.definition = definition
+        self.weights = definition.weights
+        self.backend = backend
+        self.path = shards.path
+        self.metadata = shards.metadata
+        self.typed_metadata = shards.typed_metadata()
+        self.load_ms = load_ms
+        self.fingerprint = fingerprint_of(definition, shards.metadata)
+        self._dependants: weakref.WeakSet[Closeable] = weakref.WeakSet()
+        self._lock = threading.RLock()
+
+    @property
+    def closed(self) -> bool:
+        return self.backend.closed
+
+    def register(self, dependant: Closeable) -> None:
+        """Has something closed with the model, without keeping it alive."""
+        with self._lock:
+            check_open(self, "Model")
+            self._dependants.add(dependant)
+
+    def close(self) -> None:
+        with self._lock:
+            self.backend.close()
+            dependants = list(self._dependants)
+        for dependant in dependants:
+            dependant.close()
+        self.definition.close()

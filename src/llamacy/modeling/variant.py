@@ -1,0 +1,78 @@
+"""The ways in which one model's graphs differ."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llamacy.tensor import Graph
+from llamacy.tensor.program import Constant
+
+_MOST_GRAPHS = 32
+
+
+class LowRank(NamedTuple):
+    """What an adapter adds to a weight is B @ A. For the embeddings, A is stored transposed."""
+
+    a: Constant
+    b: Constant
+    rank: int
+
+
+@dataclass(frozen=True, eq=False)
+class LoRAWeights:
+    """Never changes, so holding one is a snapshot."""
+
+    pairs: Mapping[str, LowRank]
+    fingerprint: bytes
+    sizes: Mapping[str, int]  # by backend
+
+
+class Variant(NamedTuple):
+    """Scales, vectors and the like are inputs of the graph, so changing them needs no new one."""
+
+    encoding: bool = False  # with no cache and no logits
+    from_embeddings: bool = False
+    embeddings: bool = False
+    pooled: bool = False
+    ranked: bool = False
+    capture: tuple[str, ...] = ()
+    patch: tuple[str, ...] = ()
+    steered_layers: tuple[int, ...] = ()
+    loras: tuple[LoRAWeights, ...] = ()
+
+
+class GraphCache:
+    """Graphs by variant. Threads may share it: at worst, two of them trace the same one."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Variant, Graph] = {}
+
+    def get(self, variant: Variant, trace: Callable[[Variant], Graph]) -> Graph:
+        graph = self._graphs.get(variant)
+        if graph is None:
+            self.put(variant, graph := trace(variant))
+        return graph
+
+    def put(self, variant: Variant, graph: Graph) -> None:
+        self._graphs = dict([*self._graphs.items(), (variant, graph)][-_MOST_GRAPHS:])
+
+    def keep_only(self, loras: set[LoRAWeights]) -> None:
+        """Let go of the graphs that use other adapters, and so of those adapters' memory."""
+        self._graphs = {v: graph for v, graph in self._graphs.items() if loras.issuperset(v.loras)}
+
+    def clear(self) -> None:
+        graphs, self._graphs = self._graphs, {}
+        for graph in graphs.values():
+            graph.close()
+
+
+def scale_input(lora: int, rank: int) -> str:
+    return f"lora {lora} scale {rank}"
+
+
+def control_input(layer: int) -> str:
+    return f"control {layer}"
+
+
+def patch_inputs(name: str) -> tuple[str, str]:
+    return f"patch {name}", f"patched {name}"

@@ -1,0 +1,107 @@
+"""A model's tensors."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from llamacy import _native
+from llamacy._support.arguments import Floats
+from llamacy._support.cpu import default_threads, new_pool
+from llamacy._support.progress import Report
+from llamacy._support.resource import handle_of
+from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.gguf import types
+from llamacy.gguf.header import TensorEntry
+from llamacy.gguf.shards import Shards
+from llamacy.modeling.offload import Offload
+from llamacy.tensor import QuantizedArray, dequantize, quantize
+from llamacy.tensor.program import Constant, Shape
+from llamacy.tensor.quantized import packed_shape
+
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+
+
+def _layout(entry: TensorEntry) -> Shape:
+    """Chooses how a tensor is held: a matrix packed for the kernels, a vector as plain float32."""
+    try:
+        shape = packed_shape(types.supported(entry.kind.name), entry.shape)
+        _native.tensor_size(shape)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{entry.name}: {error}") from None
+    except ValueError as error:
+        raise ModelFileError(f"{entry.name}: {error}") from None
+    return shape if len(entry.shape) > 1 else Shape(types.F32.id, False, 1, shape.cols)
+
+
+class Weights:
+    """A file's tensors. Tracing declares each one, and then they are allocated and loaded."""
+
+    def __init__(self, shards: Shards, offload: Offload) -> None:
+        self.entries = dict(shards.tensors)
+        self.offload = offload
+        self.constants: dict[str, Constant] = {}
+        self.on_device: set[str] = set()
+        self.sizes: Counter[str] = Counter()  # bytes by backend
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.entries:
+            raise ModelFileError(f"the tensor {name} is missing")
+        return self.entries[name].shape
+
+    def declare(self, name: str, shape: tuple[int, ...], on_device: bool) -> Constant:
+        """Checks a tensor's shape, and notes where it is used."""
+        found = self.shape(name)
+        # llama.cpp's tools store a matrix of one row as a vector.
+        if shape == (1, *found):
+            self.entries[name] = replace(self.entries[name], shape=shape)
+        elif found != shape:
+            raise ModelFileError(f"{name} has shape {found}, but the settings imply {shape}")
+        if name not in self.constants:
+            self.constants[name] = Constant(_layout(self.entries[name]))
+        if on_device:
+            self.on_device.add(name)
+        return self.constants[name]
+
+    def allocate(self) -> None:
+        """Takes memory for the tensors, which all must have been declared, in the file's order."""
+        self.sizes = self.offload.allocate(
+            (self.constants[name], name in self.on_device) for name in self.entries
+        )
+
+    def load(self, shards: Shards, report: Report) -> None:
+        done, total = 0, sum(entry.nbytes for entry in self.entries.values())
+        n_threads = default_threads()
+        with closing(new_pool()) as pool:
+            for name, entry in self.entries.items():
+                tensor, file = self.constants[name].tensor, shards.holders[name]
+                if len(entry.shape) == 1 and entry.kind != types.F32:
+                    tensor.fill(dequantize(file.read(name)), pool, 1)
+                else:
+                    tensor.load(handle_of(file), entry.offset, entry.nbytes, pool, n_threads)
+                done += entry.nbytes
+                report(done, total)
+
+    def read(self, name: str) -> Floats:
+        values = np.empty(self.entries[name].shape, np.float32)
+        self.constants[name].tensor.read(values)
+        return values
+
+    def stored_type(self, name: str) -> str:
+        """Returns the type that `restore` gives: the file's own, or f32 for a quantised vector."""
+        entry = self.entries[name]
+        return entry.kind.name if len(entry.shape) > 1 or entry.kind.block_length == 1 else "f32"
+
+    def restore(self, name: str) -> QuantizedArray:
+        entry = self.entries[name]
+        if len(entry.shape) == 1:
+            return quantize(self.read(name), self.stored_type(name))
+        data = np.empty(entry.nbytes, np.uint8)
+        self.constants[name].tensor.restore(data)
+        return QuantizedArray(entry.kind.name, entry.shape, data)
+
+    def close(self) -> None:
+        for constant in self.constants.values():
+            constant.close()
+        self.offload.close()

@@ -1,0 +1,318 @@
+"""The inside of a context: what it holds, and how a step becomes one native call."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from llamacy import _native
+from llamacy._support import arguments
+from llamacy._support.arguments import Floats
+from llamacy._support.cpu import new_pool
+from llamacy._support.resource import check_open, handle_of
+from llamacy.errors import UnsupportedError
+from llamacy.gguf import types
+from llamacy.modeling.loaded import LoadedModel
+from llamacy.modeling.variant import GraphCache, Variant
+from llamacy.runtime.activations import Patch, captured_names, patch_arrays, pool
+from llamacy.runtime.adapters import Adapters
+from llamacy.runtime.batch import BatchArrays, Output
+from llamacy.runtime.params import ContextParams
+from llamacy.runtime.threads import ThreadPool
+from llamacy.runtime.timing import OpTimes
+from llamacy.tensor import Graph, Scheduler
+
+# In place of an adapter hash, for tokens whose state their ids alone would not give again.
+NOT_REPRODUCIBLE = 0
+
+
+def never() -> bool:
+    return False
+
+
+class Step(NamedTuple):
+    """A request to run a batch. A decoder too can run as if `encoding`, which caches nothing."""
+
+    batch: BatchArrays
+    encoding: bool = False
+    pooling: str = "none"
+    capture: str | Iterable[str] = ()
+    patch: Patch | None = None
+    cancelled: Callable[[], bool] = never
+
+
+class Executor:
+    """Owns a native context, and is the one place where a step of it is assembled."""
+
+    def __init__(self, model: LoadedModel, params: ContextParams) -> None:
+        self.model, self.definition, self.params = model, model.definition, params
+        if params.pooling == "rank" and not self.definition.ranks:
+            raise UnsupportedError("rank pooling needs a classifier head, which this model lacks")
+        self.adapters = Adapters()
+        self.pools: tuple[ThreadPool, ThreadPool] | None = None  # for one token, and for several
+        self.abort_callback: Callable[[], object] | None = None
+        self.n_aborts = 0
+        self.longest_for_tasks = params.n_ctx
+        self.task_lock = threading.Lock()
+        self.perf: defaultdict[str, Any] = defaultdict(int)
+        self.profiles: tuple[OpTimes, ...] = ()
+        self.has_windows = self.definition.declared.state.has("windowed")
+        self.frees_windows = self.has_windows and not params.swa_full
+        self._adapted_graphs = GraphCache()
+        self._pool = new_pool()
+        self.scheduler = Scheduler(model.weights.offload.backends, n_threads=params.n_threads)
+        self.native = self._new_native(params.n_ctx)
+        model.register(self)
+
+    def _new_native(self, n_ctx: int) -> _native.Context:
+        declared, params = self.definition.declared, self.params
+        kv_type = types.supported(params.kv_type).id
+        return _native.Context(
+            handle_of(self.scheduler),
+            [group.params(kv_type, declared.weights) for group in declared.state.groups],
+            n_vocab=declared.n_vocab,
+            n_ctx=n_ctx,
+            n_ubatch=params.n_ubatch,
+            n_batch=params.n_batch or 0,
+            n_seq_max=params.n_seq_max or 0,
+            n_positions=declared.n_positions or 0,
+            swa_full=params.swa_full,
+        )
+
+    # ---- Lifetime ----
+
+    @property
+    def closed(self) -> bool:
+        return self.native.closed
+
+    def close(self) -> None:
+        self.abort()
+        self.native.close()
+        self.scheduler.close()
+        self._pool.close()
+        self._adapted_graphs.clear()
+        self.adapters, self.pools, self.abort_callback = Adapters(), None, None
+
+    def abort(self) -> None:
+        self.n_aborts += 1
+        self.native.abort()
+
+    def check_idle(self) -> None:
+        """Raises ClosedError or BusyError unless a call could start now."""
+        self.native.used()
+
+    def set_adapters(self, adapters: Adapters) -> None:
+        self.check_idle()
+        kept = {weights for weights, _ in adapters.loras.values()}
+        if any(weights not in kept for weights, _ in self.adapters.loras.values()):
+            # The scheduler's latest graph may hold their memory.
+            handle_of(self.scheduler).trim()
+        self._adapted_graphs.keep_only(kept)
+        self.adapters = adapters
+
+    # ---- The parts of a native call ----
+
+    def pooling_in_force(self, encoding: bool) -> str:
+        return self.params.pooling if encoding or self.params.output_embeddings else "none"
+
+    def variant(self, adapters: Adapters, encoding: bool, pooling: str, **options: Any) -> Variant:
+        steered = not (encoding and self.definition.is_encoder_decoder)
+        return Variant(
+            encoding=encoding,
+            embeddings=encoding or self.params.output_embeddings,
+            pooled=pooling != "none",
+            ranked=pooling == "rank",
+            steered_layers=tuple(adapters.control) if steered else (),
+            loras=adapters.active_loras,
+            **options,
+        )
+
+    def _graph(self, variant: Variant) -> Graph:
+        graphs = self._adapted_graphs if variant.loras else self.definition.graphs
+        return graphs.get(variant, self.definition.trace)
+
+    def new_call(
+        self, n_tokens: int, n_aborts: int | None = None, cancelled: Callable[[], bool] = never
+    ) -> _native.Call:
+        """Chooses the threads for so many tokens, and what may stop them.
+
+        `n_aborts` is the count from when the work began, so that no abort since then is missed.
+        """
+        callback, several = self.abort_callback, n_tokens > 1
+        n_aborts = self.n_aborts if n_aborts is None else n_aborts
+
+        def should_stop() -> object:
+            stopped = self.n_aborts != n_aborts or cancelled()
+            return stopped or (callback is not None and callback())
+
+        if pools := self.pools:
+            threads = handle_of(pools[several]), pools[several].n_threads
+        else:
+            threads = self._pool, self.params.n_threads_batch if several else self.params.n_threads
+        return _native.Call(*threads, should_stop, callback is not None, bool(self.profiles))
+
+    def _forward(
+        self,
+        graph: Graph,
+        inputs: Mapping[str, Any],
+        encoding: bool,
+        adapter_hash: int,
+        call: _native.Call,
+    ) -> _native.Forward:
+        builder = handle_of(graph)
+        return _native.Forward(
+            builder.lowered(self.model.weights.offload.device),
+            [inputs[name] for name in builder.program.inputs if name not in _native.MODEL_INPUTS],
+            encoding,
+            self.params.causal_attn and not (encoding and self.definition.is_encoder_decoder),
+            adapter_hash,
+            call,
+        )
+
+    def plain_forward(self, n_tokens: int) -> _native.Forward:
+        """Returns what native code needs to decode by itself, for logits and nothing more."""
+        adapters = self.adapters
+        graph = self._graph(self.variant(adapters, False, "none")._replace(embeddings=False))
+        return self._forward(graph, adapters.inputs, False, adapters.hash, self.new_call(n_tokens))
+
+    def run_graph(
+        self,
+        graph: Graph,
+        batch: BatchArrays,
+        inputs: Mapping[str, Any],
+        outputs: Iterable[Floats],
+        call: _native.Call,
+        *,
+        encoding: bool,
+        adapter_hash: int = NOT_REPRODUCIBLE,
+        native: _native.Context | None = None,
+    ) -> None:
+        """Runs a traced graph over a batch, given its other inputs by name, into `outputs`."""
+        (native or self.native).step(
+            self._forward(graph, inputs, encoding, adapter_hash, call),
+            batch.tokens,
+            batch.seq_ids,
+            batch.positions,
+            batch.wanted,
+            batch.checkpoints,
+            outputs,
+        )
+
+    # ---- Steps ----
+
+    def run(self, step: Step) -> Output:
+        """Runs a step, all or nothing."""
+        n_aborts, started, batch = self.n_aborts, time.perf_counter(), step.batch
+        check_open(self, "Context")
+        self._check_batch(batch)
+        adapters, n_tokens = self.adapters, len(batch.seq_ids)
+        names = self._activation_names(step.encoding)
+        inputs = adapters.inputs
+        if step.patch is not None:
+            width = self.definition.architecture.n_embd
+            inputs = inputs | patch_arrays(step.patch, names, n_tokens, width)
+        variant = self.variant(
+            adapters,
+            step.encoding,
+            step.pooling,
+            from_embeddings=batch.embeddings is not None,
+            capture=captured_names(step.capture, names),
+            patch=tuple(sorted(step.patch or ())),
+        )
+        call = self.new_call(n_tokens, n_aborts, step.cancelled)
+        adapter_hash = NOT_REPRODUCIBLE if step.patch else adapters.hash
+        try:
+            results = self._run_variant(variant, batch, inputs, adapter_hash, call)
+            output = _output(step, variant, results)
+            self._account(n_tokens, call, started)
+            if self.frees_windows:
+                self.native.commit()
+            return output
+        except BaseException:
+            # Ctrl-C late in a call is raised only here, after the engine has finished.
+            if call.succeeded:
+                self.native.retract()
+            raise
+
+    def warm_up(self) -> None:
+        """Runs each way of running once, in a native context of its own."""
+        self.check_idle()
+        adapters, native = self.adapters, self._new_native(2)
+        batch = BatchArrays.joining([(0, np.zeros(1, np.int32), 1)])
+        for encoding in sorted(self.definition.activation_names, reverse=True):
+            variant = self.variant(adapters, encoding, self.pooling_in_force(encoding))
+            call = self.new_call(n_tokens=2)
+            self._run_variant(variant, batch, adapters.inputs, NOT_REPRODUCIBLE, call, native)
+
+    def _activation_names(self, encoding: bool) -> tuple[str, ...]:
+        names = self.definition.activation_names
+        return names.get(encoding) or names[False]
+
+    def _check_batch(self, batch: BatchArrays) -> None:
+        architecture, n_types = self.definition.architecture, self.definition.declared.n_token_types
+        if batch.embeddings is not None and batch.embeddings.shape[1] != architecture.n_embd:
+            raise ValueError(
+                f"embeddings must be {architecture.n_embd} wide, not {batch.embeddings.shape[1]}"
+            )
+        if batch.token_types is not None and batch.token_types.any():
+            if not n_types:
+                raise UnsupportedError(f"a {architecture.name} model has no token types")
+            arguments.ids("token_types", batch.token_types, n_types - 1)
+
+    def _run_variant(
+        self,
+        variant: Variant,
+        batch: BatchArrays,
+        inputs: dict[str, Any],
+        adapter_hash: int,
+        call: _native.Call,
+        native: _native.Context | None = None,
+    ) -> dict[str, Floats]:
+        graph, n_tokens = self._graph(variant), len(batch.seq_ids)
+        if variant.from_embeddings:
+            inputs = inputs | {"embeddings": batch.embeddings}
+        if self.definition.declared.n_token_types:
+            given = batch.token_types
+            inputs = inputs | {
+                "token_types": np.zeros(n_tokens, np.int32) if given is None else given
+            }
+        results = handle_of(graph).empty_outputs(
+            row_counts(n_tokens, int(np.count_nonzero(batch.wanted)))
+        )
+        self.run_graph(
+            graph,
+            batch,
+            inputs,
+            results.values(),
+            call,
+            encoding=variant.encoding,
+            adapter_hash=adapter_hash,
+            native=native,
+        )
+        return results
+
+    def _account(self, n_tokens: int, call: _native.Call, started: float) -> None:
+        for profile in self.profiles:
+            profile.add(call)
+        kind = "eval" if n_tokens == 1 else "p_eval"
+        self.perf[f"t_{kind}_ms"] += 1000 * (time.perf_counter() - started)
+        self.perf[f"n_{kind}"] += n_tokens
+
+
+def row_counts(n_tokens: int, n_wanted: int) -> list[int]:
+    """Returns the values of a model graph's symbols, in the engine's order."""
+    counts = {"tokens": n_tokens, "wanted": n_wanted}
+    return [counts[symbol] for symbol in _native.MODEL_SYMBOLS]
+
+
+def _output(step: Step, variant: Variant, results: dict[str, Floats]) -> Output:
+    return Output(
+        step.batch.wanted,
+        results["output_embeddings"][:, :0].copy() if step.encoding else results["logits"],
+        results.get("output_embeddings"),
+        pool(results["hidden"], step.batch.seq_ids, step.pooling) if variant.pooled else {},
+        {name: results[name] for name in variant.capture},
+    )

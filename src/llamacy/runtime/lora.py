@@ -1,0 +1,221 @@
+"""Low-rank adapters."""
+
+import hashlib
+import math
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from llamacy._support import arguments
+from llamacy._support.arguments import PathLike
+from llamacy._support.cpu import new_pool
+from llamacy._support.parameters import Parameters, matching
+from llamacy._support.resource import Resource, handle_of, open_handle
+from llamacy.errors import ClosedError, ModelFileError, UnsupportedError
+from llamacy.gguf import types
+from llamacy.gguf.file import naming
+from llamacy.model import Model
+from llamacy.modeling.loaded import LoadedModel
+from llamacy.modeling.variant import LoRAWeights, LowRank
+from llamacy.modeling.weights import EMBEDDINGS, HEAD
+from llamacy.tensor.program import Constant
+from llamacy.tensor.quantized import packed_shape
+
+if TYPE_CHECKING:
+    from llamacy.formats.adapter_files import Factors
+
+_USUAL_TARGETS = re.compile(r".*blk\.\d+\.(cross_)?(attn|ffn)_(?!gate_inp).*")
+
+
+def _shapes(name: str, rows: int, cols: int, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    return ((rows, rank), (cols, rank)) if name == EMBEDDINGS else ((rank, cols), (rows, rank))
+
+
+def _loaded(model: Model) -> LoadedModel:
+    if not isinstance(model, Model):
+        raise TypeError(f"an adapter needs a Model, not {type(model).__name__}")
+    return open_handle(model)
+
+
+def _check_fit(model: LoadedModel, name: str, factors: "Factors") -> None:
+    entries = model.weights.entries
+    entry = entries.get(name) or (entries[EMBEDDINGS] if name == HEAD else None)
+    if entry is None or len(entry.shape) != 2:
+        raise ModelFileError(f"the adapter changes {name}, which is not a matrix of the model")
+    if name not in model.definition.declared.adaptable:
+        raise UnsupportedError(f"the adapter changes {name}, to which llamacy applies none")
+    if (factors.a.shape, factors.b.shape) != _shapes(
+        name, entry.shape[0], entry.shape[1], factors.b.shape[1]
+    ):
+        raise ModelFileError(
+            f"the adapter's {factors.a.shape} and {factors.b.shape} do not fit {name} {entry.shape}"
+        )
+    if not all(np.isfinite(matrix).all() for matrix in factors.folded()):
+        raise ModelFileError(f"the adapter for {name} holds NaN or infinity")
+
+
+def _upload(model: LoadedModel, factors: Mapping[str, "Factors"]) -> LoRAWeights:
+    weights, adaptable = model.weights, model.definition.declared.adaptable
+    matrices = {name: list(map(np.ascontiguousarray, factors[name].folded())) for name in factors}
+    pairs = {
+        name: LowRank(
+            Constant(packed_shape(types.F32, a.shape)),
+            Constant(packed_shape(types.F32, b.shape)),
+            factors[name].b.shape[1],
+        )
+        for name, (a, b) in sorted(matrices.items())
+    }
+    sizes = weights.offload.allocate(
+        (half, adaptable.get(name) in weights.on_device)
+        for name, pair in pairs.items()
+        for half in (pair.a, pair.b)
+    )
+    pool, summary = new_pool(), ""
+    for name, (a, b, _) in pairs.items():
+        for half, matrix in zip((a, b), matrices[name], strict=True):
+            half.tensor.fill(matrix, pool, 1)
+        summary += f"{name} {a.tensor.checksum} {b.tensor.checksum}\n"
+    return LoRAWeights(pairs, hashlib.sha256(summary.encode()).digest(), sizes)
+
+
+class Adapter:
+    """The inside of a LoRA: its float32 factors, which training changes in place."""
+
+    def __init__(self, model: LoadedModel, factors: Mapping[str, "Factors"]) -> None:
+        matrices = {
+            f"{name}.lora_{half}": matrix
+            for name in sorted(factors)
+            for half, matrix in zip("ab", factors[name][:2], strict=True)
+        }
+        parameters = Parameters({name: matrix.shape for name, matrix in matrices.items()})
+        for name, matrix in matrices.items():
+            parameters[name][:] = matrix
+        self._parameters: Parameters | None = parameters
+        self._snapshots: dict[object, LoRAWeights] = {}  # by where the model's layers are
+        self.scales = {name: factors[name].scale for name in sorted(factors)}
+        self.architecture = model.definition.architecture.name
+        self.model_fingerprint = model.fingerprint
+        self.key = object()  # names it in a context, which must not keep it alive
+        model.register(self)
+
+    @property
+    def closed(self) -> bool:
+        return self._parameters is None
+
+    def close(self) -> None:
+        self._parameters = None
+        self.forget_snapshots()
+
+    def parameters(self) -> Parameters:
+        parameters = self._parameters
+        if parameters is None:
+            raise ClosedError("the LoRA is closed")
+        return parameters
+
+    def factors(self) -> dict[str, "Factors"]:
+        from llamacy.formats.adapter_files import Factors
+
+        parameters = self.parameters()
+        return {
+            name: Factors(parameters[f"{name}.lora_a"], parameters[f"{name}.lora_b"], scale)
+            for name, scale in self.scales.items()
+        }
+
+    def snapshot(self, model: LoadedModel) -> LoRAWeights:
+        """Returns the factors as they are now, packed and placed beside the model's weights."""
+        snapshots, offload = self._snapshots, model.weights.offload
+        key = offload.backends[0].name, offload.n_host_layers
+        if key not in snapshots:
+            snapshots[key] = _upload(model, self.factors())
+        return snapshots[key]
+
+    def forget_snapshots(self) -> None:
+        self._snapshots = {}
+
+
+class LoRA(Resource[Adapter]):
+    """A low-rank adapter for one model.
+
+    Make one with `LoRA.load` or `LoRA.new`, which find the `factors` for a `model`. Contexts that
+    have it set keep their own snapshot, which `close()` leaves alone.
+    """
+
+    def __init__(self, model: Model, factors: Mapping[str, "Factors"]) -> None:
+        if not isinstance(factors, Mapping):
+            raise TypeError("an adapter is made by LoRA.load(model, path) or LoRA.new(model)")
+        self._handle = Adapter(_loaded(model), factors)
+
+    @classmethod
+    def load(cls, model: Model, path: PathLike) -> "LoRA":
+        """From a llama.cpp adapter file, or a PEFT folder."""
+        from llamacy.formats.adapter_files import read_lora
+
+        loaded = _loaded(model)
+        path = arguments.path(path)
+        with naming(path):
+            factors = read_lora(path, loaded.definition.architecture, loaded.definition.settings)
+            if not factors:
+                raise ModelFileError("the adapter has no tensors")
+            for name, pair in factors.items():
+                _check_fit(loaded, name, pair)
+        return cls(model, factors)
+
+    @classmethod
+    def new(
+        cls,
+        model: Model,
+        *,
+        rank: int = 8,
+        alpha: float = 16,
+        targets: str | Iterable[str] | None = None,
+        seed: int = 0,
+    ) -> "LoRA":
+        """One that changes nothing until it is trained: A is random, and B is zero.
+
+        `targets` is globs over GGUF names; by default, every attention and feed-forward matrix.
+        """
+        from llamacy.formats.adapter_files import Factors, lora_scale
+
+        loaded = _loaded(model)
+        rank, seed = (
+            arguments.integer("rank", rank, 1, 4096),
+            arguments.integer("seed", seed, 0, 2**32 - 1),
+        )
+        scale = lora_scale(arguments.number("alpha", alpha, 1e-9, 1e9), rank)
+        entries, factors = loaded.weights.entries, {}
+        names = [name for name in entries if name in loaded.definition.declared.adaptable]
+        for name in (
+            filter(_USUAL_TARGETS.fullmatch, names)
+            if targets is None
+            else matching("targets", targets, names)
+        ):
+            rows, cols = entries[name].shape
+            a_shape, b_shape = _shapes(name, rows, cols, rank)
+            random = np.random.RandomState([seed, zlib.crc32(name.encode())])
+            a = (2 * random.random_sample(a_shape) - 1) / (
+                1 if name == EMBEDDINGS else math.sqrt(cols)
+            )
+            factors[name] = Factors(a.astype(np.float32), np.zeros(b_shape, np.float32), scale)
+        return cls(model, factors)
+
+    def save(self, path: PathLike) -> None:
+        """Write it as a llama.cpp adapter, whole or not at all."""
+        from llamacy.formats.adapter_files import write_lora
+
+        write_lora(arguments.path(path), self._handle.architecture, self._handle.factors())
+
+    def _describe(self) -> str:
+        factors = self._handle.factors()
+        return f"{len(factors)} matrices, rank {max(pair.b.shape[1] for pair in factors.values())}"
+
+
+def adapter_of(lora: LoRA, model: Model | None = None) -> Adapter:
+    """Checks that a user's argument is a LoRA, and one for the model if that is given."""
+    if not isinstance(lora, LoRA):
+        raise TypeError(f"expected a LoRA, not {type(lora).__name__}")
+    if model and handle_of(lora).model_fingerprint != model.fingerprint:
+        raise ValueError("the adapter was loaded for another model")
+    return handle_of(lora)

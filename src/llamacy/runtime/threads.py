@@ -1,0 +1,42 @@
+"""Threads that several contexts can share."""
+
+import os
+from collections.abc import Iterable
+
+from llamacy import _native
+from llamacy._support import arguments
+from llamacy._support.cpu import allowed_cpus, new_pool, thread_count
+from llamacy._support.resource import Resource
+from llamacy.errors import UnsupportedError
+
+
+class ThreadPool(Resource[_native.Pool]):
+    """`n_threads` counts the calling thread. Contexts that share a pool take turns.
+
+    With `cpus`, thread i stays on `cpus[i % len(cpus)]`; the calling thread only during its call.
+    """
+
+    def __init__(self, n_threads: int, *, cpus: Iterable[int] | None = None) -> None:
+        self._n_threads = thread_count("n_threads", n_threads)
+        self._cpus = None
+        if cpus is None:
+            self._handle = new_pool()
+            return
+        if not hasattr(os, "sched_setaffinity"):
+            raise UnsupportedError("this system cannot keep a thread on one CPU")
+        pinned = arguments.ids("cpus", list(cpus))
+        self._cpus = tuple(pinned.tolist())
+        if not self._cpus or not allowed_cpus().issuperset(self._cpus):
+            raise ValueError(f"cpus must be some of {sorted(allowed_cpus())}, not {self._cpus}")
+        self._handle = _native.Pool(len(set(self._cpus[: self._n_threads])), pinned)
+
+    @property
+    def n_threads(self) -> int:
+        return self._n_threads
+
+    @property
+    def cpus(self) -> tuple[int, ...] | None:
+        return self._cpus
+
+    def _describe(self) -> str:
+        return f"{self._n_threads} threads" + (f" on CPUs {self._cpus}" if self._cpus else "")
