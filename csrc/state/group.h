@@ -27,7 +27,7 @@ typedef struct {
 
     // Makes writable room for these tokens, which follow those that it has.
     lc_status (*reserve)(lc_group *group, lc_sequence *sequence, lc_range tokens);
-    // The first `length` tokens have run. Frees what is not needed to go on from there, or from
+    // At least `length` tokens have run. Frees what is not needed to go on from there, or from
     // where the sequence may go back to.
     void (*commit)(lc_group *group, lc_sequence *sequence, int64_t length);
     // Returns to `length`, where the open step began. With 0, it frees the sequence's whole part.

@@ -100,9 +100,10 @@ lc_kept_tokens lc_kv_kept(const lc_group *group, const lc_sequence *sequence, in
     if (!group->frees_window) return (lc_kept_tokens){{{0, length}}, 1};
     const lc_tokens *tokens = lc_group_tokens(group, sequence);
     lc_kept_tokens kept = {0};
-    kept.ranges[kept.count++] = needed_to_go_on(group, tokens, length);
+    // Tokens after `length` may have run too, in the same micro-batch.
+    int64_t first = lc_min(needed_to_go_on(group, tokens, length).first, sequence->keep_from);
+    kept.ranges[kept.count++] = (lc_range){first, tokens->length};
     kept.ranges[kept.count++] = needed_to_go_on(group, tokens, tokens->length - sequence->n_open);
-    kept.ranges[kept.count++] = (lc_range){sequence->keep_from, length};
     for (int i = 0; i < sequence->n_checkpoints; i++)
         kept.ranges[kept.count++] = needed_to_go_on(group, tokens, sequence->checkpoints[i]);
     return kept;

@@ -5,7 +5,7 @@
 
 // The tokens that a windowed group keeps for a sequence.
 typedef struct {
-    lc_range ranges[LC_MAX_CHECKPOINTS + 3];
+    lc_range ranges[LC_MAX_CHECKPOINTS + 2];
     int count;
 } lc_kept_tokens;
 

@@ -9,7 +9,7 @@ import pytest
 import llamacy
 from llamacy import Batch
 
-from reference import tiny
+from reference import families, tiny
 from support import all_logits, assert_close, assert_same_bits, some_tokens
 
 # Of the largest logit. A value on the edge between two codes of a cache may go to either.
@@ -261,3 +261,24 @@ def test_what_a_device_cannot_take(device, tmp_path):
         with pytest.raises(llamacy.BackendError, match="there is no device"):
             llamacy.tensor.Backend(name)
     assert llamacy.live_objects() == before
+
+
+@pytest.mark.parametrize("n_gpu_layers", [None, 3])
+def test_windows_that_free_their_pages(device, tmp_path, n_gpu_layers):
+    path = families.write_family(tmp_path / "m.gguf", "gemma3", "F16", attention__sliding_window=40)
+    ours = llamacy.Context(
+        llamacy.Model(path, device=device, n_gpu_layers=n_gpu_layers), swa_full=False
+    )
+    theirs, tokens = llamacy.Context(llamacy.Model(path)), some_tokens(260)
+    for change in (
+        lambda c: c.decode(tokens[:200]),
+        lambda c: c.memory.remove(0, 130),
+        lambda c: c.decode(tokens[200:]),
+        lambda c: c.memory.remove(0, 100, 171),
+        lambda c: c.memory.shift(0, 171, None, -71),
+        lambda c: c.set_state(c.get_state()),
+    ):
+        change(ours), change(theirs)
+        assert_close(ours.decode([3]).logits, theirs.decode([3]).logits, 5e-3)
+    held, full = (sum(c.memory_usage()["cache"].values()) for c in (ours, theirs))
+    assert held < full

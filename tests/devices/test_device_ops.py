@@ -168,20 +168,11 @@ def test_experts(backend, kinds, width, n_ff, renormalised):
 
 
 def test_every_op_of_a_device_is_in_this_suite():
-    assert _native.device_ops() == {
-        *("take_rows", "copy", "replace_rows", "add", "mul", "scale", "silu", "gelu", "gelu_tanh"),
-        *(
-            "relu",
-            "tanh",
-            "rms_norm",
-            "layer_norm",
-            "split",
-            "matmul",
-            "experts",
-            "rope_table",
-            "rope",
-        ),
-        *("attention", "store_source", "cross_attention"),  # in test_device_models.py
+    assert {name for name, op in _native.OPS.items() if op.on_devices} == {
+        *("take_rows", "copy", "replace_rows", "add", "mul", "scale", "split", "matmul"),
+        *("silu", "gelu", "gelu_tanh", "relu", "tanh", "rms_norm", "layer_norm"),
+        *("route", "expert_ffn", "rope_table", "rope"),
+        *("attention", "store_kv"),  # in test_device_models.py
     }
 
 

@@ -150,9 +150,7 @@ def listing():
 
 def test_the_api_is_as_listed():
     expected = LISTING.read_text("utf-8").splitlines()
-    assert listing() == expected, (
-        "if that is meant, run: python tests/guarantees/test_public_api.py"
-    )
+    assert listing() == expected, "if that is meant, run this file to write the listing again"
 
 
 if __name__ == "__main__":

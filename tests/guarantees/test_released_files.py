@@ -17,11 +17,13 @@ TOKENS = tiny.noise("stored tokens", 100).astype(np.int32)
 SAMPLING = Sampling(temperature=0.8, top_k=40, logit_bias={5: -2.0}, seed=3)
 
 
-def as_it_was_saved(model, name):
-    context = Context(model, kv_type="f16" if name == "t5" else "q8_0")
+def as_it_was_saved(model, name, **options):
+    context = Context(model, kv_type="f16" if name == "t5" else "q8_0", **options)
     if name == "t5":
         context.encode(TOKENS[:40])
     context.decode(TOKENS[: 100 if name == "gemma3" else 36])
+    if not context.swa_full:
+        context.decode(TOKENS[:50] if name == "gemma3" else [1])
     context.memory.copy(0, 3)
     context.decode(Batch([8, 9], seq_id=[0, 3]))
     return context
@@ -35,6 +37,18 @@ def test_state_of_each_kind_of_model(name, tmp_path):
     loaded.load_state(GOLDEN / f"state-1-{name}.bin")
     assert loaded.get_state() == fresh.get_state()
     assert loaded.memory_usage()["cache"] == fresh.memory_usage()["cache"]
+    batch = Batch([1, 2], seq_id=[0, 3])
+    assert_same_bits(loaded.decode(batch).logits, fresh.decode(batch).logits)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "smollm3", "t5"])
+def test_format_2_is_written_and_read_as_it_was(name, tmp_path):
+    model = Model(families.write_family(tmp_path / "model.gguf", name))
+    fresh = as_it_was_saved(model, name, swa_full=False)
+    golden = (GOLDEN / f"state-2-{name}.bin").read_bytes()
+    assert fresh.get_state() == golden
+    loaded = Context(model, kv_type=fresh.kv_type)
+    loaded.set_state(golden)
     batch = Batch([1, 2], seq_id=[0, 3])
     assert_same_bits(loaded.decode(batch).logits, fresh.decode(batch).logits)
 

@@ -11,9 +11,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import llamacy
 from llamacy import Batch, Context
 
+from reference import families
 from support import assert_same_bits, some_tokens
 
-N_CTX, IDS = 200, range(4)
+IDS = range(4)
 SEQ_IDS = st.sampled_from(IDS)
 LENGTHS = st.sampled_from([1, 2, 9, 31, 32, 33, 70])
 
@@ -25,10 +26,13 @@ def n_distinct(sequences):
 class Machine(RuleBasedStateMachine):
     """A sequence is modelled as a list of (serial, token). Copies keep their serials."""
 
-    def __init__(self, model, kv_type):
+    n_replays = 0  # over all machines
+
+    def __init__(self, model, kv_type, n_ctx, swa_full=True):
         super().__init__()
+        self.n_ctx = n_ctx
         self.options = {"kv_type": kv_type, "n_threads": 1}
-        self.context = Context(model, n_ctx=N_CTX, n_ubatch=40, **self.options)
+        self.context = Context(model, n_ctx=n_ctx, n_ubatch=40, swa_full=swa_full, **self.options)
         self.sequences = {seq_id: [] for seq_id in IDS}
         self.serials = itertools.count()
         self.saved = []
@@ -47,7 +51,7 @@ class Machine(RuleBasedStateMachine):
         seq_ids = [seq_id for seq_id, length in parts.items() for _ in range(length)]
         tokens = some_tokens(len(seq_ids), seed=seed).tolist()
         batch = Batch(tokens, seq_id=seq_ids)
-        if n_distinct(self.sequences.values()) + len(batch) > N_CTX:
+        if n_distinct(self.sequences.values()) + len(batch) > self.n_ctx:
             self.fails(llamacy.ContextFullError, lambda: self.context.decode(batch))
             return
         logits = self.context.decode(batch).logits
@@ -78,7 +82,31 @@ class Machine(RuleBasedStateMachine):
     @rule(seq_id=SEQ_IDS, count=LENGTHS)
     def remove_tail(self, seq_id, count):
         del self.sequences[seq_id][-count:]
+        ran = []
+        self.context.set_abort_callback(lambda: ran.append(True))
         self.context.memory.remove(seq_id, len(self.sequences[seq_id]))
+        self.context.set_abort_callback(None)
+        Machine.n_replays += bool(ran)
+
+    @rule(seq_id=SEQ_IDS, fork=SEQ_IDS, count=st.sampled_from([17, 50, 70]), stop=st.booleans())
+    def go_far_and_roll_back(self, seq_id, fork, count, stop):
+        self.decode({seq_id: 120}, count)
+        self.copy(seq_id, fork)
+        if stop:
+            self.abort_a_removal(fork, count)
+        self.remove_tail(fork, count)
+
+    @rule(seq_id=SEQ_IDS, count=LENGTHS)
+    def abort_a_removal(self, seq_id, count):
+        """A removal can be stopped only while it decodes tokens again."""
+        self.context.set_abort_callback(lambda: True)
+        before = self.context.get_state()
+        try:
+            self.context.memory.remove(seq_id, len(self.sequences[seq_id][:-count]))
+            del self.sequences[seq_id][-count:]
+        except llamacy.AbortedError:
+            assert self.context.get_state() == before
+        self.context.set_abort_callback(None)
 
     @rule(seq_id=SEQ_IDS)
     def keep(self, seq_id):
@@ -105,7 +133,7 @@ class Machine(RuleBasedStateMachine):
         loaded = [[((batch, serial), token) for serial, token in each] for each in sequences]
         after = dict(enumerate(loaded)) if whole else self.sequences | {destination: loaded[0]}
         load = functools.partial(self.context.set_state, data, None if whole else destination)
-        if n_distinct(after.values()) > N_CTX:
+        if n_distinct(after.values()) > self.n_ctx:
             self.fails(llamacy.ContextFullError, load)
         else:
             load()
@@ -119,7 +147,7 @@ class Machine(RuleBasedStateMachine):
             tokens = [token for _, token in entries]
             assert memory.tokens(seq_id).tolist() == tokens
             assert memory.positions(seq_id).tolist() == list(range(len(tokens)))
-            if tokens and memory.n_used < N_CTX:
+            if tokens and memory.n_used < self.n_ctx:
                 # On a copy, so that the sequence's own pages stay shared as they were.
                 memory.copy(seq_id, 9)
                 logits = self.context.decode(Batch([7], seq_id=9)).logits[0]
@@ -130,4 +158,13 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 def test_any_mix_of_calls(model, kv_type):
     options = settings(max_examples=40, stateful_step_count=40)
-    run_state_machine_as_test(lambda: Machine(model, kv_type), settings=options)
+    run_state_machine_as_test(lambda: Machine(model, kv_type, 200), settings=options)
+
+
+@pytest.mark.parametrize(("name", "window"), [("gemma3", 12), ("gemma2", 40), ("mistral", 1)])
+def test_with_windows_that_free_their_pages(tmp_path, name, window):
+    path = families.write_family(tmp_path / "m.gguf", name, attention__sliding_window=window)
+    model, before = llamacy.Model(path), Machine.n_replays
+    options = settings(max_examples=25, stateful_step_count=40)
+    run_state_machine_as_test(lambda: Machine(model, "f16", 500, swa_full=False), settings=options)
+    assert Machine.n_replays > before + 20, "it seldom rolled back past the window"

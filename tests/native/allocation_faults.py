@@ -13,7 +13,7 @@ import llamacy
 from llamacy import Batch, Context, LoRA, Model, Trainer
 from llamacy import tensor as lt
 
-from reference import tiny
+from reference import families, tiny
 from support import some_tokens
 
 start, end, n_allowed, n_blocks, n_mapped_bytes = (
@@ -107,6 +107,26 @@ def test_with_an_encoder(t5_path, name):
     if name == "decode":
         call = lambda c: c.decode(Batch.from_sequences([range(30), [1], [2]]))  # noqa: E731
     each_failing(lambda: filled(model), call, state_and_next_logits)
+
+
+WINDOW_CALLS = CALLS | {
+    "decode": lambda c: c.decode(range(100)),
+    "remove": lambda c: c.memory.remove(2, 30, 120),
+    "cut": lambda c: c.memory.remove(2, 60),
+}
+
+
+@pytest.mark.parametrize("name", ["decode", "copy", "remove", "cut", "state"])
+def test_with_windows_that_free_their_pages(tmp_path, name):
+    model = Model(families.write_family(tmp_path / "m.gguf", "gemma2", attention__sliding_window=9))
+
+    def prepare():
+        context = Context(model, n_ubatch=50, n_threads=1, swa_full=False)
+        context.decode(some_tokens(130))
+        context.memory.copy(0, 2)
+        return context
+
+    each_failing(prepare, WINDOW_CALLS[name], state_and_next_logits)
 
 
 def test_a_step_of_training(model, tmp_path):

@@ -1,5 +1,7 @@
 """`encode`, and the encoder output that a sequence keeps. tests/oracles checks the numbers."""
 
+import hashlib
+
 import numpy as np
 import pytest
 
@@ -103,12 +105,12 @@ def golden_context(t5):
     return context
 
 
-def test_state_holds_the_source(t5):
+def test_state_holds_the_encoders_output(t5):
     saved, context = golden_context(t5), Context(t5)
     golden = (TESTS / "golden" / "state-1-source.bin").read_bytes()
-    assert saved.get_state() == golden
-    assert saved.state_size() == len(golden)
     context.set_state(golden)
+    assert context.get_state() == saved.get_state()
+    assert saved.state_size() == len(saved.get_state())
     context.set_state(saved.get_state(1), 7)
     assert_same_bits(reply_logits(context, 3, REPLY[2:]), alone(t5, OTHER[:5])[2:])
     assert_same_bits(reply_logits(context, 7), alone(t5, OTHER[5:8]))
@@ -117,10 +119,10 @@ def test_state_holds_the_source(t5):
     with pytest.raises(llamacy.ContextFullError):
         small.set_state(golden)
     assert small.memory.n_used == 0
-    sequences = golden[52:-32]
-    for cut in range(len(sequences)):
-        with pytest.raises(llamacy.StateError):
-            context._handle.native.read_state(-1, memoryview(sequences[:cut]))
+    for whole in (golden, before):
+        for cut in range(52, len(whole) - 32):
+            with pytest.raises(llamacy.StateError):
+                context.set_state(whole[:cut] + hashlib.sha256(whole[:cut]).digest())
     assert context.get_state() == before
 
 

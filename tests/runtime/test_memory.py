@@ -166,3 +166,16 @@ def test_an_8_bit_cache_is_numpys_with_the_same_rounding(tmp_path, head_size):
     # The median, because float32 tips a few codes over to the next integer.
     assert np.median(errors) < 2e-5
     assert_close(logits, llama.Llama(path).logits(tokens), 2e-2)
+
+
+def test_thirty_thousand_forks_in_any_order(model):
+    context, ids = Context(model), np.random.RandomState(0).permutation(30_000) * 70_001
+    context.decode(Batch([1, 2, 3], seq_id=5))
+    before = context.memory_usage()["cache"]
+    for seq_id in ids:
+        context.memory.copy(5, seq_id)
+    for seq_id in ids[::2]:
+        context.memory.remove(seq_id)
+    context.set_state(context.get_state())
+    assert [len(context.memory.tokens(seq_id)) for seq_id in ids] == [0, 3] * 15_000
+    assert (context.memory.n_used, context.memory_usage()["cache"]) == (3, before)

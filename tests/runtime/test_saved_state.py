@@ -74,12 +74,25 @@ def test_any_truncation_or_flipped_byte_is_refused(model):
     assert context.get_state() == before
 
 
-@settings(max_examples=400)
-@given(seed=st.integers(0, 2**32 - 1))
-def test_damage_behind_a_right_checksum_is_harmless(model, seed):
-    random, context = np.random.RandomState(seed), forked(model, 3, n_ctx=99)
-    data, before = bytearray(forked(model, 34).get_state()[:-32]), context.get_state()
-    for at in random.randint(52, 420, size=random.randint(1, 3)):
+@pytest.fixture(scope="module")
+def windowed_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("windowed") / "m.gguf"
+    metadata = {"llama.attention.sliding_window": 3, "llama.attention.sliding_window_pattern": 2}
+    with Model(tiny.write_llama(path, metadata=metadata)) as loaded:
+        yield loaded
+
+
+@settings(max_examples=600)
+@given(seed=st.integers(0, 2**32 - 1), kind=st.sampled_from(["plain", "windowed", "format 1"]))
+def test_damage_behind_a_right_checksum_is_harmless(model, windowed_model, seed, kind):
+    model = windowed_model if kind == "windowed" else model
+    random, context = np.random.RandomState(seed), forked(model, 3, n_ctx=150, swa_full=False)
+    whole, before = forked(model, 54, swa_full=False).get_state(), context.get_state()
+    end = 1100  # of the headers, the tokens and the first group's flags
+    if kind == "format 1":
+        whole, end = (TESTS / "golden" / "state-1-f16.bin").read_bytes(), 190
+    data = bytearray(whole[:-32])
+    for at in random.randint(52, end, size=random.randint(1, 3)):
         data[at] = random.choice([0, 1, 2, 33, 128, 255])
     try:
         context.set_state(data + hashlib.sha256(data).digest())

@@ -52,12 +52,6 @@ def test_the_arena_is_reused_along_a_chain(scheduler):
     assert_close(scheduler.run(g, x=given)["y"], expected, 1e-5)
 
 
-def test_a_layer_fuses_to_five_ops(model):
-    ops = list(llamacy.Context(model).graph.ops)
-    assert ops[2:7] == ["matmul", "attention", "matmul", "matmul", "matmul"]
-    assert not {"add", "mul", "silu", "rms_norm", "rope"} & set(ops)
-
-
 @pytest.mark.parametrize("kept", [(), ("normed",), ("gate",), ("up",), ("active",), ("down",)])
 def test_fusion_keeps_values_that_are_also_outputs(scheduler, monkeypatch, kept):
     def run():

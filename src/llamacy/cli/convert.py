@@ -2,6 +2,7 @@
 
 import argparse
 
+from llamacy._support import arguments as checks
 from llamacy._support.files import writable
 from llamacy.formats.convert import convert
 from llamacy.formats.sources import file_type, files_of, locate
@@ -16,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    wanted, output = file_type(arguments.quantize), writable(arguments.path(arguments.output))
+    wanted, output = file_type(arguments.quantize), writable(checks.path(arguments.output))
     source = locate(arguments.source, arguments.revision, None)
     if output in {path.resolve() for path in files_of(source)}:
         raise ValueError("the output would replace the source")

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from llamacy._support import arguments as checks
 from llamacy._support.files import writable
 from llamacy.cli.options import add_model_options, add_thread_option, model_source
 from llamacy.cli.tables import FORMATS, Wanted, format_of, naming_rows, read_rows, read_text
@@ -16,7 +17,7 @@ from llamacy.runtime.lora import LoRA
 from llamacy.tokenizer import vocabulary_of
 
 if TYPE_CHECKING:
-    from llamacy.training.trainer import Trainer, position_of
+    from llamacy.training.trainer import Trainer
 
 _CHECKPOINT_SECONDS = 600
 
@@ -66,6 +67,7 @@ def _resume(
     trainer: "Trainer", items: list[Any], checkpoint: Path, arguments: argparse.Namespace
 ) -> None:
     from llamacy.training.examples import dataset_examples, digest
+    from llamacy.training.trainer import position_of
 
     examples = dataset_examples(trainer.model, trainer.n_ctx, items)
     try:
@@ -131,14 +133,14 @@ def _train(
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    arguments.integer("--epochs", arguments.epochs, 1)
+    checks.integer("--epochs", arguments.epochs, 1)
     if arguments.full and (arguments.merge or (arguments.rank, arguments.alpha) != (8, 16)):
         raise ValueError("--full trains no adapter, so it takes no --rank, --alpha or --merge")
-    output = writable(arguments.path(arguments.output))
+    output = writable(checks.path(arguments.output))
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     source, quantize = model_source(arguments.model, arguments.quantize)
     for given in (source, arguments.data, arguments.eval):
-        if given and arguments.path(given).resolve() == output:
+        if given and checks.path(given).resolve() == output:
             raise ValueError(f"the output would replace {given}")
     with Model(source, quantize=quantize) as model, _trainer(model, arguments) as trainer:
         items = _items(model, arguments.data, arguments)

@@ -2,6 +2,7 @@
 
 import argparse
 
+from llamacy._support import arguments as checks
 from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
 from llamacy.cli.tables import read_text
 from llamacy.context import Context
@@ -23,6 +24,6 @@ def execute(arguments: argparse.Namespace) -> None:
         context = Context(model, n_ctx=arguments.n_ctx, n_threads=arguments.threads)
         tokens = model.tokenizer.encode(text)
         if arguments.chunks is not None:
-            tokens = tokens[: arguments.integer("--chunks", arguments.chunks, 1) * arguments.n_ctx]
+            tokens = tokens[: checks.integer("--chunks", arguments.chunks, 1) * arguments.n_ctx]
         result = perplexity(context, tokens, n_ctx=arguments.n_ctx)
     print(f"perplexity {result.value:.4f} +/- {result.stderr:.4f} over {result.n_tokens} tokens")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from llamacy._support import arguments as checks
 from llamacy._support.files import replacing, writable
 from llamacy._support.progress import reporting
 from llamacy.cli.journal import Journal, journal_for
@@ -38,7 +39,7 @@ class TableJob:
         also_writes: tuple[str, ...] = (),
     ) -> None:
         self.rows, self._place = [Row(number, text) for number, text in enumerate(texts, 1)], "text"
-        self.output = None if arguments.output in (None, "-") else arguments.path(arguments.output)
+        self.output = None if arguments.output in (None, "-") else checks.path(arguments.output)
         if self.output:
             writable(self.output)
             if (suffix := self.output.suffix.lower()) in _OTHER_FORMATS - set(also_writes):
@@ -48,7 +49,7 @@ class TableJob:
         if arguments.input is not None:
             self.rows, unit = read_rows(arguments.input, arguments.format, Wanted(arguments.column))
             self._place = f"{arguments.input}: {unit}"
-            if self.output and self.output.resolve() == arguments.path(arguments.input).resolve():
+            if self.output and self.output.resolve() == checks.path(arguments.input).resolve():
                 raise ValueError("the output would replace the input")
 
     @contextmanager
