@@ -61,14 +61,17 @@ class Session:
             self.objects.append(self.objects[-1].input("x", (None, 32)))
             self.width = 32
             return
-        name = random.choice(["plain", "plain", "plain", "t5", "bert", "types-0"])
+        name = random.choice(["plain", "plain", "windows", "experts", "t5", "bert", "types-0"])
         model = Model(samples / f"model-{name}.gguf")
         context = Context(
             model,
             n_ctx=random.choice([40, 300]),
             n_ubatch=random.choice([1, 7, 512]),
             kv_type=random.choice(["f32", "f16", "q8_0"]),
+            swa_full=random.random() < 0.3,
         )
+        if name == "windows" and context.n_ctx > 100:
+            context.decode(range(100))
         self.objects, self.width = [model, context, context.memory], model.n_embd
 
     def some(self, *kinds):
@@ -132,7 +135,7 @@ class Session:
             "callback on_step progress": lambda: [self.meddle, None],
             "temperature top_p min_p lr eps scale strength momentum": lambda: [0.1, 0.9],
             "stream normalize truncate recompute causal_attn output_embeddings parse_special "
-            "add_special skip_special approximate": lambda: [True, False],
+            "add_special skip_special approximate swa_full": lambda: [True, False],
         }
         found = [make for names, make in table.items() if name in names.split()]
         return found[0]() if found else [0, 1, 2, 3, 5]

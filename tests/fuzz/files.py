@@ -15,6 +15,7 @@ from llamacy import Batch, Context, LoRA, Model, ModelFileError, StateError, Uns
 
 from fuzz import damage
 from fuzz.samples import TEXT
+from fuzz.sanitized import TESTS
 
 DAMAGED = Path("damaged.gguf")
 _REFUSALS = (ModelFileError, UnsupportedError)
@@ -98,10 +99,10 @@ def _model(samples, name="plain"):
 @functools.cache
 def _states(samples, name, kv_type):
     """Of all the sequences and of one. They have shared pages and gaps."""
-    context = Context(_model(samples, name), kv_type=kv_type)
+    context = Context(_model(samples, name), kv_type=kv_type, swa_full=False)
     if name == "t5":
         context.encode(Batch.from_sequences([[1] * 35, [2, 3]]))
-    context.decode(Batch.from_sequences([range(40), [5]]))
+    context.decode(Batch.from_sequences([range(60 if name == "windows" else 40), [5]]))
     context.memory.copy(0, 3)
     context.memory.copy(0, 4)
     context.decode(Batch([7, 8], seq_id=3))
@@ -109,13 +110,24 @@ def _states(samples, name, kv_type):
     return context.get_state(), context.get_state(3)
 
 
+_FORMAT_1 = {
+    ("plain", "f16"): "state-1-f16.bin",
+    ("plain", "q8_0"): "state-1-q8_0.bin",
+    ("t5", "f16"): "state-1-source.bin",
+}
+
+
 def state(random, samples):
     """With the checksum put right, so that the engine's own checks are reached."""
-    name, kv_type = random.choice(["plain", "t5"]), random.choice(["f32", "f16", "q8_0"])
+    name, kv_type = random.choice(["plain", "t5", "windows"]), random.choice(["f32", "f16", "q8_0"])
     whole, one = _states(samples, name, kv_type)
-    context = Context(_model(samples, name), kv_type=kv_type, n_ctx=random.choice([50, 200]))
+    options = {"n_ctx": random.choice([70, 200]), "swa_full": random.random() < 0.5}
+    context = Context(_model(samples, name), kv_type=kv_type, **options)
     context.set_state(whole)
-    data = damage.bytes_in(random, random.choice([whole, one])[:-32], random.choice([99, 700, 0]))
+    sound = [whole, one]
+    if (name, kv_type) in _FORMAT_1:
+        sound.append((TESTS / "golden" / _FORMAT_1[name, kv_type]).read_bytes())
+    data = damage.bytes_in(random, random.choice(sound)[:-32], random.choice([99, 700, 1700, 0]))
     try:
         context.set_state(data + hashlib.sha256(data).digest(), random.choice([None, None, 0, 2]))
     except (StateError, llamacy.ContextFullError):

@@ -9,7 +9,7 @@ import numpy as np
 
 from llamacy.cli import main
 
-from reference import tiny
+from reference import families, tiny
 
 TEXT = "The river, rising in the hills, runs 120 km to the sea. Café 日本 <s>\n"
 # A darts-clone trie of 256 empty units and no replacements: it changes no character.
@@ -93,6 +93,9 @@ def write_peft(folder):
 def write_all(folder):
     folder.mkdir(parents=True)
     tiny.write_llama(folder / "model-plain.gguf")
+    window = {"attention__sliding_window": 3, "block_count": 2}
+    families.write_family(folder / "model-windows.gguf", "gemma2", **window)
+    families.write_family(folder / "model-experts.gguf", "qwen3moe")
     tiny.write_t5(folder / "model-t5.gguf")
     tiny.write_bert(folder / "model-bert.gguf")
     for first in range(0, len(tiny.TYPES), 9):
