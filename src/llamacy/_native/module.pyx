@@ -1,6 +1,10 @@
 # cython: language_level=3, auto_pickle=False
-"""The engine's handles. They convert arguments, release the GIL and own pointers; no more."""
+"""The engine's handles, which convert arguments, release the GIL and own pointers.
 
+The loops over a vocabulary's strings are here too, for their speed.
+"""
+
+cimport cython
 cimport engine as c
 from cpython.buffer cimport (
     PyBUF_C_CONTIGUOUS, PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
@@ -16,6 +20,7 @@ from llamacy_driver cimport LLAMACY_DRIVER_VERSION, llamacy_batch, llamacy_drive
 
 import sys
 import time
+from array import array
 
 from llamacy import errors
 
@@ -23,6 +28,7 @@ include "handle.pxi"
 include "arguments.pxi"
 include "schema.pxi"
 include "strings.pxi"
+include "merging.pxi"
 include "backend.pxi"
 include "graph.pxi"
 include "context.pxi"

@@ -1,40 +1,40 @@
-"""The tokens and merges of a BPE model."""
+"""Byte-pair encoding, for byte-level and SentencePiece vocabularies.
 
-import itertools
-from typing import Any
+The merging is ours, and not that of `tokenizers`, for the time to the first token. That library
+holds the GIL while it checks and indexes every merge, which takes several times as long as
+loading a small model's weights. Ours is ready once it has hashed the file's strings.
+"""
 
+import numpy as np
+from numpy.typing import NDArray
+
+from llamacy._native import BytePairEncoder, StringTable
 from llamacy.tokenizer.vocabulary import TokenType, Vocabulary
 
 
-def _splits(token: str) -> list[tuple[str, str]]:
-    return [(token[:cut], token[cut:]) for cut in range(min(len(token), 256) - 1, 0, -1)]
+def _ranks_by_score(vocabulary: Vocabulary) -> NDArray[np.int64]:
+    """Ranks the tokens that SentencePiece may merge: the best score first, then the longest."""
+    count = len(vocabulary.tokens)
+    scores = vocabulary.settings.numbers("scores", count).astype(float)
+    lengths = np.fromiter(map(len, vocabulary.tokens), np.int64, count)
+    ranks = np.empty(count, np.int64)
+    ranks[np.lexsort((-lengths, -scores))] = np.arange(count)
+    ranks[~np.isin(vocabulary.kinds, (TokenType.NORMAL, TokenType.USER_DEFINED))] = -1
+    return ranks
 
 
-def _merges(vocabulary: Vocabulary, pieces: dict[str, int]) -> list[tuple[str, str]]:
-    """Returns the merges, less any that would make a special token out of text."""
-    settings = vocabulary.settings
+def build_encoder(vocabulary: Vocabulary, *, whole_words: bool = False) -> BytePairEncoder:
+    """Returns a vocabulary's encoder. With `whole_words`, a word that is a token is not merged."""
+    settings, tokens = vocabulary.settings, StringTable(vocabulary.tokens)
+    merges, ranks = None, np.empty(0, np.int64)
     if vocabulary.family == "gpt2" or "merges" in settings:
-        listed = settings.texts("merges") if "merges" in settings else ()
-        pairs = (merge.partition(" ")[::2] for merge in listed)
-        return [(a, b) for a, b in pairs if a + b not in vocabulary.special]
-    # SentencePiece joins whichever neighbours make the piece with the best score.
-    kinds, scores = (
-        vocabulary.kinds.tolist(),
-        settings.numbers("scores", len(vocabulary.tokens)).tolist(),
-    )
-    usable = {
-        p: i for p, i in pieces.items() if kinds[i] in (TokenType.NORMAL, TokenType.USER_DEFINED)
-    }
-    best_first = sorted(usable, key=lambda piece: (-scores[usable[piece]], -len(piece)))
-    return [
-        (a, b) for piece in best_first for a, b in _splits(piece) if a in usable and b in usable
-    ]
-
-
-def tables(vocabulary: Vocabulary, whole_words: bool) -> dict[str, Any]:
-    """Returns the vocabulary and the merges, as `tokenizers` takes them."""
-    pieces = dict(zip(vocabulary.tokens, itertools.count()))
-    merges = _merges(vocabulary, pieces)
-    for token in vocabulary.special if whole_words else ():
-        pieces.pop(token, None)
-    return {"vocab": pieces, "merges": merges}
+        merges = StringTable(settings.texts("merges") if "merges" in settings else ())
+    else:
+        ranks = _ranks_by_score(vocabulary)
+    # A byte-level vocabulary leaves out a byte that it has no token for, as `tokenizers` does.
+    byte_tokens, unknown = [-1] * 256, -1
+    if vocabulary.family == "llama":
+        byte_tokens = [tokens.find(f"<0x{byte:02X}>") for byte in range(256)]
+        unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN).values()), -1)
+    special = set(map(tokens.find, vocabulary.special))
+    return BytePairEncoder(tokens, merges, ranks, special, byte_tokens, unknown, whole_words)

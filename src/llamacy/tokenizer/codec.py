@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 from llamacy._support.patterns import any_of
 from llamacy._support.settings import Settings
@@ -22,7 +21,7 @@ class Codec:
         self.adds_space = self._space_prefix != "never" or vocabulary.family == "t5"
 
     @cached_property
-    def pipeline(self) -> Any:
+    def _pipeline(self) -> pipelines.Pipeline:
         return pipelines.build_pipeline(self.vocabulary)
 
     @cached_property
@@ -78,18 +77,18 @@ class Codec:
                 texts[index] = self._prefixed(part, index == 0)
         ids: list[int] = []
         for part, token in itertools.zip_longest(texts, parts[1::2]):
-            ids += pipelines.ids_of(self.pipeline, part) if part else []
+            ids += self._pipeline(part) if part else []
             ids += [] if token is None else [self._added[token]]
         return ids
 
     @cached_property
-    def _literal_pipeline(self) -> Any:
+    def _literal_pipeline(self) -> pipelines.Pipeline:
         unigram = self.vocabulary.family == "t5"
-        return pipelines.build_pipeline(self.vocabulary, literal=True) if unigram else self.pipeline
+        return pipelines.build_literal_unigram(self.vocabulary) if unigram else self._pipeline
 
     def encode_literally(self, text: str) -> list[int]:
         """Returns tokens whose bytes join to the text, as in the middle of a reply."""
-        return pipelines.ids_of(self._literal_pipeline, text)
+        return self._literal_pipeline(text)
 
     def reply_bytes(self, token: int, starts_text: bool) -> bytes:
         """Returns what a token adds to a reply: nothing, if it only pads the model's head."""

@@ -1,15 +1,22 @@
-"""The `tokenizers` pipeline that a vocabulary stands for. It never sees a special token."""
+"""How each family of vocabulary turns a text into ids. A pipeline never sees a special token.
+
+`tokenizers` normalises texts, cuts them into words, and has the WordPiece and Unigram models.
+"""
 
 import base64
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.tokenizer import bpe
+from llamacy.tokenizer.bpe import build_encoder
 from llamacy.tokenizer.pre_tokenizers import PRE_TOKENIZERS, Step
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
+
+Pipeline = Callable[[str], list[int]]
+
+_INCONSISTENT = "the vocabulary is inconsistent"
 
 
 @contextmanager
@@ -23,35 +30,65 @@ def blaming_the_file(message: str) -> Iterator[None]:
         raise ModelFileError(f"{message}: {error}") from None
 
 
-def _description(normalizers: Iterable[Step], steps: list[Step], model: Step) -> Step:
-    return {
+def _library_tokenizer(normalizers: Iterable[Step], steps: list[Step]) -> Any:
+    """Returns a `tokenizers.Tokenizer` that has these steps and an empty model."""
+    from tokenizers import Tokenizer
+
+    description = {
         "normalizer": {"type": "Sequence", "normalizers": list(normalizers)},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "model": model,
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
     }
+    return Tokenizer.from_str(json.dumps(description))
 
 
-def _byte_level(vocabulary: Vocabulary) -> Step:
+def _library_pipeline(normalizers: Iterable[Step], steps: list[Step], model: Step) -> Pipeline:
+    from tokenizers import models
+
+    with blaming_the_file(_INCONSISTENT):
+        tokenizer = _library_tokenizer(normalizers, steps)
+        # The model goes in as it is, which takes half the time that it takes as JSON.
+        tokenizer.model = getattr(models, model.pop("type"))(**model)
+
+    def encode(text: str) -> list[int]:
+        with blaming_the_file(_INCONSISTENT):
+            return list(tokenizer.encode(text).ids)
+
+    return encode
+
+
+def _byte_level(vocabulary: Vocabulary) -> Pipeline:
+    from tokenizers import PreTokenizedString
+
     name = vocabulary.settings.text("pre", "default")
     if name not in PRE_TOKENIZERS:
         raise UnsupportedError(
             f"the pre-tokenizer {name!r} is not supported; llamacy has {', '.join(PRE_TOKENIZERS)}"
         )
     known = PRE_TOKENIZERS[name]
-    return _description(
-        known.normalizers, known.steps, {"type": "BPE", "ignore_merges": known.whole_words}
-    )
+    steps = _library_tokenizer(known.normalizers, known.steps)
+    encoder = build_encoder(vocabulary, whole_words=known.whole_words)
+
+    def encode(text: str) -> list[int]:
+        words = PreTokenizedString(
+            steps.normalizer.normalize_str(text) if known.normalizers else text
+        )
+        steps.pre_tokenizer.pre_tokenize(words)
+        ids: list[int] = []
+        # The offsets go unused, and these are the cheapest kind.
+        for word, _, _ in words.get_splits("normalized", "byte"):
+            ids += encoder.encode(word)
+        return ids
+
+    return encode
 
 
-def _sentencepiece(vocabulary: Vocabulary) -> Step:
-    unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN)), None)
-    model = {"type": "BPE", "byte_fallback": True, "fuse_unk": True, "unk_token": unknown}
-    return _description(
-        [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}], [], model
-    )
+def _sentencepiece(vocabulary: Vocabulary) -> Pipeline:
+    encoder = build_encoder(vocabulary)
+    return lambda text: encoder.encode(text.replace(" ", SPACE))
 
 
-def _wordpiece(vocabulary: Vocabulary) -> Step:
+def _wordpiece(vocabulary: Vocabulary) -> Pipeline:
     if vocabulary.unknown is None:
         raise ModelFileError("a WordPiece vocabulary needs an unknown token")
     unknown = vocabulary.tokens[vocabulary.unknown]
@@ -73,7 +110,7 @@ def _wordpiece(vocabulary: Vocabulary) -> Step:
         "continuing_subword_prefix": "##",
         "max_input_chars_per_word": 100,
     }
-    return _description([normalizer], [{"type": "BertPreTokenizer"}], model)
+    return _library_pipeline([normalizer], [{"type": "BertPreTokenizer"}], model)
 
 
 def _metaspace(scheme: str) -> Step:
@@ -87,7 +124,7 @@ def check_charsmap(data: bytes) -> bytes:
     return data
 
 
-def _unigram(vocabulary: Vocabulary) -> Step:
+def _unigram(vocabulary: Vocabulary, *, literal: bool = False) -> Pipeline:
     settings, normalizers = vocabulary.settings, []
     if "precompiled_charsmap" in settings:
         charsmap = check_charsmap(settings.numbers("precompiled_charsmap").tobytes())
@@ -103,32 +140,19 @@ def _unigram(vocabulary: Vocabulary) -> Step:
     unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN).values()), vocabulary.unknown)
     if unknown is None:
         raise ModelFileError("a Unigram vocabulary needs an unknown token")
+    model = {"type": "Unigram", "vocab": pieces, "unk_id": unknown}
+    if literal:
+        return _library_pipeline([], [_metaspace("never")], model)
     scheme = "always" if settings.flag("add_space_prefix", True) else "never"
-    steps = [{"type": "WhitespaceSplit"}, _metaspace(scheme)]
-    return _description(normalizers, steps, {"type": "Unigram", "vocab": pieces, "unk_id": unknown})
+    return _library_pipeline(normalizers, [{"type": "WhitespaceSplit"}, _metaspace(scheme)], model)
 
 
-_NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
-_DESCRIBERS = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
+def build_pipeline(vocabulary: Vocabulary) -> Pipeline:
+    """Returns the function that encodes a text in a vocabulary."""
+    builders = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
+    return builders[vocabulary.family](vocabulary)
 
 
-def build_pipeline(vocabulary: Vocabulary, *, literal: bool = False) -> Any:
-    """Builds the pipeline. A `literal` one, for Unigram, neither tidies a text nor adds a space."""
-    from tokenizers import Tokenizer, models
-
-    with blaming_the_file("the vocabulary is inconsistent"):
-        description = _DESCRIBERS[vocabulary.family](vocabulary)
-        if literal:
-            description = _description([], [_metaspace("never")], description["model"])
-        # The model goes in as it is, which takes half the time that it takes as JSON.
-        options = description["model"]
-        pipeline = Tokenizer.from_str(json.dumps({**description, "model": _NO_MODEL}))
-        if options["type"] == "BPE":
-            options |= bpe.tables(vocabulary, options.get("ignore_merges", False))
-        pipeline.model = getattr(models, options.pop("type"))(**options)
-        return pipeline
-
-
-def ids_of(pipeline: Any, text: str) -> list[int]:
-    with blaming_the_file("the vocabulary is inconsistent"):
-        return list(pipeline.encode(text).ids)
+def build_literal_unigram(vocabulary: Vocabulary) -> Pipeline:
+    """Returns a Unigram pipeline that neither normalises a text nor puts a space before it."""
+    return _unigram(vocabulary, literal=True)
