@@ -4,6 +4,7 @@
 """
 
 import base64
+import functools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -68,6 +69,8 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
     known = PRE_TOKENIZERS[name]
     steps = _library_tokenizer(known.normalizers, known.steps)
     encoder = build_encoder(vocabulary, whole_words=known.whole_words)
+    # Most of any text is a few thousand short words.
+    cached = functools.lru_cache(1 << 14)(encoder.encode)
 
     def encode(text: str) -> list[int]:
         words = PreTokenizedString(
@@ -77,7 +80,7 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
         ids: list[int] = []
         # The offsets go unused, and these are the cheapest kind.
         for word, _, _ in words.get_splits("normalized", "byte"):
-            ids += encoder.encode(word)
+            ids += cached(word) if len(word) < 64 else encoder.encode(word)
         return ids
 
     return encode
