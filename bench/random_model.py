@@ -1,66 +1,103 @@
 """Write a float16 model with random weights, for timing what no small published model has.
 
-"dense" is four layers of SmolLM2-1.7B's widths, and "experts" four of a Qwen3 mixture.
+"dense" is four layers of SmolLM2-1.7B's widths, "experts" four of a Qwen3 mixture, and "gemma3"
+six of Gemma 3 1B's, of which five have a sliding window.
 """
 
 import argparse
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from llamacy.gguf.writer import PendingTensor, write_gguf
 from llamacy.tensor import QuantizedArray, quantize
 
-N_VOCAB, N_LAYER, HEAD_SIZE = 8192, 4, 64
+N_VOCAB = 8192
+
+
+class Kind(NamedTuple):
+    architecture: str
+    n_layer: int
+    width: int
+    n_ff: int
+    n_head: int
+    n_kv_head: int
+    head_size: int
+    n_expert: int = 0
+
+
+KINDS = {
+    "dense": Kind("llama", 4, 2048, 8192, 32, 32, 64),
+    "experts": Kind("qwen3moe", 4, 1024, 768, 16, 16, 64, n_expert=32),
+    "gemma3": Kind("gemma3", 6, 1152, 6912, 4, 1, 256),
+}
+
+
+def describe(kind: Kind) -> tuple[dict[str, float], dict[str, tuple[int, ...]]]:
+    """Returns a model's settings, and the shapes of the weights of one layer."""
+    width, n_ff, size = kind.width, kind.n_ff, kind.head_size
+    settings = {
+        "vocab_size": N_VOCAB,
+        "block_count": kind.n_layer,
+        "context_length": 8192,
+        "embedding_length": width,
+        "feed_forward_length": n_ff,
+        "attention.head_count": kind.n_head,
+        "attention.head_count_kv": kind.n_kv_head,
+        "attention.key_length": size,
+        "attention.value_length": size,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    layer: dict[str, tuple[int, ...]] = {
+        "attn_q": (kind.n_head * size, width),
+        "attn_k": (kind.n_kv_head * size, width),
+        "attn_v": (kind.n_kv_head * size, width),
+        "attn_output": (width, kind.n_head * size),
+        "attn_norm": (width,),
+        "ffn_norm": (width,),
+    }
+    stack, suffix = ((kind.n_expert,), "_exps") if kind.n_expert else ((), "")
+    for part, matrix in (("gate", (n_ff, width)), ("up", (n_ff, width)), ("down", (width, n_ff))):
+        layer[f"ffn_{part}{suffix}"] = (*stack, *matrix)
+    if kind.architecture != "llama":
+        layer |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
+    if kind.n_expert:
+        settings |= {"expert_count": kind.n_expert, "expert_used_count": 4}
+        settings["expert_feed_forward_length"] = n_ff
+        layer["ffn_gate_inp"] = (kind.n_expert, width)
+    if kind.architecture == "gemma3":
+        settings["attention.sliding_window"] = 512
+        layer |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
+    return settings, layer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=("dense", "experts"))
+    parser.add_argument("kind", choices=KINDS)
     parser.add_argument("path", type=Path)
     options = parser.parse_args()
 
-    dense = options.kind == "dense"
-    name, width, n_ff, stack = (
-        ("llama", 2048, 8192, ()) if dense else ("qwen3moe", 1024, 768, (32,))
-    )
-    settings = {
-        "vocab_size": N_VOCAB,
-        "block_count": N_LAYER,
-        "context_length": 8192,
-        "embedding_length": width,
-        "feed_forward_length": n_ff,
-        "attention.head_count": width // HEAD_SIZE,
-        "attention.layer_norm_rms_epsilon": 1e-5,
+    kind = KINDS[options.kind]
+    name, (settings, layer) = kind.architecture, describe(kind)
+    shapes = {
+        f"blk.{i}.{part}": shape for i in range(kind.n_layer) for part, shape in layer.items()
     }
-    layer: dict[str, tuple[int, ...]] = {
-        f"attn_{part}": (width, width) for part in ("q", "k", "v", "output")
-    }
-    layer |= {"attn_norm": (width,), "ffn_norm": (width,)}
-    for part, matrix in (("gate", (n_ff, width)), ("up", (n_ff, width)), ("down", (width, n_ff))):
-        layer[f"ffn_{part}{'' if dense else '_exps'}"] = (*stack, *matrix)
-    if not dense:
-        settings |= {"expert_count": 32, "expert_used_count": 4, "expert_feed_forward_length": n_ff}
-        layer |= {
-            "ffn_gate_inp": (32, width),
-            "attn_q_norm": (HEAD_SIZE,),
-            "attn_k_norm": (HEAD_SIZE,),
-        }
-    shapes = {f"blk.{i}.{part}": shape for i in range(N_LAYER) for part, shape in layer.items()}
-    shapes |= {"token_embd": (N_VOCAB, width), "output_norm": (width,)}
+    shapes |= {"token_embd": (N_VOCAB, kind.width), "output_norm": (kind.width,)}
     random = np.random.default_rng(0)
 
-    def make(shape: tuple[int, ...], kind: str, size: float) -> QuantizedArray:
-        return quantize(random.standard_normal(shape, np.float32) * size + (len(shape) == 1), kind)
+    def make(shape: tuple[int, ...], stored: str, size: float) -> QuantizedArray:
+        values = random.standard_normal(shape, np.float32) * size + (len(shape) == 1)
+        return quantize(values, stored)
 
     tensors = []
     for part, shape in shapes.items():
-        kind = "f32" if len(shape) == 1 or part.endswith("_inp") else "f16"
+        stored = "f32" if len(shape) == 1 or part.endswith("_inp") else "f16"
         # Large embeddings keep tokens apart, so that they choose different experts.
         size = 1 if part == "token_embd" else 0.02
         tensors.append(
-            PendingTensor(f"{part}.weight", kind, shape, partial(make, shape, kind, size))
+            PendingTensor(f"{part}.weight", stored, shape, partial(make, shape, stored, size))
         )
     metadata = {"general.architecture": name, "tokenizer.ggml.model": "none"}
     write_gguf(

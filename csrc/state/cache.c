@@ -102,7 +102,8 @@ void lc_sequence_checkpoint(lc_sequence *sequence) {
     if (sequence->n_checkpoints == LC_MAX_CHECKPOINTS) {
         int closest = 1;
         for (int i = 2; i < LC_MAX_CHECKPOINTS; i++)
-            if (checkpoints[i] - checkpoints[i - 1] < checkpoints[closest] - checkpoints[closest - 1])
+            if (checkpoints[i] - checkpoints[i - 1] <
+                checkpoints[closest] - checkpoints[closest - 1])
                 closest = i;
         memmove(checkpoints + closest, checkpoints + closest + 1,
                 (--sequence->n_checkpoints - closest) * sizeof *checkpoints);

@@ -69,3 +69,14 @@ def test_reports_use_the_better_peer_and_know_when_less_is_better(tmp_path):
 def test_what_a_peers_interpreter_runs_needs_no_llamacy(script):
     program = f"import sys; sys.modules['llamacy'] = None; import {script}"
     subprocess.run([sys.executable, "-c", program], cwd=TESTS.parent / "bench", check=True)
+
+
+def test_two_revisions_are_paired_on_a_random_model(tmp_path):
+    bench("random_model.py", "gemma3", tmp_path / "m.gguf")
+    flags = ["--before", sys.executable, "--tests", "fork3000", "--rounds", "2", "--out", tmp_path]
+    assert "a fork among 3000" in bench("revisions.py", tmp_path / "m.gguf", *flags)
+    (line,) = json.loads((tmp_path / "run.json").read_text())["lines"]
+    assert {name: len(values) for name, values in line["values"].items()} == {
+        "llamacy": 2,
+        "before": 2,
+    }

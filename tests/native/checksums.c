@@ -135,13 +135,15 @@ static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_
     lc_context *context;
     lc_sampler *sampler;
     must(lc_scheduler_new(backend, NULL, &scheduler));
-    lc_group_params group = {LC_GROUP_PAGED,  kv_type, .n_slots = n_layers, .n_host_slots = n_layers,
+    lc_group_params group = {LC_GROUP_PAGED,      kv_type,
+                             .n_slots = n_layers, .n_host_slots = n_layers,
                              .n_heads = KV_HEADS, .head_size = HEAD};
     lc_context_params params = {VOCABULARY, MOST_TOKENS, .n_ubatch = n_ubatch};
     must(lc_context_new(scheduler, &params, &group, 1, &context));
     lc_forward forward = {graph, LC_DECODER, .causal = true,
                           .options = {.pool = pool, .n_threads = n_threads}};
-    must(lc_context_step(context, &forward, &(lc_batch){n_tokens, tokens, seq_ids, .wanted = wanted},
+    must(lc_context_step(context, &forward,
+                         &(lc_batch){n_tokens, tokens, seq_ids, .wanted = wanted},
                          &(lc_span){logits, n_tokens * sizeof *logits}, 1));
     must(lc_sampler_new(&(lc_sampling){.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9},
                         VOCABULARY, &sampler));
