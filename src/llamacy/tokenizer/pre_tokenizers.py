@@ -51,6 +51,7 @@ _GPT_4O = (
 # By `tokenizer.ggml.pre`.
 PRE_TOKENIZERS = {
     "gpt-2": ByteLevel([_bytes(words=True)]),
+    "olmo": ByteLevel([_bytes(words=True)], normalizers=({"type": "NFC"},)),
     "smollm": ByteLevel([_digits(singly=True), _bytes(words=True)]),
     "llama-bpe": ByteLevel([_words(r"\p{N}{1,3}"), _bytes(words=False)], whole_words=True),
     "dbrx": ByteLevel([_words(r"\p{N}{1,3}"), _bytes(words=False)]),
@@ -77,6 +78,7 @@ PRE_TOKENIZERS |= {
     alias: PRE_TOKENIZERS[name]
     for name, aliases in {
         "gpt-2": ("phi-2", "roberta-bpe"),
+        "olmo": ("mpt",),
         "smollm": ("starcoder", "refact"),
         "llama-bpe": ("llama3", "llama-v3", "smaug-bpe"),
         "tekken": ("pixtral",),
