@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 from programs import program_path, run
 from report import OURS, Line, interleave, save, table
@@ -25,35 +26,62 @@ print((time.perf_counter() - started) / count * 1e6)
 """
 
 
-def rate(model: Path, threads: int, sizes: list[object], python: Path) -> float:
-    command = [python, "-m", "llamacy", "bench", "-m", model, "-t", threads, "-r", 2, "-o", "json"]
-    return float(json.loads(run([*command, *sizes]).stdout)[0]["avg_ts"])
+# For each line of input, prints the rate of a prompt, or of so many tokens one by one.
+_RATES = """
+import sys, time, llamacy, numpy
+model, (threads, n_tokens, step) = llamacy.Model(sys.argv[1]), map(int, sys.argv[2:])
+context = llamacy.Context(model, n_threads=threads, n_threads_batch=threads)
+tokens = numpy.random.default_rng(0).integers(model.n_vocab, size=n_tokens)
+context.decode(tokens[:step])
+for _ in sys.stdin:
+    context.memory.clear()
+    started = time.perf_counter()
+    for at in range(0, n_tokens, step):
+        context.decode(tokens[at : at + step])
+    print(n_tokens / (time.perf_counter() - started), flush=True)
+"""
+_ROUNDS_OF_A_PROCESS = 6
 
 
-def first_token(model: Path, threads: int, python: Path) -> float:
-    done = run([python, Path(__file__).with_name("in_python.py"), "llamacy", model, threads, 1])
-    return 1000 * (float(json.loads(done.stdout)["first_token"]) - done.started)
+def rates(python: Path, *arguments: object) -> Iterator[float]:
+    """Gives a rate for each round.
+
+    A process lasts a few rounds, so that the two revisions run within moments of each other. It
+    does not last for all, since where its weights lie in memory changes its speed.
+    """
+    command = [str(each) for each in (python, "-c", _RATES, *arguments)]
+    while True:
+        with Popen(command, stdin=PIPE, stdout=PIPE, bufsize=0) as process:
+            assert process.stdin
+            assert process.stdout
+            for _ in range(_ROUNDS_OF_A_PROCESS):
+                process.stdin.write(b"\n")
+                yield float(process.stdout.readline())
 
 
-def fork(model: Path, count: int, python: Path) -> float:
-    return float(run([python, "-c", _FORKS, model, count]).stdout)
+def first_tokens(python: Path, model: Path, threads: int) -> Iterator[float]:
+    while True:
+        done = run([python, Path(__file__).with_name("in_python.py"), "llamacy", model, threads, 1])
+        yield 1000 * (float(json.loads(done.stdout)["first_token"]) - done.started)
 
 
-def measures(model: Path, threads: int) -> dict[str, tuple[Line, Callable[[Path], float]]]:
+def forks(python: Path, model: Path, count: int) -> Iterator[float]:
+    while True:
+        yield float(run([python, "-c", _FORKS, model, count]).stdout)
+
+
+def measures(
+    model: Path, threads: int
+) -> dict[str, tuple[Line, Callable[[Path], Iterator[float]]]]:
     """Returns each test's empty line, and the function that measures it under an interpreter."""
     line = partial(Line, model.stem, n_threads=threads)
+    timed = partial(line, less_is_better=True)
     return {
-        "pp512": (line("pp512"), partial(rate, model, threads, ["-p", 512, "-n", 0])),
-        "tg128": (line("tg128"), partial(rate, model, threads, ["-p", 0, "-n", 128])),
-        "start": (
-            line("first token, ms", less_is_better=True),
-            partial(first_token, model, threads),
-        ),
+        "pp512": (line("pp512"), lambda python: rates(python, model, threads, 512, 512)),
+        "tg128": (line("tg128"), lambda python: rates(python, model, threads, 128, 1)),
+        "start": (timed("first token, ms"), partial(first_tokens, model=model, threads=threads)),
         **{
-            f"fork{n}": (
-                line(f"a fork among {n}, µs", less_is_better=True),
-                partial(fork, model, n),
-            )
+            f"fork{n}": (timed(f"a fork among {n}, µs"), partial(forks, model=model, count=n))
             for n in (3000, 30000)
         },
     }
@@ -64,7 +92,7 @@ def lines(options: argparse.Namespace) -> Iterator[Line]:
     for model in options.models:
         for test in options.tests:
             line, measure = measures(model, options.threads)[test]
-            each = {name: partial(measure, python) for name, python in pythons.items()}
+            each = {name: measure(python).__next__ for name, python in pythons.items()}
             yield interleave(line, each, options.rounds)
 
 
@@ -75,7 +103,7 @@ def main() -> None:
     tests = list(measures(Path(), 1))
     parser.add_argument("--tests", nargs="+", choices=tests, default=tests[:3])
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
     done = list(lines(options))

@@ -71,12 +71,8 @@ def test_what_a_peers_interpreter_runs_needs_no_llamacy(script):
     subprocess.run([sys.executable, "-c", program], cwd=TESTS.parent / "bench", check=True)
 
 
-def test_two_revisions_are_paired_on_a_random_model(tmp_path):
-    bench("random_model.py", "gemma3", tmp_path / "m.gguf")
-    flags = ["--before", sys.executable, "--tests", "fork3000", "--rounds", "2", "--out", tmp_path]
-    assert "a fork among 3000" in bench("revisions.py", tmp_path / "m.gguf", *flags)
+def test_two_revisions_are_paired_in_each_round(tiny_path, tmp_path):
+    flags = ["--before", sys.executable, "--rounds", "7", "--out", tmp_path]
+    assert "tg128" in bench("revisions.py", tiny_path, *flags, "--tests", "tg128")
     (line,) = json.loads((tmp_path / "run.json").read_text())["lines"]
-    assert {name: len(values) for name, values in line["values"].items()} == {
-        "llamacy": 2,
-        "before": 2,
-    }
+    assert [len(line["values"][name]) for name in ("llamacy", "before")] == [7, 7]
