@@ -12,6 +12,7 @@ import dataclasses
 import importlib.util
 import inspect
 import pkgutil
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -109,21 +110,25 @@ def without_its_extra(name):
     return module
 
 
-def library():
+def public_things():
+    """Gives each name, its object, and whether users construct that."""
     for module in (llamacy, llamacy.tensor):
         for name in sorted(module.__all__):
-            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+            yield f"{module.__name__}.{name}", getattr(module, name), True
     for path in RETURNED:
         module, _, name = path.rpartition(".")
-        yield from describe(
-            name, getattr(importlib.import_module(f"llamacy.{module}"), name), False
-        )
+        yield name, getattr(importlib.import_module(f"llamacy.{module}"), name), False
     for found in pkgutil.iter_modules(llamacy.integrations.__path__, "llamacy.integrations."):
         module = without_its_extra(found.name)
         with mock.patch.dict(sys.modules, {found.name: module}):
             for name, thing in sorted(vars(module).items()):
                 if name[0] != "_" and getattr(thing, "__module__", None) == found.name:
-                    yield from describe(f"{found.name}.{name}", thing)
+                    yield f"{found.name}.{name}", thing, True
+
+
+def library():
+    for name, thing, constructed in public_things():
+        yield from describe(name, thing, constructed)
 
 
 def flags(command, parser):
@@ -151,6 +156,36 @@ def listing():
 def test_the_api_is_as_listed():
     expected = LISTING.read_text("utf-8").splitlines()
     assert listing() == expected, "if that is meant, run this file to write the listing again"
+
+
+def public_functions():
+    """Gives each name, its function, and its docstring. A class's explains its constructor."""
+    for name, thing, constructed in public_things():
+        if inspect.isfunction(thing):
+            yield name, thing, thing.__doc__
+        elif inspect.isclass(thing):
+            constructed &= inspect.isfunction(thing.__init__)
+            yield name, thing.__init__ if constructed else lambda: None, thing.__doc__
+            for member in members(thing):
+                function = getattr(thing, member, None)
+                if member[0] != "_" and (
+                    inspect.isfunction(function) or inspect.ismethod(function)
+                ):
+                    yield f"{name}.{member}", function, inspect.getdoc(function)
+
+
+def test_every_function_explains_its_parameters():
+    """A docstring has each parameter as an entry under "Args:", or in backquotes."""
+    unexplained = []
+    for name, function, text in public_functions():
+        if not text:
+            unexplained.append(f"{name} has no docstring")
+        unexplained += [
+            f"{name} does not explain {each}"
+            for each in inspect.signature(function).parameters
+            if each != "self" and not re.search(rf"(?m)`\**{each}\b|^ +\**{each}:", text or "")
+        ]
+    assert not unexplained, "\n".join(unexplained)
 
 
 if __name__ == "__main__":
