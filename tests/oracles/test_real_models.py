@@ -1,4 +1,4 @@
-"""MiniLM, its reranker, Flan-T5 and GPT-2, with their real weights."""
+"""MiniLM, its reranker, Flan-T5, GPT-2 and Pythia, with their real weights."""
 
 import importlib.util
 import json
@@ -10,8 +10,16 @@ import pytest
 import llamacy
 from llamacy import Batch, Context, Model
 
-from reference.checkpoints import as_batch, their_model, transformers
-from support import assert_close, assert_same_bits, hub_folder, llama_cpp, llama_cpp_convert
+from reference.checkpoints import as_batch, their_logits, their_model, transformers
+from support import (
+    all_logits,
+    assert_close,
+    assert_same_bits,
+    hub_folder,
+    llama_cpp,
+    llama_cpp_convert,
+    shared,
+)
 
 TEXTS = [
     "The cat sat on the mat.",
@@ -168,6 +176,46 @@ def test_gpt2():
         context.decode(Batch([5], pos=[1024]))
     with pytest.raises(llamacy.ContextFullError, match="1024"):
         llamacy.generate(context, [5] * 1025)
+
+
+@pytest.fixture(scope="module")
+def pythia_folder():
+    """Its config.json has the old names of the RoPE settings."""
+    return hub_folder("EleutherAI/pythia-70m")
+
+
+def test_pythias_logits(pythia_folder):
+    model = Model(pythia_folder)
+    tokens = model.tokenizer.encode(shared("wikitext-2-test-head.txt").read_text()[:3000])[:300]
+    expected = their_logits(pythia_folder, tokens)
+    assert_close(all_logits(model, tokens, kv_type="f32"), expected, 1e-4)
+
+
+def test_pythias_tokenizer(pythia_folder):
+    """It composes accents, and has added tokens for runs of 2 to 24 spaces."""
+    from tokenizers import Tokenizer
+
+    ours = Model(pythia_folder).tokenizer
+    theirs = Tokenizer.from_file(str(pythia_folder / "tokenizer.json"))
+    code = "def f(x):\n    if x:\n        return x  # 12\n"
+    for text in [*TEXTS, code, "cafe\u0301", *(f"a{' ' * n}b" for n in range(52))]:
+        assert ours.encode(text).tolist() == theirs.encode(text).ids
+
+
+def test_pythia_generates_as_transformers_and_llama_cpp_do(pythia_folder, tmp_path):
+    model, text = Model(pythia_folder), "def add(a, b):\n    return"
+    prompt = model.tokenizer.encode(text)
+    ours = llamacy.generate(Context(model, kv_type="f32"), prompt, max_tokens=12)
+    whole = their_model(pythia_folder).generate(
+        as_batch(prompt), max_new_tokens=12, do_sample=False
+    )
+    assert ours.tokens.tolist() == whole[0, len(prompt) :].tolist()
+
+    model.save(tmp_path / "ours.gguf")
+    done = llama_cpp(
+        "llama-completion", "-m", tmp_path / "ours.gguf", "-p", text, "-n", 12, "--temp", 0
+    )
+    assert text + ours.text in done.stdout
 
 
 def test_score(smol_folder):

@@ -50,6 +50,13 @@ DECODERS = USUAL | {
     },
     "mixtral window": USUAL["mixtral"] | WINDOW,
     "gpt2 inner": USUAL["gpt2"] | {"n_inner": 100},
+    # Not in USUAL: llama.cpp's converter reads `rotary_pct`, which transformers 5 does not save.
+    "gptneox": {
+        "model_type": "gpt_neox",
+        "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5},
+        "num_key_value_heads": ...,
+        "head_dim": ...,
+    },
     "qwen2 window": {"model_type": "qwen2", **QWEN_WINDOW},
     "qwen3 window": {"model_type": "qwen3", **QWEN_WINDOW, "attention_bias": True},
     "qwen3moe mixed": {
