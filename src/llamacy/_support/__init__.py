@@ -1,1 +1,1 @@
-"""Plumbing that every layer uses: argument checks, progress, files, extras and the CPU."""
+"""Helpers that every layer uses: argument checks, settings, progress, files and the CPU."""

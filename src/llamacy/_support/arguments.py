@@ -20,6 +20,7 @@ INT32_MAX = 2**31 - 1
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> int:
+    """Checks that a value is an integer from `least` to `most`, and returns it as an int."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not least <= operator.index(value) <= most:
@@ -28,6 +29,7 @@ def integer(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> int
 
 
 def number(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    """Checks that a value is a finite number from `least` to `most`, and returns it as a float."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not (least <= float(value) <= most and math.isfinite(value)):
@@ -36,13 +38,17 @@ def number(name: str, value: Any, least: float = -math.inf, most: float = math.i
 
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """Checks that a value is one of the strings in `choices`, and returns it."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}; not {value!r}")
     return value
 
 
 def ids(name: str, values: Any, most: int = INT32_MAX) -> Ids:
-    """A fresh int32 vector. Nothing is rounded or wrapped on the way."""
+    """Checks a sequence of integers from 0 to `most`, and returns an int32 copy, `[n]`.
+
+    A float or a value out of range is refused, never rounded or wrapped.
+    """
     if isinstance(values, str | bytes):
         raise TypeError(f"{name} must be integers, not text: encode it with the tokenizer")
     array = np.asarray(values)
@@ -61,11 +67,15 @@ def ids(name: str, values: Any, most: int = INT32_MAX) -> Ids:
 
 
 def path(value: PathLike) -> Path:
+    """Returns a user's path as a Path, with any leading `~` expanded."""
     return Path(os.path.expanduser(os.fsdecode(value)))
 
 
 def floats(name: str, values: Any, shape: tuple[int | None, ...]) -> Floats:
-    """A fresh float32 array of finite numbers. None in `shape` is any length."""
+    """Checks an array of finite numbers, and returns a contiguous float32 copy.
+
+    The array must have `shape`, in which None stands for any length.
+    """
     array = np.asarray(values)
     if array.dtype.kind not in "fiu" and array.dtype.name != "bfloat16":
         raise TypeError(f"{name} must be numbers, not {array.dtype}")
@@ -81,13 +91,14 @@ def floats(name: str, values: Any, shape: tuple[int | None, ...]) -> Floats:
 
 
 def flag(name: str, value: Any) -> bool:
+    """Checks that a value is a Python or NumPy boolean, and returns it as a bool."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
 def index(value: Any, n_tokens: int) -> int:
-    """Into a batch; it may be negative."""
+    """Checks an index into a batch, where a negative one counts from the end, and returns it."""
     if not -n_tokens <= integer("an index", value, -(2**63), 2**63) < n_tokens:
         raise IndexError(f"index {value} is outside the batch of {n_tokens} tokens")
     return operator.index(value)

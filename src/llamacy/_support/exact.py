@@ -1,4 +1,7 @@
-"""Elementary functions through `decimal`, because libm's and NumPy's differ between machines."""
+"""Elementary functions that give the same bits on every machine.
+
+They go through `decimal`, because the results of libm and NumPy differ between machines.
+"""
 
 from decimal import Context, Decimal
 

@@ -1,10 +1,11 @@
-"""Libraries that only an extra installs."""
+"""Importing the optional dependencies."""
 
 import importlib
 from typing import Any
 
 
 def optional_module(name: str, extra: str) -> Any:
+    """Imports the module `name`, or raises an error that says to install llamacy's `extra`."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and the cache of converted models."""
+"""Atomic writes of files, and the cache of converted models."""
 
 import errno
 import hashlib
@@ -12,7 +12,10 @@ from llamacy._support import arguments
 
 
 def writable(path: Path) -> Path:
-    """The real path, if a file can be put there. A device or pipe must not be replaced by one."""
+    """Checks that a file can be written at `path`, and returns the path with links resolved.
+
+    A device or a pipe is refused, because `replacing` would put a regular file in its place.
+    """
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(path))
     if path.exists() and not path.is_file():
@@ -25,7 +28,7 @@ def writable(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path, which takes the place of `path` only if the block succeeds."""
+    """Yields a temporary path to write, which replaces `path` only if the block succeeds."""
     path = writable(path)
     partial = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}.partial")
     try:
@@ -38,6 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def cache_folder() -> Path:
+    """Returns the folder of converted models: LLAMACY_CACHE, or one in the user's cache."""
     if os.environ.get("LLAMACY_CACHE"):
         return arguments.path(os.environ["LLAMACY_CACHE"])
     from platformdirs import user_cache_path
@@ -45,10 +49,17 @@ def cache_folder() -> Path:
     return user_cache_path("llamacy")
 
 
-def cached(label: str, recipe: str, sources: Iterable[Path], write: Callable[[Path], None]) -> Path:
-    """The GGUF file that `write` makes from `sources`, made only if one of them has changed."""
+def cached(label: str, recipe: str, inputs: Iterable[Path], write: Callable[[Path], None]) -> Path:
+    """Returns the path of a converted GGUF file, and writes it first if it is not in the cache.
+
+    Args:
+        label: The readable part of the file's name.
+        recipe: Whatever decides the result besides the inputs. It is a part of the cache key.
+        inputs: The files that are converted. Their paths, sizes and times are the rest of the key.
+        write: Writes the file at the path that it is given. It runs under a lock between processes.
+    """
     stamps = [
-        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources
+        (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs
     ]
     key = hashlib.sha256(ascii((recipe, sorted(stamps))).encode()).hexdigest()[:16]
     target = cache_folder() / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)[-60:]}-{key}.gguf"
@@ -60,7 +71,7 @@ def cached(label: str, recipe: str, sources: Iterable[Path], write: Callable[[Pa
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
-            # With the lock held, these can only be what a killed process left.
+            # With the lock held, any temporary file must have been left by a killed process.
             for stale in target.parent.glob(f".{target.name}.*.partial"):
                 stale.unlink()
             write(target)

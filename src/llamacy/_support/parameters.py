@@ -1,4 +1,4 @@
-"""Named arrays that training changes."""
+"""The named arrays that training updates, and choosing among names by globs."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,20 +10,29 @@ from llamacy._support.arguments import Floats
 
 
 class Parameters(dict[str, Floats]):
-    """Zeros at first. They are views of `flat`, so that one native call updates them all."""
+    """Float32 arrays by name, which start as zeros.
+
+    They are all views of the vector `flat`, so that one native call updates them all.
+    """
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         self.flat = np.zeros(sum(map(math.prod, shapes.values())), np.float32)
         start = 0
         for name, shape in shapes.items():
-            self[name] = self.flat[start : (start := start + math.prod(shape))].reshape(shape)
+            stop = start + math.prod(shape)
+            self[name] = self.flat[start:stop].reshape(shape)
+            start = stop
 
     def zeros(self) -> "Parameters":
+        """Returns new arrays of zeros with the same names and shapes."""
         return Parameters({name: array.shape for name, array in self.items()})
 
 
 def matching(option: str, globs: str | Iterable[str], names: Iterable[str]) -> list[str]:
-    """The names that any of the globs matches, in their own order. Each glob must match."""
+    """Returns the `names` that match any of the `globs`, in their original order.
+
+    A glob that matches nothing raises ValueError, which names the user's `option`.
+    """
     globs, names = [globs] if isinstance(globs, str) else list(globs), list(names)
     if not globs:
         raise ValueError(f"{option} is empty")

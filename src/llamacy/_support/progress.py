@@ -1,4 +1,4 @@
-"""The `progress=` option."""
+"""The `progress=` option: a progress bar, a user's callback, or nothing."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
 Report: TypeAlias = Callable[[int, int], object]
 
-# Work that is over sooner shows no bar unless one was asked for.
+# Work that takes less time than this shows no bar, unless one was asked for.
 _QUIET_SECONDS = 1.0
 
 
-def _someone_watches() -> bool:
+def _is_interactive() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
@@ -27,20 +27,23 @@ class _Bar:
 
 
 def annotate(report: Report, text: str) -> None:
-    """Show `text` beside the bar, if there is one."""
+    """Shows `text` beside the progress bar, if `report` draws one."""
     if isinstance(report, _Bar):
         report.bar.set_postfix_str(text, refresh=False)
 
 
 @contextmanager
 def reporting(progress: Progress, label: str, unit: str) -> Iterator[Report]:
-    """Give a function to call with (done, total)."""
+    """Yields a function to call with (done, total), which reports as the user's `progress` asks.
+
+    A bar has the title `label` and counts in `unit`, where "B" is bytes.
+    """
     if callable(progress):
         yield progress
         return
     if progress is not None and not isinstance(progress, bool):
         raise TypeError("progress must be None, a bool, or a function of (done, total)")
-    if not (_someone_watches() if progress is None else progress):
+    if not (_is_interactive() if progress is None else progress):
         yield lambda done, total: None
         return
 

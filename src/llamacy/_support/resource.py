@@ -1,4 +1,4 @@
-"""What every object that owns native memory has in common."""
+"""The base class of the public objects that own native memory."""
 
 import threading
 from typing import Any, Generic, Protocol, TypeVar
@@ -17,7 +17,7 @@ _Self = TypeVar("_Self", bound="Resource[Any]")
 
 
 class Resource(Generic[_Handle]):
-    """Freed by `close()`, by leaving a `with` block, or as soon as the last reference goes.
+    """An object that is freed by `close()`, by leaving a `with` block, or with its last reference.
 
     A public class holds one internal object, its handle, which other modules reach by `handle_of`.
     """
@@ -56,7 +56,7 @@ def handle_of(resource: Resource[_Handle]) -> _Handle:
 
 
 def check_open(resource: Closeable, name: str = "") -> None:
-    """Raises ClosedError, which calls the object by `name` or by its class, if it is closed."""
+    """Raises ClosedError if the object is closed. The message calls it `name`, or by its class."""
     if resource.closed:
         raise ClosedError(f"the {name or type(resource).__name__} is closed")
 

@@ -11,7 +11,15 @@ from llamacy.gguf import types
 
 @dataclass(frozen=True, eq=False)
 class QuantizedArray:
-    """`data` holds GGUF's bytes for an array of `shape`, with one row of bytes for each row."""
+    """An array in one of GGUF's tensor types, held as the bytes that a file stores.
+
+    Args:
+        type: The name of the tensor type, such as "q4_0" or "f16".
+        shape: The shape of the values, in NumPy order. The last axis must be a multiple of the
+            type's block length.
+        data: The bytes, as an array or a buffer. They are kept as a uint8 array of shape
+            `[*shape[:-1], bytes per row]`.
+    """
 
     type: str
     shape: tuple[int, ...]
@@ -33,6 +41,7 @@ class QuantizedArray:
 
 
 def check_shape(shape: tuple[int, ...], kind: types.TensorType) -> None:
+    """Raises ValueError unless the shape is not empty, and its rows are whole blocks of `kind`."""
     if not shape or min(shape) < 1 or shape[-1] % kind.block_length:
         raise ValueError(
             f"{kind.name} needs rows whose length is a multiple of {kind.block_length}, "

@@ -21,7 +21,7 @@ from llamacy.gguf.header import TensorEntry, read_header
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Put the file's name on errors about its contents."""
+    """Puts `path` before the message of any ModelFileError or UnsupportedError in the block."""
     try:
         yield
     except (ModelFileError, UnsupportedError) as error:
@@ -31,7 +31,12 @@ def naming(path: Path) -> Iterator[None]:
 
 
 class GGUFFile(Resource[_native.File]):
-    """`metadata` and `tensors` are mappings by name. Only the header is read on opening."""
+    """The GGUF file at `path`, open for reading. Opening it reads only the header.
+
+    Attributes:
+        metadata: The values by key. An array of numbers is a NumPy array, and any other a tuple.
+        tensors: The type, shape and offset of each tensor, by name.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = arguments.path(path)
@@ -49,7 +54,7 @@ class GGUFFile(Resource[_native.File]):
         self.tensors: Mapping[str, TensorEntry] = MappingProxyType(entries)
 
     def read(self, name: str) -> QuantizedArray:
-        """A tensor as the file stores it."""
+        """Reads the tensor with this `name`, in the type that the file stores it in."""
         entry = self.tensors[name]
         data = np.empty(entry.nbytes, np.uint8)
         self._handle.read(entry.offset, data)

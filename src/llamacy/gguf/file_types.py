@@ -1,11 +1,11 @@
-"""Which tensor type each tensor gets in a file of a given name, such as q4_k_m."""
+"""The tensor type that each tensor gets in a file type such as q4_k_m."""
 
 import re
 from collections.abc import Mapping
 
 from llamacy.gguf import types
 
-# Each with its number for `general.file_type`.
+# The file types that llamacy writes, each with its number for `general.file_type`.
 FILE_TYPES = {
     "f32": 0,
     "f16": 1,
@@ -17,36 +17,43 @@ FILE_TYPES = {
     "q4_0": 2,
 }
 
-# Small, and the most harmed by rounding.
+# These matrices are small, and quantising them would do the most harm.
 _KEPT_IN_FLOAT32 = re.compile(r"(position_embd|token_types|cls|.*ffn_gate_inp|.*attn_rel_b)\.")
-# For rows that are not a whole number of a type's blocks.
+# The type to try next when a row is not a whole number of blocks. The last resort is f16.
 _FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
-_SENSITIVE = re.compile(r"blk\.(\d{1,9})\.(attn_v|attn_qkv|ffn_down|ffn_down_exps)\.weight")
+_SENSITIVE_WEIGHTS = re.compile(r"blk\.(\d{1,9})\.(attn_v|attn_qkv|ffn_down|ffn_down_exps)\.weight")
 
 
 def _gets_more_bits(name: str, n_layer: int) -> bool:
-    """The first and last eighth of the layers, and every third between."""
-    if not (match := _SENSITIVE.search(name)):
+    """Says whether a K mixture keeps this weight in q6_k.
+
+    Those are the sensitive weights of the first and last eighth of the layers, and of every third
+    layer between.
+    """
+    if not (match := _SENSITIVE_WEIGHTS.search(name)):
         return False
     layer, eighth = int(match[1]), n_layer // 8
     return layer < eighth or layer >= 7 * n_layer // 8 or (layer - eighth) % 3 == 2
 
 
 def tensor_types(
-    shapes: Mapping[str, tuple[int, ...]], n_layer: int, wanted: str | None
+    shapes: Mapping[str, tuple[int, ...]], n_layer: int, file_type: str | None
 ) -> dict[str, str | None]:
-    """None for a tensor that stays as it is."""
+    """Returns each tensor's type in `file_type`, by name; None for one that keeps its own.
+
+    Vectors and a few small matrices are always f32, even if `file_type` is None.
+    """
     head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
 
     def choose(name: str, shape: tuple[int, ...]) -> str | None:
         if len(shape) < 2 or _KEPT_IN_FLOAT32.match(name):
             return "f32"
-        if wanted is None:
+        if file_type is None:
             return None
-        kind = wanted.removesuffix("_m")
-        if wanted.endswith("_m") and (name == head or _gets_more_bits(name, n_layer)):
+        kind = file_type.removesuffix("_m")
+        if file_type.endswith("_m") and (name == head or _gets_more_bits(name, n_layer)):
             kind = "q6_k"
-        if wanted == "q4_0" and name == head:
+        if file_type == "q4_0" and name == head:
             kind = "q8_0"
         while shape[-1] % types.supported(kind).block_length:
             kind = _FALLBACKS.get(kind, "f16")

@@ -19,6 +19,7 @@ MAX_NESTING = 4
 MAX_DIMENSIONS = 4
 
 _STRING, _ARRAY = 8, 9
+# The `struct` format of each of GGUF's scalar value types, by its number.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
 _READ_AHEAD = 1 << 20
@@ -26,7 +27,14 @@ _READ_AHEAD = 1 << 20
 
 @dataclass(frozen=True)
 class TensorEntry:
-    """`shape` is in NumPy order, and `offset` counts from the start of the file."""
+    """A tensor's entry in the directory of a GGUF file.
+
+    Attributes:
+        name: Its name, such as "blk.0.attn_q.weight".
+        kind: Its tensor type.
+        shape: Its shape in NumPy order, which is the reverse of the file's.
+        offset: Where its data begins, in bytes from the start of the file.
+    """
 
     name: str
     kind: types.TensorType
@@ -35,10 +43,12 @@ class TensorEntry:
 
     @property
     def nbytes(self) -> int:
+        """The size of the tensor's data, in bytes."""
         return self.kind.row_bytes(math.prod(self.shape))
 
 
-def _foreign_file(start: bytes) -> str:
+def _describe_other_format(start: bytes) -> str:
+    """Returns the error message for a file that is not GGUF, given its first bytes."""
     text = start.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not start:
         return "the file is empty"
@@ -54,15 +64,17 @@ def _foreign_file(start: bytes) -> str:
 
 
 class _Reader:
+    """Parses a header, and checks each size against the limits before it reads that much."""
+
     def __init__(self, file: _native.File, file_size: int) -> None:
         self.file = file
         self.file_size = file_size
         self.data = bytearray()
-        self.at = 0
-        self.strings_left, self.arrays_left = MAX_STRINGS, MAX_ARRAYS
-        self.reach(min(file_size, _READ_AHEAD))
+        self.position = 0
+        self.n_strings_left, self.n_arrays_left = MAX_STRINGS, MAX_ARRAYS
+        self.read_up_to(min(file_size, _READ_AHEAD))
 
-    def reach(self, end: int) -> None:
+    def read_up_to(self, end: int) -> None:
         if end <= len(self.data):
             return
         if end > self.file_size:
@@ -74,9 +86,9 @@ class _Reader:
         self.data += more
 
     def take(self, size: int) -> bytearray:
-        self.at += size
-        self.reach(self.at)
-        return self.data[self.at - size : self.at]
+        self.position += size
+        self.read_up_to(self.position)
+        return self.data[self.position - size : self.position]
 
     def scalar(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
@@ -88,14 +100,14 @@ class _Reader:
         return count
 
     def strings(self, count: int) -> list[str]:
-        self.strings_left -= count
-        if self.strings_left < 0:
+        self.n_strings_left -= count
+        if self.n_strings_left < 0:
             raise ModelFileError(f"the header holds more than the limit of {MAX_STRINGS} strings")
         strings: list[str] = []
         while len(strings) < count:
-            self.reach(self.at + 8)
-            self.reach(self.at + 8 + _LENGTH.unpack_from(self.data, self.at)[0])
-            self.at = _native.read_strings(self.data, self.at, count, strings)
+            self.read_up_to(self.position + 8)
+            self.read_up_to(self.position + 8 + _LENGTH.unpack_from(self.data, self.position)[0])
+            self.position = _native.read_strings(self.data, self.position, count, strings)
         return strings
 
     def value(self, kind: int, depth: int = 0) -> Any:
@@ -113,15 +125,15 @@ class _Reader:
         if element in _SCALARS:
             dtype = np.dtype("<" + _SCALARS[element])
             return np.frombuffer(bytes(self.take(count * dtype.itemsize)), dtype)
-        self.arrays_left -= count
-        if self.arrays_left < 0:
+        self.n_arrays_left -= count
+        if self.n_arrays_left < 0:
             raise ModelFileError(f"arrays hold more than the limit of {MAX_ARRAYS} other arrays")
         return tuple(self.value(element, depth + 1) for _ in range(count))
 
-    def preamble(self) -> None:
+    def check_magic_and_version(self) -> None:
         if self.data[:4] != b"GGUF":
-            raise ModelFileError(_foreign_file(bytes(self.data[:256])))
-        self.at = 4
+            raise ModelFileError(_describe_other_format(bytes(self.data[:256])))
+        self.position = 4
         version = self.scalar("I")
         if version and not version & 0xFFFF:
             raise ModelFileError("this GGUF file is big-endian; llamacy reads little-endian ones")
@@ -129,6 +141,7 @@ class _Reader:
             raise ModelFileError(f"this is GGUF version {version}; llamacy reads versions 2 and 3")
 
     def tensor(self) -> tuple[str, types.TensorType, tuple[int, ...], int]:
+        """Reads a tensor's name, type, shape, and offset from the start of the data section."""
         name = self.value(_STRING)
         n_dimensions = self.count("I", f"dimensions for {name}", MAX_DIMENSIONS)
         shape = tuple(reversed([self.scalar("Q") for _ in range(n_dimensions)]))
@@ -142,6 +155,7 @@ class _Reader:
 
 
 def _check_extents(entries: list[TensorEntry], file_size: int) -> None:
+    """Checks that the tensors do not overlap, and that they end within the file."""
     end = 0
     for entry in sorted(entries, key=lambda entry: entry.offset):
         if entry.offset < end:
@@ -156,12 +170,13 @@ def _check_extents(entries: list[TensorEntry], file_size: int) -> None:
 class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: dict[str, TensorEntry]
-    number_types: dict[str, str]  # NumPy's code for each number among the metadata
+    number_types: dict[str, str]  # the NumPy type code of each scalar in the metadata, by key
 
 
 def read_header(file: _native.File, size: int) -> Header:
+    """Reads and checks the header of a file of `size` bytes."""
     reader = _Reader(file, size)
-    reader.preamble()
+    reader.check_magic_and_version()
     n_tensors = reader.count("Q", "tensors", MAX_TENSORS)
     metadata, number_types = {}, {}
     for _ in range(reader.count("Q", "metadata keys", MAX_KEYS)):
@@ -176,7 +191,7 @@ def read_header(file: _native.File, size: int) -> Header:
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise ModelFileError(f"general.alignment must be a power of two, not {alignment!r}")
-    start = -(-reader.at // alignment) * alignment
+    start = -(-reader.position // alignment) * alignment
     entries = {}
     for name, kind, shape, offset in listed:
         if name in entries:

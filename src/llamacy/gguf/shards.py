@@ -17,20 +17,25 @@ SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
 def shard_names(name: str) -> list[str]:
-    """Those of all the shards, given one's; or just `name`, if it is not a shard's."""
+    """Returns the file names of all the shards, given any one; `[name]` for an unsplit file."""
     if not (match := SHARD_NAME.fullmatch(name)):
         return [name]
     return [f"{match[1]}-{i + 1:05}-of-{match[2]}.gguf" for i in range(int(match[2]))]
 
 
-def _place(file: GGUFFile) -> tuple[int, int]:
+def _index_and_count(file: GGUFFile) -> tuple[int, int]:
+    """Returns a shard's index from 0, and the number of shards; zeros for an unsplit file."""
     with naming(file.path):
         split = Settings(file.metadata).under("split")
         return split.integer("no", 0, least=0), split.integer("count", 0, least=0, most=MAX_SHARDS)
 
 
 class Shards(ExitStack):
-    """Opened from any shard. It has the metadata and tensors that the whole file would have."""
+    """All the shards of a GGUF file, opened from the path of any one.
+
+    It has the `metadata` and `tensors` that the unsplit file would have. `holders` gives the file
+    that holds each tensor, by the tensor's name.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -52,7 +57,7 @@ class Shards(ExitStack):
 
     def _open_all(self, path: Path) -> list[GGUFFile]:
         given = self.enter_context(GGUFFile(path))
-        number, count = _place(given)
+        number, count = _index_and_count(given)
         if count < 2:
             return [given]
         named = path if SHARD_NAME.fullmatch(path.name) else path.resolve()
@@ -66,7 +71,7 @@ class Shards(ExitStack):
             if not shard.exists():
                 raise ModelFileError(f"the shard {shard} is missing")
             files.append(given if shard == named else self.enter_context(GGUFFile(shard)))
-            if _place(files[-1]) != (index, count):
+            if _index_and_count(files[-1]) != (index, count):
                 raise ModelFileError(f"{shard} is not shard {index + 1} of {count}")
         return files
 

@@ -17,6 +17,8 @@ from llamacy.gguf.array import QuantizedArray
 
 @dataclass(frozen=True)
 class PendingTensor:
+    """A tensor to be written, whose data is made by `make()` only when its turn comes."""
+
     name: str
     type: str
     shape: tuple[int, ...]
@@ -33,7 +35,7 @@ def _value_type(value: Any) -> Any:
     if isinstance(value, np.generic):
         return GGUFValueType[value.dtype.name.upper().removesuffix("_")]
     if type(value) is int:
-        # llama.cpp insists that its counts and ids are unsigned.
+        # llama.cpp refuses counts and ids that are not unsigned.
         fits = 0 <= value < 2**32
         return GGUFValueType["UINT32" if fits else "INT64" if value < 0 else "UINT64"]
     return GGUFValueType.get_type(value)
@@ -63,7 +65,7 @@ def _write_header(
             if key not in ("general.architecture", "general.alignment"):
                 _add_metadata(writer, key, value)
         for tensor in tensors:
-            # A plain number: the package has no name for the newest types.
+            # The type is a plain number, because the package's enum lacks the newest types.
             kind: Any = types.supported(tensor.type).id
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype("f4"), tensor.nbytes, kind)
         writer.write_header_to_file()
@@ -78,6 +80,7 @@ def _write_header(
 def write_gguf(
     path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor], report: Report
 ) -> None:
+    """Writes a GGUF file, whole or not at all, and reports progress in bytes of tensor data."""
     from gguf import GGUF_DEFAULT_ALIGNMENT
 
     done, total = 0, sum(tensor.nbytes for tensor in tensors)

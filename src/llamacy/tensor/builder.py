@@ -44,7 +44,10 @@ def _check_name(name: str, taken: dict[str, int], what: str) -> None:
 
 
 class Builder:
-    """Adds values, which are numbers, to a program. The engine checks each op as it is added."""
+    """Builds the program of a Graph, in which each tensor is a value, identified by a number.
+
+    The engine checks each op as it is added, and infers the shapes of its results.
+    """
 
     def __init__(self) -> None:
         self.program = Program()
@@ -65,12 +68,13 @@ class Builder:
         check_open(self, "Graph")
         return self.program.shapes[value]
 
-    def _track(self, value: int) -> int:
+    def _record_shape(self, value: int) -> int:
         self.program.shapes[value] = Shape(*self._checker.shape(value))
         self._lowered = {}
         return value
 
     def input(self, name: str, shape: Sequence[Rows], dtype: DTypeLike) -> int:
+        """Adds an input, with the arguments of `Graph.input`."""
         _check_name(name, self.program.inputs, "input")
         if np.dtype(dtype) == np.int32 and len(shape) == 1:
             kind, rows, cols = types.I32, shape[0], 1
@@ -85,13 +89,13 @@ class Builder:
             rows = -1 - symbols.index(rows)
         else:
             rows = arguments.integer("the number of rows", rows)
-        value = self._track(self._checker.input(Shape(kind.id, False, rows, cols)))
+        value = self._record_shape(self._checker.input(Shape(kind.id, False, rows, cols)))
         self.symbols = symbols
         self.program.inputs[name] = value
         return value
 
     def _add_constant(self, constant: Constant) -> int:
-        value = self._track(self._checker.placeholder(constant.shape))
+        value = self._record_shape(self._checker.placeholder(constant.shape))
         self.program.constants[value] = constant
         return value
 
@@ -110,19 +114,23 @@ class Builder:
     def weight(self, constant: Constant) -> int:
         """Adds a constant that stays on its backend, so that its ops run there."""
         value = self._add_constant(constant)
-        self.program.anchors.add(value)
+        self.program.pinned.add(value)
         return value
 
     def apply(self, op: str, /, **given: Any) -> tuple[int, ...]:
-        """Adds an op, given its operands and attributes by name. None leaves one out."""
+        """Adds an op, given its operands and attributes by name, and returns its results.
+
+        An operand that is None is left out.
+        """
         names = _native.OPS[op].operands
         operands = {k: v for k, v in given.items() if k in names and v is not None}
         attributes = {k: v for k, v in given.items() if k not in names}
         results = self._checker.apply(op, operands, attributes, False)
         self.program.nodes.append(Node(op, operands, attributes, results))
-        return tuple(map(self._track, results))
+        return tuple(map(self._record_shape, results))
 
     def output(self, name: str, value: int) -> None:
+        """Makes a value an output. One that is already an output, input or constant is copied."""
         program = self.program
         _check_name(name, program.outputs, "output")
         if value in (*program.outputs.values(), *program.inputs.values(), *program.constants):
@@ -167,6 +175,7 @@ class Builder:
         return [counts[symbol] for symbol in range(len(counts))]
 
     def empty_outputs(self, symbols: Sequence[int]) -> dict[str, Floats]:
+        """Allocates an array for each output, by name, given the row count of each symbol."""
         program, outputs = self.program, {}
         for name, value in program.outputs.items():
             _, _, rows, cols = program.shapes[value]

@@ -1,6 +1,7 @@
-"""Rewrites that save passes over memory and barriers. None of them changes a bit of any result.
+"""Op fusion, which saves passes over memory and barriers, and changes no bit of any result.
 
-Each rule looks at the last node of a pattern, and leaves the earlier ones to be dropped as unused.
+Each rule looks at the last node of a pattern and returns its replacement, or None. The earlier
+nodes are left to be dropped as unused.
 """
 
 from collections import Counter
@@ -11,7 +12,7 @@ from typing import TypeAlias
 from llamacy import _native
 from llamacy.tensor.program import ACTIVATION_OPS, Node, Program
 
-_MOST_WEIGHTS = sum(name.startswith("weight_") for name in _native.OPS["matmul"].operands)
+_MAX_WEIGHTS = sum(name.startswith("weight_") for name in _native.OPS["matmul"].operands)
 
 
 def _ops_taking(operand: str) -> set[str]:
@@ -22,23 +23,23 @@ _TAKE_A_NORM, _TAKE_A_RESIDUAL = _ops_taking("norm"), _ops_taking("residual")
 
 
 class _Uses:
-    """Which node makes each value of a program, and which values can be fused away."""
+    """The node that produces each value of a program, and how often each value is used."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.makers = {value: node for node in program.nodes for value in node.results}
+        self.producers = {value: node for node in program.nodes for value in node.results}
         self.counts = program.use_counts()
 
-    def sole_maker(self, value: int | None, *ops: str) -> Node | None:
-        """Returns the maker of a value that has one use, if it is one of these ops."""
+    def sole_producer(self, value: int | None, *ops: str) -> Node | None:
+        """Returns the producer of a value that has one use, if it is one of these `ops`."""
         if value is None or self.counts[value] != 1:
             return None
-        node = self.makers.get(value)
+        node = self.producers.get(value)
         return node if node and node.op in ops else None
 
-    def unfinished(self, value: int, *ops: str) -> Node | None:
-        """Does the same for a node that has only this result, and no residual yet."""
-        node = self.sole_maker(value, *ops)
+    def extendable_producer(self, value: int, *ops: str) -> Node | None:
+        """Returns the `sole_producer` of a value, if it has no other result and no residual."""
+        node = self.sole_producer(value, *ops)
         return node if node and len(node.results) == 1 and "residual" not in node.operands else None
 
     @cached_property
@@ -54,34 +55,34 @@ _Rule: TypeAlias = Callable[[Node, _Uses], Node | None]
 
 
 def _bias(node: Node, uses: _Uses) -> Node | None:
-    """add(matmul, a constant row)"""
-    product, bias = uses.unfinished(node.operands["a"], "matmul"), node.operands["b"]
+    """Fuses add(matmul, a constant row) into the matmul."""
+    product, bias = uses.extendable_producer(node.operands["a"], "matmul"), node.operands["b"]
     is_row = bias in uses.program.constants and uses.program.shapes[bias].rows == 1
     if not product or not is_row or "bias_0" in product.operands:
         return None
     return product.changed(node.results, {"bias_0": bias})
 
 
-def _share_inputs(program: Program) -> Program:
-    """Makes one node of the products of one input, so that the input is quantised once."""
+def _merge_matmuls(program: Program) -> Program:
+    """Merges the matmuls that have the same input, so that the input is quantised once."""
     nodes: list[Node] = []
-    growing: dict[int, int] = {}  # by input, the index of its latest node
+    latest: dict[int, int] = {}  # by input, the index in `nodes` of its latest matmul
     for node in program.nodes:
         if node.op == "matmul":
-            at = growing.get(node.operands["x"])
-            if at is not None and (count := len(nodes[at].results)) < _MOST_WEIGHTS:
-                own = {k.replace("_0", f"_{count}"): v for k, v in node.operands.items()}
-                nodes[at] = nodes[at].changed(nodes[at].results + node.results, own)
+            index = latest.get(node.operands["x"])
+            if index is not None and (count := len(nodes[index].results)) < _MAX_WEIGHTS:
+                renumbered = {k.replace("_0", f"_{count}"): v for k, v in node.operands.items()}
+                nodes[index] = nodes[index].changed(nodes[index].results + node.results, renumbered)
                 continue
-            growing[node.operands["x"]] = len(nodes)
+            latest[node.operands["x"]] = len(nodes)
         nodes.append(node)
     return program.with_nodes(nodes)
 
 
 def _gate(node: Node, uses: _Uses) -> Node | None:
-    """mul(activation(gate), up), where one matmul makes both"""
-    activation = uses.sole_maker(node.operands["a"], *ACTIVATION_OPS)
-    product = uses.sole_maker(up := node.operands["b"], "matmul")
+    """Fuses mul(activation(gate), up) into the matmul that produces both gate and up."""
+    activation = uses.sole_producer(node.operands["a"], *ACTIVATION_OPS)
+    product = uses.sole_producer(up := node.operands["b"], "matmul")
     if not activation or not product or product.results != (activation.operands["x"], up):
         return None
     if uses.counts[activation.operands["x"]] != 1:
@@ -90,19 +91,23 @@ def _gate(node: Node, uses: _Uses) -> Node | None:
 
 
 def _activation(node: Node, uses: _Uses) -> Node | None:
-    """activation(matmul)"""
-    product = uses.unfinished(node.operands["x"], "matmul")
+    """Fuses activation(matmul) into the matmul."""
+    product = uses.extendable_producer(node.operands["x"], "matmul")
     if not product or "activation" in product.attributes:
         return None
     return product.changed(node.results, {}, activation=node.op)
 
 
 def _residual(node: Node, uses: _Uses) -> Node | None:
-    """add(residual, a matmul, a post-norm or the experts)"""
-    maker = uses.unfinished(node.operands["b"], *_TAKE_A_RESIDUAL)
-    if not maker or "gated" in maker.attributes or not uses.same_shapes(*node.operands.values()):
+    """Fuses add(residual, x) into the producer of x: a matmul, a post-norm or the experts."""
+    producer = uses.extendable_producer(node.operands["b"], *_TAKE_A_RESIDUAL)
+    if (
+        not producer
+        or "gated" in producer.attributes
+        or not uses.same_shapes(*node.operands.values())
+    ):
         return None
-    return maker.changed(node.results, {"residual": node.operands["a"]})
+    return producer.changed(node.results, {"residual": node.operands["a"]})
 
 
 def _is_plain_norm(norm: Node | None, width: int, uses: _Uses) -> bool:
@@ -113,9 +118,9 @@ def _is_plain_norm(norm: Node | None, width: int, uses: _Uses) -> bool:
 
 
 def _norm(node: Node, uses: _Uses) -> Node | None:
-    """matmul(rms_norm) or expert_ffn(rms_norm), if every use of the norm is such a one"""
+    """Fuses an rms_norm into a matmul or expert_ffn that reads it, if all its readers are such."""
     x = node.operands["x"]
-    norm = uses.makers.get(x)
+    norm = uses.producers.get(x)
     if not norm or uses.counts_as_x[x] != uses.counts[x]:
         return None
     if not _is_plain_norm(norm, uses.program.shapes[x].cols, uses):
@@ -124,20 +129,22 @@ def _norm(node: Node, uses: _Uses) -> Node | None:
     return node.changed(node.results, operands, **norm.attributes)
 
 
-def _makers_of_heads(node: Node, uses: _Uses, op: str) -> dict[str, Node]:
-    """Returns the makers of q and of any k, if those are all this op with the same attributes."""
-    makers: dict[str, Node] = {}
-    for name in filter(node.operands.__contains__, "qk"):
-        maker = uses.sole_maker(node.operands[name], op)
-        if not maker or maker.attributes != makers.get("q", maker).attributes:
+def _qk_producers(node: Node, uses: _Uses, op: str) -> dict[str, Node]:
+    """Returns the producers of q and any k, if all are this `op` with the same attributes."""
+    producers: dict[str, Node] = {}
+    for name in ("q", "k"):
+        if name not in node.operands:
+            continue
+        producer = uses.sole_producer(node.operands[name], op)
+        if not producer or producer.attributes != producers.get("q", producer).attributes:
             return {}
-        makers[name] = maker
-    return makers
+        producers[name] = producer
+    return producers
 
 
 def _rope(node: Node, uses: _Uses) -> Node | None:
-    """attention(rope(q), rope(k))"""
-    ropes = _makers_of_heads(node, uses, "rope")
+    """Fuses attention(rope(q), rope(k)) into the attention."""
+    ropes = _qk_producers(node, uses, "rope")
     tables = {rope.operands["table"] for rope in ropes.values()}
     if len(tables) != 1 or ropes["q"].attributes["head_size"] != node.attributes["head_size"]:
         return None
@@ -146,8 +153,8 @@ def _rope(node: Node, uses: _Uses) -> Node | None:
 
 
 def _head_norms(node: Node, uses: _Uses) -> Node | None:
-    """attention(rms_norm(q), rms_norm(k)), with a norm for each head"""
-    norms, head_size = _makers_of_heads(node, uses, "rms_norm"), node.attributes["head_size"]
+    """Fuses attention(rms_norm(q), rms_norm(k)) into the attention, for norms over each head."""
+    norms, head_size = _qk_producers(node, uses, "rms_norm"), node.attributes["head_size"]
     if not norms or not all(_is_plain_norm(norm, head_size, uses) for norm in norms.values()):
         return None
     operands = {name: norm.operands["x"] for name, norm in norms.items()}
@@ -155,27 +162,32 @@ def _head_norms(node: Node, uses: _Uses) -> Node | None:
     return node.changed(node.results, operands, **norms["q"].attributes)
 
 
-def _slope_factor(node: Node, uses: _Uses) -> Node | None:
-    """activation_backward(x, mul(gradient, factor))"""
-    product = uses.sole_maker(node.operands["gradient"], "mul")
+def _mul_into_activation_backward(node: Node, uses: _Uses) -> Node | None:
+    """Fuses activation_backward(x, mul(gradient, factor)) into one op."""
+    product = uses.sole_producer(node.operands["gradient"], "mul")
     if not product or not uses.same_shapes(*product.operands.values()):
         return None
     operands = {"gradient": product.operands["a"], "factor": product.operands["b"]}
     return node.changed(node.results, operands)
 
 
-def _activated_factor(node: Node, uses: _Uses) -> Node | None:
-    """mul(activation(a), b), even if the activation has other uses: reading it would cost more"""
+def _activation_into_mul(node: Node, uses: _Uses) -> Node | None:
+    """Fuses mul(activation(a), b) into the mul.
+
+    It does so even if the activation has other uses, as reading it costs more than recomputing it.
+    """
     a, b = node.operands["a"], node.operands["b"]
-    for first, second in ((a, b), (b, a)) if uses.same_shapes(a, b) else ():
-        if (maker := uses.makers.get(first)) and maker.op in ACTIVATION_OPS:
-            operands = {"a": maker.operands["x"], "b": second}
-            return node.changed(node.results, operands, activation=maker.op)
+    if not uses.same_shapes(a, b):
+        return None
+    for first, second in ((a, b), (b, a)):
+        if (producer := uses.producers.get(first)) and producer.op in ACTIVATION_OPS:
+            operands = {"a": producer.operands["x"], "b": second}
+            return node.changed(node.results, operands, activation=producer.op)
     return None
 
 
 def _rewritten(program: Program, *rules: tuple[_Rule, set[str] | frozenset[str]]) -> Program:
-    """Applies each rule in turn, to the nodes of the ops that it comes with."""
+    """Applies each rule in turn, to the nodes of the ops that it is paired with."""
     uses = _Uses(program)
     for rule, ops in rules:
         nodes = [(node.op in ops and rule(node, uses)) or node for node in program.nodes]
@@ -186,14 +198,17 @@ def _rewritten(program: Program, *rules: tuple[_Rule, set[str] | frozenset[str]]
 
 
 def fuse(program: Program) -> Program:
+    """Returns the program with its ops fused, and without those that no output needs."""
+    program = program.with_nodes(program.nodes)
+    program = _rewritten(program, (_bias, {"add"}))
     return _rewritten(
-        _share_inputs(_rewritten(program.with_nodes(program.nodes), (_bias, {"add"}))),
+        _merge_matmuls(program),
         (_gate, {"mul"}),
         (_activation, ACTIVATION_OPS),
         (_residual, {"add"}),
         (_norm, _TAKE_A_NORM),
         (_rope, {"attention"}),
         (_head_norms, {"attention"}),
-        (_slope_factor, {"activation_backward"}),
-        (_activated_factor, {"mul"}),
+        (_mul_into_activation_backward, {"activation_backward"}),
+        (_activation_into_mul, {"mul"}),
     )

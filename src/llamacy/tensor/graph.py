@@ -72,7 +72,10 @@ def apply(op: str, /, **given: Any) -> Tensor:
 
 
 class Graph(Resource[Builder]):
-    """Owns tensors and the ops between them. Each op's shapes are checked as it is added."""
+    """A computation graph: tensors and the ops between them, which a Scheduler runs.
+
+    Each op's shapes are checked as it is added. Printing a graph lists its ops after fusion.
+    """
 
     def __init__(self) -> None:
         self._handle = Builder()

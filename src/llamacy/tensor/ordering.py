@@ -1,7 +1,7 @@
-"""Ordering a graph that has gradients, so that it holds few values at once.
+"""Ordering the nodes of a graph that has gradients, so that few values are alive at once.
 
-A forward node waits until a backward one needs it. The values in `Program.recomputed` are not kept
-for the backward nodes: those get copies, made again from the values that are kept.
+A forward node runs only when a backward one needs it. The values in `Program.recomputed` are not
+kept for the backward nodes, but computed again from those that are: activation checkpointing.
 """
 
 from dataclasses import replace
@@ -10,59 +10,69 @@ from llamacy.tensor.program import Node, Program
 
 
 class _Order:
+    """Collects the nodes in their new order. Forward nodes are known by their old indices."""
+
     def __init__(self, program: Program) -> None:
         self.program = replace(program, shapes=dict(program.shapes))
         self.forward = program.nodes[: program.n_forward]
-        self.waiting = {value: n for n, node in enumerate(self.forward) for value in node.results}
-        self.makers = dict(self.waiting)
-        self.outputs = [value for value in program.outputs.values() if value in self.waiting]
+        self.producers = {value: n for n, node in enumerate(self.forward) for value in node.results}
+        self.unscheduled = dict(self.producers)
+        self.outputs = [value for value in program.outputs.values() if value in self.unscheduled]
         self.copies: dict[int, int] = {}
         self.nodes: list[Node] = []
 
-    def compute(self, value: int) -> None:
+    def schedule(self, value: int) -> None:
+        """Appends the forward nodes that a value needs, other than those already appended."""
         chosen, stack = set(), [value]
         while stack:
-            if (n := self.waiting.get(stack.pop())) is not None:
+            if (n := self.unscheduled.get(stack.pop())) is not None:
                 chosen.add(n)
                 stack += self.forward[n].operands.values()
                 for result in self.forward[n].results:
-                    del self.waiting[result]
+                    del self.unscheduled[result]
+        if not chosen:
+            return
         self.nodes += [self.forward[n] for n in sorted(chosen)]
-        # An output that is ready goes at once, and so does not keep its operands.
-        for output in self.outputs if chosen else ():
-            if output in self.waiting and self.waiting.keys().isdisjoint(
-                self.maker(output).operands.values()
+        # An output runs as soon as its operands are ready, so that it does not keep them alive.
+        for output in self.outputs:
+            if output in self.unscheduled and self.unscheduled.keys().isdisjoint(
+                self.producer(output).operands.values()
             ):
-                self.compute(output)
+                self.schedule(output)
 
-    def maker(self, value: int) -> Node:
-        return self.forward[self.makers[value]]
+    def producer(self, value: int) -> Node:
+        return self.forward[self.producers[value]]
 
     def for_backward(self, value: int) -> int:
-        if value not in self.makers:
+        """Returns what a backward node reads for a value: itself, or a recomputed copy."""
+        if value not in self.producers:
             return value
         if value not in self.program.recomputed:
-            self.compute(value)
+            self.schedule(value)
             return value
         if value not in self.copies:
-            node, shapes = self.maker(value), self.program.shapes
+            node, shapes = self.producer(value), self.program.shapes
             for result in node.results:
                 self.copies[result] = copy = len(shapes) + 1  # values are numbered from 1
                 shapes[copy] = shapes[result]
-            self.add(node._replace(results=tuple(self.copies[each] for each in node.results)))
+            self.add_backward(
+                node._replace(results=tuple(self.copies[each] for each in node.results))
+            )
         return self.copies[value]
 
-    def add(self, node: Node) -> None:
+    def add_backward(self, node: Node) -> None:
+        """Appends a backward or recomputed node, after whatever its operands need."""
         operands = {name: self.for_backward(value) for name, value in node.operands.items()}
         self.nodes.append(node._replace(operands=operands))
 
 
 def ordered(program: Program) -> Program:
+    """Returns the program with its nodes reordered, or as it is if it has no gradients."""
     if program.n_forward is None:
         return program
     order = _Order(program)
     for node in program.with_nodes(program.nodes[program.n_forward :]).nodes:
-        order.add(node)
+        order.add_backward(node)
     for value in order.outputs:
-        order.compute(value)
+        order.schedule(value)
     return order.program.with_nodes(order.nodes)

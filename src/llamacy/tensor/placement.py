@@ -13,10 +13,11 @@ from llamacy.tensor.program import Node, Program, Shape
 
 
 def device_takes(shape: Shape) -> bool:
+    """Says whether the devices' kernels can read a tensor of this shape's type."""
     return not shape.packed or shape.type in types.ON_DEVICES
 
 
-def _on_device(node: Node, program: Program, follows: bool) -> bool:
+def _on_device(node: Node, program: Program, previous_on_device: bool) -> bool:
     if "group" in node.attributes:
         return (node.attributes["group"], node.attributes["slot"]) in program.device_slots
     values = node.operands.values()
@@ -24,20 +25,23 @@ def _on_device(node: Node, program: Program, follows: bool) -> bool:
         return False
     if not all(device_takes(program.shapes[value]) for value in values):
         return False
-    anchors = [program.constants[v].tensor.on_device for v in values if v in program.anchors]
-    # With no weights to follow, staying put saves a copy.
-    return all(anchors) if anchors else follows or not program.anchors
+    weights = [program.constants[value] for value in values if value in program.pinned]
+    if weights:
+        return all(weight.tensor.on_device for weight in weights)
+    # An op with no weights stays on the previous op's backend, which saves a copy. In a graph with
+    # no weights at all, the device runs whatever it can.
+    return previous_on_device or not program.pinned
 
 
-def sides(program: Program, device: Backend | None) -> list[bool]:
-    """For each node, whether it runs on the device."""
+def nodes_on_device(program: Program, device: Backend | None) -> list[bool]:
+    """Returns, for each node, whether it runs on the device."""
     chosen = [program.starts_on_device]
     for node in program.nodes:
         chosen.append(device is not None and _on_device(node, program, chosen[-1]))
     return chosen[1:]
 
 
-def _copied(tensor: _native.Tensor, shape: Shape, backend: Backend) -> _native.Tensor:
+def _copy_to(tensor: _native.Tensor, shape: Shape, backend: Backend) -> _native.Tensor:
     data = np.empty(shape.rows * types.by_id(shape.type).row_bytes(shape.cols), np.uint8)
     tensor.restore(data)
     (copy,), _ = place(backend, [shape])
@@ -47,7 +51,10 @@ def _copied(tensor: _native.Tensor, shape: Shape, backend: Backend) -> _native.T
 
 
 def lower(program: Program, device: Backend | None) -> _native.Graph:
-    """A constant that is not where its op runs is copied there, once."""
+    """Returns the program as a native graph, with each op placed on the CPU or on `device`.
+
+    A constant that is not where its op runs is copied there, once.
+    """
     graph = _native.Graph()
     numbers = {value: graph.input(program.shapes[value]) for value in program.inputs.values()}
 
@@ -56,10 +63,10 @@ def lower(program: Program, device: Backend | None) -> _native.Graph:
         tensor = program.constants[value].tensor
         if tensor.on_device != on_device:
             backend = device if device and on_device else Backend("cpu")
-            tensor = _copied(tensor, program.shapes[value], backend)
+            tensor = _copy_to(tensor, program.shapes[value], backend)
         return graph.constant(tensor)
 
-    for node, on_device in zip(program.nodes, sides(program, device), strict=True):
+    for node, on_device in zip(program.nodes, nodes_on_device(program, device), strict=True):
         operands = {
             name: constant(value, on_device) if value in program.constants else numbers[value]
             for name, value in node.operands.items()

@@ -31,6 +31,7 @@ class Constant:
     tensor: _native.Tensor = field(init=False, repr=False)
 
     def holding(self, tensor: _native.Tensor) -> "Constant":
+        """Sets the constant's tensor, and returns the constant."""
         self.tensor = tensor
         return self
 
@@ -45,7 +46,10 @@ def numbered(name: str, items: Iterable[_Item]) -> dict[str, _Item]:
 
 
 class Node(NamedTuple):
-    """One op, with the names of csrc/graph/schema.def. What is absent or 0 may be left out."""
+    """One op of a program, with its operands and attributes named as in csrc/graph/schema.def.
+
+    An absent operand, or an attribute that is 0, may be left out.
+    """
 
     op: str
     operands: dict[str, int]
@@ -61,19 +65,21 @@ class Node(NamedTuple):
 
 @dataclass
 class Program:
-    """Values are numbers, and nodes are in the order in which they run."""
+    """A graph's values, each identified by a number, and its nodes in the order that they run."""
 
     shapes: dict[int, Shape] = field(default_factory=dict)
     inputs: dict[str, int] = field(default_factory=dict)
     constants: dict[int, Constant] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     outputs: dict[str, int] = field(default_factory=dict)
-    # For placement.py: the constants that ops must run beside, the (group, slot) pairs of state
-    # that are on the device, and where an op runs if nothing before it decides.
-    anchors: set[int] = field(default_factory=set)
+    # placement.py reads these: the constants that stay on their backend so that their ops run
+    # there, the (group, slot) pairs of state that are on the device, and where the first ops run
+    # if they have no weights.
+    pinned: set[int] = field(default_factory=set)
     device_slots: set[tuple[int, int]] = field(default_factory=set)
     starts_on_device: bool = True
-    # For ordering.py: the number of nodes before the first gradient, and the values not to keep.
+    # ordering.py reads these: the number of nodes before the first backward one, and the values
+    # that are recomputed for the backward pass instead of being kept.
     n_forward: int | None = None
     recomputed: set[int] = field(default_factory=set)
 

@@ -15,8 +15,9 @@ from llamacy.gguf.array import QuantizedArray, check_shape
 from llamacy.tensor.backend import Backend, place
 from llamacy.tensor.program import Shape
 
-# Each with the magnitude at which it, or its float16 scale, would become infinite.
-_WRITABLE = {
+# The types that can be written, each with the magnitude at which a value, or its block's float16
+# scale, would become infinite.
+_OVERFLOW_AT = {
     "f32": math.inf,
     "f16": 65520,
     "bf16": math.inf,
@@ -29,57 +30,65 @@ _WRITABLE = {
     "q4_1": 65520,
     "q4_0": 65520 * 8,
 }
-# Rows are quantised in pieces of about this many values, which keeps the temporaries small.
-_PIECE = 1 << 18
+# Rows are quantised in chunks of about this many values, which keeps the temporaries small.
+_CHUNK_VALUES = 1 << 18
 
 
 def packed_shape(kind: types.TensorType, shape: tuple[int, ...]) -> Shape:
+    """Returns the Shape of a weight packed in panels, with all axes but the last as its rows."""
     return Shape(kind.id, True, math.prod(shape[:-1]), shape[-1])
 
 
 def upload(shape: Shape, data: NDArray[Any]) -> _native.Tensor:
-    """A tensor in a buffer of its own."""
+    """Returns a new tensor on the CPU, in a buffer of its own, filled from `data`."""
     (tensor,), _ = place(Backend("cpu"), [shape])
     tensor.fill(data, new_pool(), 1)
     return tensor
 
 
 def quantize(values: ArrayLike, type: str) -> QuantizedArray:
-    """Round to a tensor type, as llama.cpp's tools do."""
+    """Rounds an array of floats to a tensor type, as llama.cpp's tools do.
+
+    A value that is too large for the type raises OverflowError.
+
+    Args:
+        values: The array, `[..., n]`, where `n` is a multiple of the type's block length: 256 for
+            the K types, 32 for the other quantised ones, and 1 for floats.
+        type: "f32", "f16", "bf16", "q8_0", "q5_0", "q5_1", "q4_0", "q4_1", "q4_k", "q5_k" or
+            "q6_k".
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     import gguf
 
     kind = types.supported(type)
-    if kind.name not in _WRITABLE:
-        raise UnsupportedError(f"llamacy quantises to {', '.join(_WRITABLE)}; not to {type}")
+    if kind.name not in _OVERFLOW_AT:
+        raise UnsupportedError(f"llamacy quantises to {', '.join(_OVERFLOW_AT)}; not to {type}")
     array = np.asarray(values)
     check_shape(array.shape, kind)
     rows = array.reshape(-1, array.shape[-1])
     data = np.empty((len(rows), kind.row_bytes(rows.shape[1])), np.uint8)
-    step = max(1, _PIECE // rows.shape[1])
+    step = max(1, _CHUNK_VALUES // rows.shape[1])
 
-    def round_piece(first: int) -> None:
-        piece, out = (
-            np.ascontiguousarray(rows[first : first + step], "f4"),
-            data[first : first + step],
-        )
-        if np.abs(piece).max() >= _WRITABLE[kind.name]:
-            raise OverflowError(f"the value {np.abs(piece).max()} is too large for {kind.name}")
+    def quantize_chunk(first: int) -> None:
+        chunk = np.ascontiguousarray(rows[first : first + step], "f4")
+        out = data[first : first + step]
+        if np.abs(chunk).max() >= _OVERFLOW_AT[kind.name]:
+            raise OverflowError(f"the value {np.abs(chunk).max()} is too large for {kind.name}")
         if kind.name.endswith("_k"):
-            if np.isnan(piece).any():
+            if np.isnan(chunk).any():
                 raise OverflowError(f"{kind.name} cannot hold NaN")
-            _native.round_to_type(kind.id, piece, out)
+            _native.round_to_type(kind.id, chunk, out)
         else:
-            out[:] = gguf.quantize(piece, gguf.GGMLQuantizationType(kind.id)).view(np.uint8)
+            out[:] = gguf.quantize(chunk, gguf.GGMLQuantizationType(kind.id)).view(np.uint8)
 
     with ThreadPoolExecutor(default_threads()) as threads:
-        list(threads.map(round_piece, range(0, len(rows), step)))
+        list(threads.map(quantize_chunk, range(0, len(rows), step)))
     return QuantizedArray(kind.name, array.shape, data)
 
 
 def dequantize(array: QuantizedArray) -> Floats:
-    """The float32 values that the engine's kernels stand for."""
+    """Returns the values of a quantised `array` in float32, as the engine's kernels read them."""
     if not isinstance(array, QuantizedArray):
         raise TypeError(f"expected a QuantizedArray, not {array.__class__.__name__}")
     values = np.empty(array.shape, np.float32)

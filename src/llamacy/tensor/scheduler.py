@@ -16,7 +16,7 @@ from llamacy.gguf import types
 from llamacy.tensor.backend import Backend, checked_backend, is_device
 from llamacy.tensor.builder import Builder, dense_array
 from llamacy.tensor.graph import Graph
-from llamacy.tensor.placement import sides
+from llamacy.tensor.placement import nodes_on_device
 
 
 def _builder(graph: Graph) -> Builder:
@@ -26,9 +26,13 @@ def _builder(graph: Graph) -> Builder:
 
 
 class GraphAllocator(Resource[_native.Plan]):
-    """The plan of a graph's arena, for inputs of these shapes.
+    """The plan of a graph's arena, the memory that holds its intermediate values.
 
-    Intermediate values that are never needed at the same time share memory.
+    Values that are never needed at the same time share memory.
+
+    Args:
+        graph: The graph to plan, as it runs on the CPU.
+        **shapes: The shape of each input, by name.
     """
 
     def __init__(self, graph: Graph, /, **shapes: Sequence[int]) -> None:
@@ -38,7 +42,7 @@ class GraphAllocator(Resource[_native.Plan]):
 
     @property
     def size(self) -> int:
-        """In bytes. Inputs, constants and outputs are not in the arena."""
+        """The size of the arena in bytes. Inputs, constants and outputs are not in it."""
         return self._handle.size
 
     def _describe(self) -> str:
@@ -53,7 +57,12 @@ class Split(NamedTuple):
 
 
 class Scheduler(Resource[_native.Scheduler]):
-    """Runs graphs, and owns their arena. An op runs on the first of `backends` that has it."""
+    """Runs graphs on the CPU and at most one device, and owns their working memory.
+
+    Args:
+        backends: The backends, in order of preference. An op runs on the first that has it.
+        n_threads: The threads for the CPU's ops; by default `cpu_info().n_threads`.
+    """
 
     def __init__(self, backends: Sequence[Backend], *, n_threads: int | None = None) -> None:
         self.backends = tuple(map(checked_backend, backends))
@@ -72,19 +81,24 @@ class Scheduler(Resource[_native.Scheduler]):
         self._pool = new_pool()
 
     def _lower(self, graph: Graph) -> _native.Graph:
-        for split in [] if self._has_host else self.splits(graph):
-            if split.backend == "cpu":
-                raise UnsupportedError(
-                    f"{self.backends[0].name} cannot run this {split.ops[0]}; add Backend('cpu')"
-                )
+        if not self._has_host:
+            device = self.backends[0].name
+            for split in self.splits(graph):
+                if split.backend == "cpu":
+                    raise UnsupportedError(
+                        f"{device} cannot run this {split.ops[0]}; add Backend('cpu')"
+                    )
         return _builder(graph).lowered(self._device)
 
     def reserve(self, graph: Graph, /, **shapes: Sequence[int]) -> None:
-        """Take the arena for inputs of these shapes now, and not in the first run."""
+        """Allocates the arena of `graph` ahead of its first run, given its inputs' `shapes`."""
         self._handle.reserve(self._lower(graph), _builder(graph).symbol_values(shapes))
 
     def run(self, graph: Graph, /, **inputs: ArrayLike) -> dict[str, Floats]:
-        """Compute the graph's outputs, by name, from its inputs."""
+        """Runs `graph` on its `inputs`, given by name, and returns its outputs by name.
+
+        Each output is a new float32 array, `[rows, cols]`.
+        """
         check_open(self)
         lowered, program = self._lower(graph), _builder(graph).program
         kinds = {name: program.shapes[value].type for name, value in program.inputs.items()}
@@ -101,10 +115,13 @@ class Scheduler(Resource[_native.Scheduler]):
         return outputs
 
     def splits(self, graph: Graph) -> list[Split]:
-        """Where the graph's ops run, in order. Values are copied between one split and the next."""
+        """Returns the ops of `graph` in order, grouped by the backend that runs them.
+
+        Values are copied between one split and the next.
+        """
         check_open(self)
         program, names = _builder(graph).optimised(), ("cpu", self.backends[0].name)
-        placed = zip(sides(program, self._device), program.nodes, strict=True)
+        placed = zip(nodes_on_device(program, self._device), program.nodes, strict=True)
         return [
             Split(names[on_device], tuple(node.op for _, node in nodes))
             for on_device, nodes in groupby(placed, itemgetter(0))
@@ -112,7 +129,7 @@ class Scheduler(Resource[_native.Scheduler]):
 
     @property
     def size(self) -> int:
-        """The bytes of arenas and working memory that it holds."""
+        """The bytes of arenas and working memory that the scheduler holds."""
         return self._handle.size(False) + self._handle.size(True)
 
     def close(self) -> None:
