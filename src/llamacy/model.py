@@ -39,7 +39,7 @@ class Model(Resource[LoadedModel]):
         revision: A branch, tag or commit of a repository on huggingface.co.
         quantize: The type to convert the weights to, such as "q8_0". None keeps them exact.
         device: One of `devices()`.
-        n_gpu_layers: How many of the last layers go on the device; by default all of them.
+        n_gpu_layers: How many of the last layers go on the device; None or -1 for all of them.
         long_rope: Whether to use the long RoPE factors of a model that has two sets.
         progress: Whether to show a bar, or a function to call with (done, total). None shows a
             bar for slow work, in a terminal or notebook.
@@ -66,7 +66,7 @@ class Model(Resource[LoadedModel]):
         options = {"revision": revision, "quantize": quantize, "device": device}
         self._reference = where, {**options, "n_gpu_layers": n_gpu_layers, "long_rope": long_rope}
         started = time.perf_counter()
-        # After a failure the traceback, which a notebook keeps, would otherwise keep the weights.
+        # A failure frees the weights at once, since a notebook keeps the traceback that holds them.
         with ExitStack() as on_failure:
             backend = on_failure.enter_context(Backend(device))
             path = resolve(source, revision, quantize, progress)
@@ -138,7 +138,10 @@ class Model(Resource[LoadedModel]):
         return weights.read(name)
 
     def unembed(self, hidden: ArrayLike) -> Floats:
-        """Puts `hidden` states, `[..., n_embd]`, through the final norm and the head."""
+        """Returns the logits, `[..., n_vocab]`, of `hidden` states, `[..., n_embd]`.
+
+        They go through the final norm and the head, with no adapters.
+        """
         loaded = open_handle(self)
         leading = np.shape(hidden)[:-1]
         rows = arguments.floats("hidden", hidden, (*leading, self.n_embd)).reshape(-1, self.n_embd)
@@ -174,7 +177,7 @@ class Model(Resource[LoadedModel]):
 
 
 def _reopen(source: str, options: dict[str, Any], fingerprint: str) -> Model:
-    """Pickles call this by name, so it must stay."""
+    """Opens a pickled model again. Pickles call it by name, so it must not be renamed or moved."""
     model = Model(source, **options, progress=False)
     if model.fingerprint != fingerprint:
         model.close()

@@ -1,4 +1,4 @@
-"""Checking a chat's messages, and keeping them from spelling special tokens."""
+"""Checking a chat's messages, and escaping any special tokens that they spell."""
 
 import bisect
 import dataclasses
@@ -14,11 +14,13 @@ from llamacy._support.patterns import any_of
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
-# Rare ideographs: printable, so that repr leaves them alone, and without case.
-_STAND_INS = range(0x20000, 0x2A6D7)
+# These rare ideographs pass through a template unchanged: they have no case, and they are
+# printable, so that repr leaves them alone.
+_PLACEHOLDERS = range(0x20000, 0x2A6D7)
 
 
 def check_messages(messages: Any) -> None:
+    """Checks that `messages` is a list of dicts, each with a role, and content or tool calls."""
     if isinstance(messages, str) or not isinstance(messages, Sequence):
         raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}")
     if not messages:
@@ -33,7 +35,11 @@ def check_messages(messages: Any) -> None:
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """As plain dicts and lists. An object whose text cannot be seen is refused."""
+    """Applies `change` to every string within a value, and returns it as plain dicts and lists.
+
+    Numbers, dates, functions and None stay as they are. Any other object is refused, because the
+    text that it would render cannot be escaped.
+    """
     if isinstance(value, str):
         return change(value)
     if value is None or isinstance(value, numbers.Number | np.bool_ | date) or callable(value):
@@ -49,48 +55,49 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     raise TypeError(f"a chat takes text, numbers, lists and dicts; not {type(value).__name__}")
 
 
-def disguise(
+def escape_special(
     values: Any, special: Collection[str], template: str
 ) -> tuple[Any, Callable[[str], str]]:
-    """Swap the first character of each special spelling in `values` for an unused one.
+    """Replaces the first character of each special token spelled in `values` with a placeholder.
 
-    Returns the changed values, and the function that changes them back in a rendered text.
+    A placeholder is a character that neither the values nor the template use. Returns the escaped
+    values, and the function that unescapes a rendered text.
     """
-    taken = set(template)
+    used = set(template)
 
-    def note(text: str) -> str:
-        taken.update(text)
+    def record_characters(text: str) -> str:
+        used.update(text)
         return text
 
-    values = _map_strings(values, note)
-    unused = (chr(code) for code in _STAND_INS if chr(code) not in taken)
-    stand_ins = dict(
-        zip(sorted({spelling[:1] for spelling in special} & taken), unused, strict=False)
+    values = _map_strings(values, record_characters)
+    unused = (chr(code) for code in _PLACEHOLDERS if chr(code) not in used)
+    placeholders = dict(
+        zip(sorted({spelling[:1] for spelling in special} & used), unused, strict=False)
     )
-    whole = any_of(special)
-    marked = sorted(spelling for spelling in special if not spelling[:1].isalnum())
-    longest = max(map(len, marked), default=0)
+    any_special = any_of(special)
+    punctuated = sorted(spelling for spelling in special if not spelling[:1].isalnum())
+    longest = max(map(len, punctuated), default=0)
 
-    def begins_one(text: str) -> bool:
-        at = bisect.bisect_right(marked, text)
-        return at < len(marked) and marked[at].startswith(text)
+    def is_prefix_of_special(text: str) -> bool:
+        at = bisect.bisect_right(punctuated, text)
+        return at < len(punctuated) and punctuated[at].startswith(text)
 
-    def hide(text: str) -> str:
+    def escape(text: str) -> str:
         letters = list(text)
         at = 0
-        while match := whole.search(text, at):
-            letters[match.start()] = stand_ins[match[0][0]]
+        while match := any_special.search(text, at):
+            letters[match.start()] = placeholders[match[0][0]]
             at = match.start() + 1
-        # A spelling might also start at the end of this text, and go on in whatever follows it.
+        # A special token might also start at the end of this text, and go on in what follows it.
         end = len(text.rstrip())
         for start in range(max(0, end - longest), end):
-            if begins_one(text[start:end]):
-                letters[start] = stand_ins[text[start]]
+            if is_prefix_of_special(text[start:end]):
+                letters[start] = placeholders[text[start]]
         return "".join(letters)
 
-    def restore(text: str) -> str:
-        for old, new in stand_ins.items():
+    def unescape(text: str) -> str:
+        for old, new in placeholders.items():
             text = text.replace(new, old).replace(json.dumps(new)[1:-1], json.dumps(old)[1:-1])
         return text
 
-    return _map_strings(values, hide), restore
+    return _map_strings(values, escape), unescape

@@ -1,7 +1,7 @@
-"""Jinja's sandbox, with limits on a template's time and memory: templates come with model files.
+"""Jinja's sandbox, with limits on time and memory, since templates come in untrusted model files.
 
-Every step that can loop or make a value goes through the running render's `_Budget`. The few
-operations whose result can be far larger than their operands are priced before they run.
+Every step that can loop or make a value is charged to the running render's `_Budget`. For the few
+operations whose result can be far larger than their operands, the cost is checked before they run.
 """
 
 import functools
@@ -22,19 +22,21 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-MAX_SOURCE = 1 << 18
-MAX_SECONDS, _SECONDS_A_MESSAGE = 5, 0.02
+MAX_TEMPLATE_LENGTH = 1 << 18
+MAX_SECONDS, _SECONDS_PER_MESSAGE = 5, 0.02
 MAX_WIDTH = 4096  # of padding and indents, and in bits of an integer
 # No value may be longer than this many characters, plus so many times the template's arguments.
 _SPARE_LENGTH, _GROWTH = 1 << 20, 8
-# Of such values in all. Some templates copy their whole text for each message.
-_COPIES, _COPIES_A_MESSAGE = 256, 4
+# All values together may be this many times that length. The limit grows with the messages,
+# because some templates copy their whole text for each one.
+_COPIES, _COPIES_PER_MESSAGE = 256, 4
 
-# By name, of filters and methods.
+# These filters and methods take a width or a count.
 _PADDING = {"batch", "center", "expandtabs", "indent", "ljust", "rjust", "round", "slice", "zfill"}
+# These may take time in proportion to the text's length times their argument's.
 _SEARCHING = {"lstrip", "rfind", "rindex", "rpartition", "rsplit", "rstrip", "strip", "trim"}
-# No chat needs these, and they cannot be priced so simply.
-_WITHHELD = {
+# No chat template needs these, and their cost is hard to bound in advance.
+_BLOCKED = {
     "encode",
     "fromkeys",
     "to_bytes",
@@ -47,21 +49,24 @@ _WITHHELD = {
 
 
 class RefusedMessagesError(ValueError):
-    """The template itself objects to the messages."""
+    """The template called `raise_exception`, because it does not accept the messages."""
 
 
 class _Budget:
+    """The time and the amount of text that one render has left."""
+
     def __init__(self, variables: Mapping[str, Any]) -> None:
         n_messages = len(variables["messages"])
-        self._seconds = MAX_SECONDS + _SECONDS_A_MESSAGE * n_messages
+        self._seconds = MAX_SECONDS + _SECONDS_PER_MESSAGE * n_messages
         self._deadline = time.thread_time() + self._seconds
-        # Containers never change here. Each is kept, so that its id stays its own.
+        # Sizes are cached by id, since the sandbox lets no container change. Each container is kept
+        # alive, so that no other object takes its id.
         self._sizes: dict[int, tuple[object, int]] = {}
-        self.longest = _SPARE_LENGTH + _GROWTH * self.size(variables)
-        self._left = (_COPIES + _COPIES_A_MESSAGE * n_messages) * self.longest
+        self.max_length = _SPARE_LENGTH + _GROWTH * self.size(variables)
+        self._left = (_COPIES + _COPIES_PER_MESSAGE * n_messages) * self.max_length
 
     def size(self, value: Any) -> int:
-        """About the length of its text, which counts a shared part each time that it occurs."""
+        """Estimates the length of a value's text, counting a shared part each time it occurs."""
         if isinstance(value, str | range):
             return 1 + len(value)
         if isinstance(value, Undefined) or not isinstance(value, Collection):
@@ -79,13 +84,13 @@ class _Budget:
             raise SecurityError(f"it runs for longer than the limit of {self._seconds:.0f} seconds")
 
     def check_work(self, steps: int) -> None:
-        """Of one operation, which the clock cannot interrupt."""
-        if steps > _COPIES * self.longest:
+        """Refuses one operation of too many `steps`, since the deadline cannot interrupt it."""
+        if steps > _COPIES * self.max_length:
             raise SecurityError("one of its operations is more work than the limit allows")
 
     def check_length(self, length: int) -> None:
-        if length > self.longest:
-            raise SecurityError(f"it makes a value longer than the limit of {self.longest}")
+        if length > self.max_length:
+            raise SecurityError(f"it makes a value longer than the limit of {self.max_length}")
 
 
 _budget: ContextVar[_Budget] = ContextVar("budget")
@@ -97,6 +102,7 @@ def _check_width(width: int) -> None:
 
 
 def _counted(value: Any) -> Any:
+    """Charges a value that the template has made to the budget, and returns it."""
     budget = _budget.get()
     if isinstance(value, int):
         _check_width(value.bit_length())
@@ -107,7 +113,7 @@ def _counted(value: Any) -> Any:
     return value
 
 
-def _price_format(pattern: str, arguments: Any, *, braces: bool) -> None:
+def _check_format_cost(pattern: str, arguments: Any, *, braces: bool) -> None:
     if braces:
         fields = [spec for _, _, spec, _ in string.Formatter().parse(pattern) if spec is not None]
     else:
@@ -121,7 +127,8 @@ def _price_format(pattern: str, arguments: Any, *, braces: bool) -> None:
     budget.check_work(16 * len(fields) * (MAX_WIDTH + budget.size(arguments)))
 
 
-def _price(name: str, subject: Any, arguments: list[Any]) -> None:
+def _check_cost(name: str, subject: Any, arguments: list[Any]) -> None:
+    """Refuses a call of the filter or method `name` whose result or work would be too large."""
     budget = _budget.get()
     texts = [each for each in arguments if isinstance(each, str)]
     widest = max(map(len, texts), default=1)
@@ -140,27 +147,28 @@ def _price(name: str, subject: Any, arguments: list[Any]) -> None:
 
 
 def _metered(name: str, function: Any) -> Callable[..., Any]:
-    """A filter or a test, which others such as `map` may call many times."""
-    at = int(hasattr(function, "jinja_pass_arg"))
+    """Wraps a filter or a test so that each call is charged, also when `map` and others call it."""
+    # Jinja passes some filters its context or environment before their subject.
+    n_leading = int(hasattr(function, "jinja_pass_arg"))
 
     @functools.wraps(function)
     def call(*given: Any, **options: Any) -> Any:
-        subject, arguments = given[at], given[at + 1 :]
+        subject, arguments = given[n_leading], given[n_leading + 1 :]
         if name in ("join", "sum"):
             subject = list(subject)
         if name == "unique":
             subject = map(_counted, subject)
         if name == "format":
-            _price_format(str(subject), [arguments, options], braces=False)
-        # In the order of their names, `old` comes after `new`.
-        _price(name, subject, [*arguments, *(options[key] for key in sorted(options)[::-1])])
-        return _counted(function(*given[:at], subject, *arguments, **options))
+            _check_format_cost(str(subject), [arguments, options], braces=False)
+        # Keywords go in reverse order of name, which puts `old` before `new` for `replace`.
+        _check_cost(name, subject, [*arguments, *(options[key] for key in sorted(options)[::-1])])
+        return _counted(function(*given[:n_leading], subject, *arguments, **options))
 
     return call
 
 
-class _Opaque(Namespace):
-    """A namespace changes, so its text cannot be priced."""
+class _OpaqueNamespace(Namespace):
+    """A namespace that prints none of its contents, which can change after they are measured."""
 
     def __repr__(self) -> str:
         return "<Namespace>"
@@ -170,11 +178,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("*", "**", "%"))
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        withheld = attr in _WITHHELD and callable(value)
-        return not withheld and super().is_safe_attribute(obj, attr, value)
+        blocked = attr in _BLOCKED and callable(value)
+        return not blocked and super().is_safe_attribute(obj, attr, value)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        """A filter may follow a long path of these for each of many items."""
+        """Charges each lookup, since a filter may follow a long path for each of many items."""
         _budget.get().spend(1)
         return super().getitem(obj, argument)
 
@@ -182,29 +190,29 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if (formats := super().wrap_str_format(value)) is None:
             return None
 
-        def priced(*arguments: Any, **options: Any) -> str:
-            _price_format(value.__self__, [arguments, options], braces=True)
+        def checked(*arguments: Any, **options: Any) -> str:
+            _check_format_cost(value.__self__, [arguments, options], braces=True)
             return formats(*arguments, **options)
 
-        return priced
+        return checked
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         name, subject = getattr(function, "__name__", ""), getattr(function, "__self__", None)
         if isinstance(subject, str) and name == "join" and arguments:
             arguments = (list(arguments[0]),)
-            _price(name, arguments[0], [subject])
+            _check_cost(name, arguments[0], [subject])
         elif isinstance(subject, str):
             given = [value for key, value in options.items() if not key.startswith("_")]
-            _price(name, subject, [*arguments, *given])
-        elif function in (dict, _Opaque) and arguments:
-            # Its keys may all have one hash.
+            _check_cost(name, subject, [*arguments, *given])
+        elif function in (dict, _OpaqueNamespace) and arguments:
+            # The keys may all have the same hash, which makes building a dict quadratic.
             arguments = (arguments[0] if isinstance(arguments[0], Mapping) else list(arguments[0]),)
             _budget.get().check_work(len(arguments[0]) ** 2)
         return _counted(super().call(context, function, *arguments, **options))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and isinstance(left, str):
-            _price_format(left, right, braces=False)
+            _check_format_cost(left, right, braces=False)
         if operator == "**" and isinstance(right, int):
             _check_width(right)
         for repeated, count in ((left, right), (right, left)):
@@ -213,32 +221,32 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _filter_node(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 class _Metering(NodeTransformer):
-    """Sends the values that are not made by a call through the budget."""
+    """Rewrites a template so that loops, and values that no call makes, are charged too."""
 
     def generic_visit(self, node: nodes.Node, *arguments: Any, **options: Any) -> nodes.Node:
         node = super().generic_visit(node)
         if isinstance(node, nodes.Output | nodes.Concat):
-            node.nodes = [_through("string", part) for part in node.nodes]
+            node.nodes = [_filter_node("string", part) for part in node.nodes]
         if isinstance(node, nodes.Concat):
-            return _through("joined", nodes.List(node.nodes))
+            return _filter_node("joined", nodes.List(node.nodes))
         if isinstance(node, nodes.For):
-            node.iter = _through("counted", node.iter)
-            node.test = node.test and _through("counted", node.test)
-            # This filter takes the context, so that it is not worked out ahead of time.
-            node.body.insert(0, nodes.ExprStmt(_through("tick", nodes.Const(None))))
+            node.iter = _filter_node("counted", node.iter)
+            node.test = node.test and _filter_node("counted", node.test)
+            # This filter takes the context, so that Jinja cannot fold it into a constant.
+            node.body.insert(0, nodes.ExprStmt(_filter_node("tick", nodes.Const(None))))
         makers = nodes.BinExpr | nodes.Compare | nodes.Dict | nodes.List
         made = isinstance(node, makers | nodes.Tuple) and getattr(node, "ctx", "load") == "load"
         sliced = isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-        return _through("counted", node) if made or sliced else node
+        return _filter_node("counted", node) if made or sliced else node
 
 
 class _GenerationTag(Extension):
-    """Templates mark the assistant's words with this. It does not change the text."""
+    """The `{% generation %}` tag, which marks the assistant's text and does not change it."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -270,14 +278,14 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(source: str) -> Any:
-    if len(source) > MAX_SOURCE:
-        raise SecurityError(f"it is longer than the limit of {MAX_SOURCE} characters")
+def _compile(template: str) -> Any:
+    if len(template) > MAX_TEMPLATE_LENGTH:
+        raise SecurityError(f"it is longer than the limit of {MAX_TEMPLATE_LENGTH} characters")
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
-    for name in _WITHHELD:
+    for name in _BLOCKED:
         sandbox.filters.pop(name, None)
         sandbox.globals.pop(name, None)
     sandbox.filters = {name: _metered(name, each) for name, each in sandbox.filters.items()}
@@ -288,20 +296,21 @@ def _compile(source: str) -> Any:
         "tick": pass_context(lambda _, x: _counted(x)),
     }
     sandbox.globals |= {
-        "namespace": _Opaque,
+        "namespace": _OpaqueNamespace,
         "raise_exception": _refuse,
         "strftime_now": _now,
     }
-    return sandbox.from_string(_Metering().visit(sandbox.parse(source)).set_environment(sandbox))
+    return sandbox.from_string(_Metering().visit(sandbox.parse(template)).set_environment(sandbox))
 
 
-def render(source: str, variables: Mapping[str, Any], blame: type[Exception]) -> str:
-    before = _budget.set(_Budget(variables))
+def render(template: str, variables: Mapping[str, Any], error_type: type[Exception]) -> str:
+    """Renders a template within the limits. Its failures are raised as `error_type`."""
+    token = _budget.set(_Budget(variables))
     try:
-        return _joined(_compile(source).generate(variables))
+        return _joined(_compile(template).generate(variables))
     except (RefusedMessagesError, MemoryError):
         raise
     except Exception as error:
-        raise blame(f"the chat template failed: {type(error).__name__}: {error}") from error
+        raise error_type(f"the chat template failed: {type(error).__name__}: {error}") from error
     finally:
-        _budget.reset(before)
+        _budget.reset(token)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from llamacy.chat.messages import Messages, disguise
+from llamacy.chat.messages import Messages, escape_special
 from llamacy.errors import ModelFileError
 
 
@@ -24,19 +24,26 @@ def render_chat(
     special: Collection[str] | None,
     is_models_own: bool,
 ) -> tuple[str, Callable[[str], str]]:
-    """Returns the text, and the function that undoes the disguise in a part of it.
+    """Renders a chat, and returns the text and the function that unescapes a part of it.
 
-    Wherever the messages or the user's variables spell one of the `special` tokens, that spelling
-    is disguised, so that only the template's own ones are found in the text.
+    Args:
+        template: The Jinja template.
+        messages: The chat's messages.
+        user_variables: The template's variables that the user gave.
+        our_variables: Its other variables, such as `bos_token`. They are never escaped.
+        special: The special tokens to escape in the messages and the user's variables, so that
+            only the template's own are found in the text. None escapes nothing.
+        is_models_own: Whether the template came with the model. If it fails on messages of plain
+            text, that is then a ModelFileError and not a ValueError.
     """
     from llamacy.chat.sandbox import render
 
     given = {**user_variables, "messages": list(messages)}
-    restore: Callable[[str], str] = str
+    unescape: Callable[[str], str] = str
     if special is not None:
-        values, restore = disguise(given.values(), special, template)
+        values, unescape = escape_special(given.values(), special, template)
         given = dict(zip(given, values, strict=True))
     variables = {"tools": None, "documents": None, **our_variables, **given}
     plain = all(isinstance(message.get("content"), str) for message in messages)
-    blame = ModelFileError if plain and is_models_own else ValueError
-    return render(template, variables, blame), restore
+    error_type = ModelFileError if plain and is_models_own else ValueError
+    return render(template, variables, error_type), unescape

@@ -23,7 +23,7 @@ from llamacy.modeling.conversion import Conversion, LazyTensor, LazyTensors
 from llamacy.tensor import QuantizedArray, dequantize, quantize
 
 
-def _rounded(name: str, tensor: LazyTensor, kind: str) -> QuantizedArray:
+def _quantized(name: str, tensor: LazyTensor, kind: str) -> QuantizedArray:
     try:
         return quantize(tensor.read(), kind)
     except OverflowError as error:
@@ -38,7 +38,17 @@ def write_model(
     report: Report,
     unchanged: Callable[[str], QuantizedArray] | None = None,
 ) -> None:
-    """`unchanged` gives a tensor that has its target type already."""
+    """Writes a model as a GGUF file, converting one tensor at a time.
+
+    Args:
+        path: The file to write, whole or not at all.
+        metadata: The GGUF metadata, by key.
+        inputs: The tensors, by GGUF name.
+        wanted: One of FILE_TYPES, or None for the matrices to keep their types.
+        report: What to call with the bytes done and their total.
+        unchanged: Returns a tensor's stored bytes by name. It is used for a tensor that has its
+            target type already, which is then copied and not quantised again.
+    """
     n_layer = metadata.get(f"{metadata['general.architecture']}.block_count")
     shapes = {name: tensor.shape for name, tensor in inputs.items()}
     kinds = tensor_types(
@@ -50,7 +60,7 @@ def write_model(
         make = (
             partial(unchanged, name)
             if unchanged and kind == tensor.type
-            else partial(_rounded, name, tensor, kind)
+            else partial(_quantized, name, tensor, kind)
         )
         tensors.append(PendingTensor(name, kind, tensor.shape, make))
     largest = max(tensors, key=lambda tensor: tensor.nbytes).type if tensors else None
@@ -60,7 +70,10 @@ def write_model(
 
 
 def _tie_head(inputs: LazyTensors) -> None:
-    """A tied matrix may be stored under either name, or both. Two that differ are both kept."""
+    """Keeps a tied head only as the embeddings, whichever of the two names it is stored under.
+
+    If both are stored and they differ, both are kept.
+    """
     head = inputs.get("output.weight")
     if head is not None:
         embeddings = inputs.setdefault("token_embd.weight", head)
@@ -89,7 +102,7 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
         if not stored.shape or 0 in stored.shape:
             raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")
         inputs[name] = LazyTensor(stored.type, stored.shape, stored.read).changed(
-            partial(_ordered, conversion, name, Settings(settings))
+            partial(_order_rows, conversion, name, Settings(settings))
         )
     conversion.adjust(inputs, config)
     if config.flag("tie_word_embeddings", False):
@@ -109,12 +122,12 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     write_model(path, metadata, inputs, wanted, report)
 
 
-def _ordered(conversion: Conversion, name: str, settings: Settings, values: Any) -> Any:
+def _order_rows(conversion: Conversion, name: str, settings: Settings, values: Any) -> Any:
     return conversion.order_rows(name, values, settings)
 
 
-def _convert_gguf(source: Path, path: Path, wanted: str | None, report: Report) -> None:
-    with Shards(source) as shards:
+def _convert_gguf(original: Path, path: Path, wanted: str | None, report: Report) -> None:
+    with Shards(original) as shards:
         Settings(shards.metadata).text("general.architecture")
 
         def stored(name: str) -> QuantizedArray:
@@ -130,7 +143,13 @@ def _convert_gguf(source: Path, path: Path, wanted: str | None, report: Report) 
         write_model(path, shards.typed_metadata(), inputs, wanted, report, stored)
 
 
-def convert(source: Path, path: Path, wanted: str | None, progress: Progress) -> None:
-    """From a folder or a GGUF file, a tensor at a time. `wanted` is one of FILE_TYPES."""
+def convert(original: Path, path: Path, wanted: str | None, progress: Progress) -> None:
+    """Converts `original`, a Hugging Face folder or a GGUF file, to the GGUF file `path`.
+
+    `wanted` is one of FILE_TYPES, or None to keep the weights exact.
+    """
     with reporting(progress, "Converting", "B") as report:
-        (_convert_folder if source.is_dir() else _convert_gguf)(source, path, wanted, report)
+        if original.is_dir():
+            _convert_folder(original, path, wanted, report)
+        else:
+            _convert_gguf(original, path, wanted, report)

@@ -34,7 +34,10 @@ MAX_SMALL_FILE = 1 << 28
 
 
 def read_small_file(path: Path) -> bytes:
-    """A folder from a stranger may hold a link to a device, which would never end."""
+    """Reads a regular file of at most MAX_SMALL_FILE bytes, and refuses anything else.
+
+    An untrusted folder may hold a link to a device, and reading that would never end.
+    """
     if not path.is_file() or path.stat().st_size > MAX_SMALL_FILE:
         raise ModelFileError(f"{path} is not a regular file of at most {MAX_SMALL_FILE} bytes")
     return path.read_bytes()
@@ -49,6 +52,7 @@ def read_any_json(path: Path) -> Any:
 
 
 def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
+    """Reads a JSON object. A missing file gives an empty one, unless it is `required`."""
     if not path.exists():
         if required:
             raise ModelFileError(f"{path.parent} has no {path.name}")
@@ -58,8 +62,11 @@ def read_json(path: Path, *, required: bool = False) -> dict[str, Any]:
     return content
 
 
-def inside(folder: Path, name: object) -> Path:
-    """For a name that one of the folder's files gives."""
+def file_in(folder: Path, name: object) -> Path:
+    """Returns `folder / name`, and refuses a name that is not a plain file name.
+
+    The name comes from one of the folder's own files, which must not be able to point outside it.
+    """
     plain = isinstance(name, str) and name.isprintable() and len(name.encode()) < 256
     if not plain or name == ".." or "/" in str(name):
         raise ModelFileError(f"{folder} names {name!r:.60}, which is not a file in its own folder")
@@ -67,30 +74,29 @@ def inside(folder: Path, name: object) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that should be there."""
+    """Returns the paths of the safetensors files that a folder should have, present or not."""
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [folder / WEIGHTS]
     shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict):
         raise ModelFileError(f"{folder / INDEX} must map tensors to files in its own folder")
-    return sorted({inside(folder, name) for name in shards.values()})
+    return sorted({file_in(folder, name) for name in shards.values()})
 
 
-def source_files(folder: Path) -> list[Path]:
-    """Every file that a conversion reads."""
+def input_files(folder: Path) -> list[Path]:
+    """Returns every file that a conversion reads. The config and the weights must be present."""
     if not (folder / CONFIG).exists():
         hint = "; give the path of one GGUF file" if any(folder.glob("*.gguf")) else ""
         raise ModelFileError(f"{folder} has no {CONFIG}{hint}")
     for path in weight_files(folder):
         if not path.is_file():
             raise ModelFileError(f"{folder} has no {path.name}; llamacy reads safetensors weights")
-    return [folder / name for name in SMALL_FILES if (folder / name).exists()] + weight_files(
-        folder
-    )
+    small_files = [folder / name for name in SMALL_FILES if (folder / name).exists()]
+    return small_files + weight_files(folder)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _open_safetensors(path: Path) -> Iterator[Any]:
     import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
     from safetensors import SafetensorError, safe_open
 
@@ -108,22 +114,25 @@ def _opened(path: Path) -> Iterator[Any]:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a safetensors file, which is read only on demand."""
+
     path: Path
     name: str
     type: str
     shape: tuple[int, ...]
 
     def read(self) -> NDArray[Any]:
-        # Opened anew each time, so that mapped pages do not pile up over a whole model.
-        with _opened(self.path) as file:
+        # The file is opened for each read, so that mapped pages do not pile up over a whole model.
+        with _open_safetensors(self.path) as file:
             values: NDArray[Any] = file.get_tensor(self.name)
         return values
 
 
 def stored_tensors(paths: list[Path], ignored: str = "") -> dict[str, StoredTensor]:
+    """Lists the tensors of safetensors files by name, except those that match `ignored`."""
     tensors = {}
     for path in paths:
-        with _opened(path) as file:
+        with _open_safetensors(path) as file:
             for name in file.keys():  # noqa: SIM118  (not a dict)
                 if re.fullmatch(ignored, name):
                     continue

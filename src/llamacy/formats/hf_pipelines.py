@@ -1,4 +1,4 @@
-"""Recognising the steps of a tokenizer.json as those that GGUF has a name for."""
+"""Matching the normalizer and pre-tokenizer of a tokenizer.json to GGUF's settings for them."""
 
 import base64
 import json
@@ -10,12 +10,13 @@ from llamacy.tokenizer.vocabulary import SPACE
 
 
 def _steps(stage: Step | None) -> list[Step]:
+    """Flattens a normalizer or a pre-tokenizer into steps, in a form that can be compared."""
     if stage is None:
         return []
     if stage["type"] == "Sequence":
         inner = stage.get("pretokenizers") or stage.get("normalizers") or []
         return [step for each in inner for step in _steps(each)]
-    # To keep only a pattern's matches is to isolate them, where it matches all of any text.
+    # When a pattern's matches cover any text, keeping only the matches equals isolating them.
     inverted = (stage.get("behavior"), stage.get("invert")) == ("Removed", True)
     if inverted and stage["pattern"].get("Regex", "").endswith(r"|\s+"):
         return [split(stage["pattern"]["Regex"])]
@@ -24,7 +25,7 @@ def _steps(stage: Step | None) -> list[Step]:
 
 
 def byte_level_name(description: dict[str, Any]) -> str:
-    """The table's name for a tokenizer.json's pipeline."""
+    """Returns the name in PRE_TOKENIZERS of a byte-level tokenizer.json's steps."""
     found = ByteLevel(
         _steps(description["pre_tokenizer"]),
         description["model"]["ignore_merges"],
@@ -39,12 +40,15 @@ def byte_level_name(description: dict[str, Any]) -> str:
 
 
 def space_prefix_scheme(description: dict[str, Any]) -> str:
-    """Where a SentencePiece tokenizer.json puts a space before text; see Codec._prefixed."""
+    """Returns when a SentencePiece tokenizer.json puts a space before a text.
+
+    It is "sentencepiece", "first", "always" or "never", which `Codec._prefixed` explains.
+    """
     steps = _steps(description["normalizer"]) + _steps(description["pre_tokenizer"])
     replace = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     if steps == [{"type": "Prepend", "prepend": SPACE}, replace]:
         return "sentencepiece"
-    # Gemma's goes on to split at spaces, of which none is left.
+    # Gemma's tokenizer then splits at spaces, which does nothing once they are all replaced.
     at_spaces = {
         "type": "Split",
         "pattern": {"String": " "},
@@ -61,12 +65,11 @@ def space_prefix_scheme(description: dict[str, Any]) -> str:
 
 
 def unigram_settings(description: dict[str, Any]) -> tuple[bytes, bool]:
-    """A tokenizer.json's map of characters, and whether it puts a space before each word."""
+    """Returns a Unigram tokenizer.json's charsmap, and whether it puts a space before each word."""
     charsmap, prefixed = b"", None
     for step in _steps(description["normalizer"]) + _steps(description["pre_tokenizer"]):
-        trims = step["type"] in ("Strip", "WhitespaceSplit") or step.get("pattern") == {
-            "Regex": " {2,}"
-        }
+        collapses_spaces = step.get("pattern") == {"Regex": " {2,}"}
+        trims = collapses_spaces or step["type"] in ("Strip", "WhitespaceSplit")
         if step["type"] == "Precompiled":
             charsmap = base64.b64decode(step["precompiled_charsmap"])
         elif step["type"] == "Metaspace" and step["replacement"] == SPACE:

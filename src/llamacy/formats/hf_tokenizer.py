@@ -15,19 +15,20 @@ from llamacy.formats.hf_folder import read_json, read_small_file
 from llamacy.tokenizer import pipelines
 from llamacy.tokenizer.vocabulary import FAMILIES, SPACE, TokenType
 
+# GGUF's name for each special token, by Hugging Face's.
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # Encoders begin and end a text with these.
 _ENCODER_ROLES = {"cls": "bos", "sep": "eos"}
 
 
-def _normalised_description(path: Path) -> tuple[Any, dict[str, Any]]:
-    """The tokenizer, and its description with every default spelled out."""
+def _load_tokenizer(path: Path) -> tuple[Any, dict[str, Any]]:
+    """Returns a `tokenizers.Tokenizer`, and its JSON description with every default filled in."""
     from tokenizers import Tokenizer
 
     text = json.dumps(read_json(path, required=True))
     for start in re.findall(r'"precompiled_charsmap": "([A-Za-z0-9+/]{8}[^"]*)"', text):
         pipelines.check_charsmap(base64.b64decode(start[:8]).ljust(len(start)))
-    with pipelines.blaming_the_file(f"{path} is not a valid tokenizer"):
+    with pipelines.as_model_file_error(f"{path} is not a valid tokenizer"):
         tokenizer = Tokenizer.from_str(text)
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -65,7 +66,7 @@ def _unigram(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
     }
 
 
-def _family(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
+def _family_metadata(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
     model = description["model"]
     if model["type"] == "WordPiece":
         return _wordpiece(description)
@@ -89,12 +90,10 @@ def _family(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
     }
 
 
-def _tokens(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
+def _token_metadata(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
     model, added = description["model"], description["added_tokens"]
-    tokens, kinds = (
-        [f"[PAD{i}]" for i in range(n_vocab)],
-        np.full(n_vocab, TokenType.UNUSED, np.int32),
-    )
+    tokens = [f"[PAD{i}]" for i in range(n_vocab)]
+    kinds = np.full(n_vocab, TokenType.UNUSED, np.int32)
     pieces, unknown = model["vocab"], model.get("unk_token")
     if model["type"] == "Unigram":
         unknown = None if model["unk_id"] is None else pieces[model["unk_id"]][0]
@@ -134,7 +133,10 @@ def _tokens(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
 
 
 def _scores(description: dict[str, Any], n_vocab: int) -> Any:
-    """llama.cpp merges SentencePiece tokens by score, so each gets its first merge's rank."""
+    """Returns a score for each SentencePiece token, `[n_vocab]`: minus its first merge's rank.
+
+    llama.cpp merges such tokens by their scores, and does not read the list of merges.
+    """
     scores = np.full(n_vocab, -1e9, np.float32)
     vocabulary = description["model"]["vocab"]
     for rank, pair in reversed(list(enumerate(description["model"]["merges"]))):
@@ -145,7 +147,7 @@ def _scores(description: dict[str, Any], n_vocab: int) -> Any:
 
 
 def _is_id(value: Any) -> bool:
-    """Some files have -1, signed or not, for none."""
+    """Says whether a value is a token id. Some files have -1, signed or unsigned, for none."""
     return type(value) is int and 0 <= value < 2**31
 
 
@@ -162,13 +164,13 @@ def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: 
             found[f"ggml.{key}_token_id"] = index
     if wordpiece and "ggml.eos_token_id" in found:
         found["ggml.seperator_token_id"] = found["ggml.eos_token_id"]
-    ends = {**config.values, **read_json(folder / "generation_config.json")}.get("eos_token_id")
-    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if _is_id(end)]
-    return {**found, "llamacy.eos_token_ids": np.array(ends, np.int32)}
+    eos_ids = {**config.values, **read_json(folder / "generation_config.json")}.get("eos_token_id")
+    eos_ids = [end for end in (eos_ids if isinstance(eos_ids, list) else [eos_ids]) if _is_id(end)]
+    return {**found, "llamacy.eos_token_ids": np.array(eos_ids, np.int32)}
 
 
-def _added_ends(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
-    """The tokens that are really put around a text take the roles of BOS and EOS."""
+def _added_bos_and_eos(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
+    """Returns the metadata that makes BOS and EOS the tokens that are really put around a text."""
     added = tokenizer.encode("a")
     marks = "".join(map(str, added.special_tokens_mask))
     if not (match := re.fullmatch("(1?)0+(1?)", marks)):
@@ -178,7 +180,8 @@ def _added_ends(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
         found["ggml.bos_token_id"] = added.ids[0]
     if match[2] and (named := ids.get("ggml.eos_token_id")) != added.ids[-1]:
         found["ggml.eos_token_id"] = added.ids[-1]
-        found |= {} if named is None else {"ggml.eot_token_id": named}
+        if named is not None:
+            found["ggml.eot_token_id"] = named
     return found
 
 
@@ -195,17 +198,20 @@ def _chat_template(folder: Path, options: dict[str, Any]) -> dict[str, str]:
 
 
 def tokenizer_metadata(folder: Path, config: Settings) -> dict[str, Any]:
-    """Empty for a folder with no tokenizer, whose model can then only decode token ids."""
+    """Returns a folder's tokenizer as GGUF metadata.
+
+    That is empty if the folder has no tokenizer.json. Its model then works only with token ids.
+    """
     if not (folder / "tokenizer.json").exists():
         return {}
-    tokenizer, description = _normalised_description(folder / "tokenizer.json")
+    tokenizer, description = _load_tokenizer(folder / "tokenizer.json")
     options = read_json(folder / "tokenizer_config.json")
     n_vocab = config.integer("vocab_size", most=1 << 23)
-    values = _family(description, n_vocab) | _tokens(description, n_vocab)
+    values = _family_metadata(description, n_vocab) | _token_metadata(description, n_vocab)
     if "type_vocab_size" in config:
         values["ggml.token_type_count"] = config.integer("type_vocab_size", least=0)
     if values["ggml.model"] == "llama":
         values["ggml.scores"] = _scores(description, n_vocab)
     values |= _special_ids(folder, tokenizer, options, config)
-    values |= _added_ends(tokenizer, values) | _chat_template(folder, options)
+    values |= _added_bos_and_eos(tokenizer, values) | _chat_template(folder, options)
     return {f"tokenizer.{key}": value for key, value in values.items()}

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub."""
+"""Downloading models from the Hugging Face hub, or finding them in its local cache."""
 
 import logging
 import re
@@ -28,22 +28,26 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
     return folder if all(path.exists() for path in hf_folder.weight_files(folder)) else None
 
 
-def _marker(folder: Path) -> Path:
-    """Exists once we have fetched all that the repository has at this commit."""
+def _download_marker(folder: Path) -> Path:
+    """Returns the path of the file that records that we fetched all we need of this commit."""
     return cache_folder() / f"{folder.name}.downloaded"
 
 
-def _complete(folder: Path) -> bool:
-    """Another program may have fetched only the files that it needed."""
-    has_template = (
-        folder / "chat_template.jinja"
-    ).exists() or "chat_template" in hf_folder.read_json(folder / "tokenizer_config.json")
+def _is_complete(folder: Path) -> bool:
+    """Says whether a cached folder seems to have all its small files.
+
+    Another program may have fetched only the files that it needed.
+    """
+    has_template = (folder / "chat_template.jinja").exists()
+    if not has_template:
+        has_template = "chat_template" in hf_folder.read_json(folder / "tokenizer_config.json")
     last = "generation_config.json" if has_template else "1_Pooling/config.json"
     has_rest = all((folder / name).exists() for name in ("tokenizer.json", last))
-    return has_rest or _marker(folder).exists()
+    return has_rest or _download_marker(folder).exists()
 
 
 def _bar_class(report: Report) -> Any:
+    """Returns a tqdm class for the hub's client, which calls `report` and draws nothing."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
@@ -60,7 +64,7 @@ def _bar_class(report: Report) -> Any:
 
 @contextmanager
 def _quiet_client() -> Iterator[None]:
-    """The hub's client otherwise prints advice, and each of its retries."""
+    """Silences the warnings of the hub's client, which logs advice and each of its retries."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     if level == logging.WARNING:
@@ -83,7 +87,7 @@ def _download_folder(repo: str, revision: str | None, progress: Progress) -> Pat
 
     names = set(list_repo_files(repo, revision=revision))
     if hf_folder.CONFIG not in names or not names & {hf_folder.WEIGHTS, hf_folder.INDEX}:
-        hint = f"; name one of its GGUF files, as in {repo}:Q4_K_M" if _models(names) else ""
+        hint = f"; name one of its GGUF files, as in {repo}:Q4_K_M" if _gguf_models(names) else ""
         raise UnsupportedError(f"{repo} has no safetensors model{hint}")
     folder = _fetch(repo, hf_folder.CONFIG, revision, False).parent
     for name in sorted(names.intersection(hf_folder.SMALL_FILES)):
@@ -91,19 +95,20 @@ def _download_folder(repo: str, revision: str | None, progress: Progress) -> Pat
     for path in hf_folder.weight_files(folder):
         _fetch(repo, path.name, revision, progress)
     cache_folder().mkdir(parents=True, exist_ok=True)
-    _marker(folder).touch()
+    _download_marker(folder).touch()
     return folder
 
 
-def _models(names: Iterable[str]) -> list[str]:
-    """The GGUF files that are language models, each by its first shard."""
+def _gguf_models(names: Iterable[str]) -> list[str]:
+    """Returns the names of the GGUF files that are language models, one shard for each."""
     whole = (n for n in names if n.endswith(".gguf") and not re.search("mmproj|imatrix", n))
     return sorted({SHARD_NAME.sub(r"\1-00001-of-\2.gguf", name) for name in whole})
 
 
 def _tagged(names: Iterable[str], tag: str) -> list[str]:
+    """Returns the GGUF models whose names end in `tag`, such as "Q4_K_M"."""
     pattern = rf"(.*[-._/])?{re.escape(tag.removesuffix('.gguf'))}(-\d{{5}}-of-\d{{5}})?\.gguf"
-    found = [name for name in _models(names) if re.fullmatch(pattern, name, re.IGNORECASE)]
+    found = [name for name in _gguf_models(names) if re.fullmatch(pattern, name, re.IGNORECASE)]
     # A model that is there both whole and split counts once.
     return [n for n in found if (whole := SHARD_NAME.sub(r"\1.gguf", n)) == n or whole not in found]
 
@@ -130,7 +135,7 @@ def _download_gguf(repo: str, tag: str, revision: str | None, progress: Progress
     found = _tagged(names, tag)
     if not found:
         raise FileNotFoundError(
-            f"{repo} has no {tag} file; it has {', '.join(_models(names)) or 'no GGUF file'}"
+            f"{repo} has no {tag} file; it has {', '.join(_gguf_models(names)) or 'no GGUF file'}"
         )
     if len(found) > 1:
         raise ValueError(f"{repo}:{tag} could be any of {', '.join(found)}; give more of the name")
@@ -147,7 +152,8 @@ def _warn_if_pooling_is_unknown(repo: str, folder: Path) -> None:
         )
 
 
-def _from_the_hub(repo: str, download: Callable[[], Path], fallback: Path | None = None) -> Path:
+def _try_download(repo: str, download: Callable[[], Path], fallback: Path | None = None) -> Path:
+    """Returns `download()`; or, if the hub fails, the incomplete cached `fallback` if any."""
     try:
         with _quiet_client():
             return download()
@@ -165,14 +171,14 @@ def _from_the_hub(repo: str, download: Callable[[], Path], fallback: Path | None
 
 
 def hub_folder(repo: str, revision: str | None, progress: Progress) -> Path:
-    """The repository's local folder. One that is already complete needs no network."""
-    if (folder := _cached_folder(repo, revision)) and _complete(folder):
+    """Returns a repository's local folder, and downloads it unless the cached one is complete."""
+    if (folder := _cached_folder(repo, revision)) and _is_complete(folder):
         return folder
-    return _from_the_hub(repo, lambda: _download_folder(repo, revision, progress), folder)
+    return _try_download(repo, lambda: _download_folder(repo, revision, progress), folder)
 
 
 def hub_gguf(repo: str, tag: str, revision: str | None, progress: Progress) -> Path:
-    """The file whose name ends in `tag`. One that is already downloaded needs no network."""
-    return _cached_gguf(repo, tag, revision) or _from_the_hub(
+    """Returns the path of the GGUF file whose name ends in `tag`, downloading it if need be."""
+    return _cached_gguf(repo, tag, revision) or _try_download(
         repo, lambda: _download_gguf(repo, tag, revision, progress)
     )

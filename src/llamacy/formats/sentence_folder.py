@@ -1,11 +1,11 @@
-"""What a sentence-transformers folder adds to a model: its pooling, and where it cuts texts."""
+"""What a sentence-transformers folder adds to a model: its pooling and truncation length."""
 
 from pathlib import Path
 from typing import Any
 
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats.hf_folder import inside, read_any_json, read_json
+from llamacy.formats.hf_folder import file_in, read_any_json, read_json
 
 LENGTH_KEY = "tokenizer.llamacy.truncation_length"
 
@@ -26,6 +26,7 @@ def _pooling_type(path: Path) -> int:
 
 
 def sentence_metadata(folder: Path, architecture: str) -> dict[str, Any]:
+    """Returns a folder's pooling and truncation length as GGUF metadata, if it has modules.json."""
     if not (folder / "modules.json").exists():
         return {}
     modules = read_any_json(folder / "modules.json")
@@ -35,7 +36,7 @@ def sentence_metadata(folder: Path, architecture: str) -> dict[str, Any]:
     for module in map(Settings, modules):
         kind = module.text("type").rpartition(".")[2]
         if kind == "Pooling":
-            path = inside(folder, Path(module.text("path")).name) / "config.json"
+            path = file_in(folder, Path(module.text("path")).name) / "config.json"
             metadata[f"{architecture}.pooling_type"] = _pooling_type(path)
         elif kind not in ("Transformer", "Normalize"):
             raise UnsupportedError(

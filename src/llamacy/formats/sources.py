@@ -1,6 +1,6 @@
-"""From whatever a user names as a model to a GGUF file.
+"""Resolving a model's source, a path or a name on the hub, to a local GGUF file.
 
-What a plain GGUF file does not need is imported late, to keep starting quick.
+What a plain GGUF file does not need is imported late, to keep startup quick.
 """
 
 import errno
@@ -19,7 +19,7 @@ from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.gguf.shards import Shards
 
-# Raised whenever a conversion's result changes, so that older cached files are not used.
+# Increase this whenever a conversion's result changes, so that older cached files are not used.
 _CONVERTER_VERSION = 2
 _HUB_NAME = re.compile(
     r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)(?<!\.safetensors)(:[\w.-]+)?", re.ASCII | re.I
@@ -27,6 +27,7 @@ _HUB_NAME = re.compile(
 
 
 def locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
+    """Returns the local file or folder of a source, downloading it if it is a name on the hub."""
     path = arguments.path(source)
     if path.exists():
         if revision is not None:
@@ -42,6 +43,7 @@ def locate(source: PathLike, revision: str | None, progress: Progress) -> Path:
 
 
 def file_type(quantize: str | None) -> str | None:
+    """Checks a user's `quantize`, and returns it as a key of FILE_TYPES, or None."""
     if quantize is None:
         return None
     if not isinstance(quantize, str):
@@ -52,11 +54,11 @@ def file_type(quantize: str | None) -> str | None:
 
 
 def files_of(path: Path) -> list[Path]:
-    """Every file that the model in a folder or GGUF file is read from."""
+    """Returns every file that the model in a folder or GGUF file is read from."""
     if path.is_dir():
-        from llamacy.formats.hf_folder import source_files
+        from llamacy.formats.hf_folder import input_files
 
-        return source_files(path)
+        return input_files(path)
     with Shards(path) as shards:
         return [file.path for file in shards.files]
 
@@ -64,6 +66,7 @@ def files_of(path: Path) -> list[Path]:
 def resolve(
     source: PathLike, revision: str | None, quantize: str | None, progress: Progress
 ) -> Path:
+    """Returns the GGUF file to load for a source, converting it into the cache if need be."""
     quantize = file_type(quantize)
     path = locate(source, revision, progress)
     if not path.is_dir() and quantize is None:
@@ -78,7 +81,7 @@ def resolve(
 
 @contextmanager
 def discarding_if_bad(path: Path, source: PathLike) -> Iterator[None]:
-    """A converted file that fails to load is removed, so that it cannot fail for ever."""
+    """Deletes a cached conversion that fails to load in the block, so that it is made again."""
     try:
         yield
     except ModelFileError as error:

@@ -1,7 +1,7 @@
 """Byte-pair encoding, for byte-level and SentencePiece vocabularies.
 
-The merging is ours, and not that of `tokenizers`, for the time to the first token. That library
-holds the GIL while it checks and indexes every merge, which takes several times as long as
+The merging is ours, and not that of `tokenizers`, to shorten the time to the first token. That
+library holds the GIL while it checks and indexes every merge, which takes several times as long as
 loading a small model's weights. Ours is ready once it has hashed the file's strings.
 """
 

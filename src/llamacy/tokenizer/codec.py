@@ -12,12 +12,14 @@ from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
 
 
 class Codec:
+    """Encodes text in a vocabulary. Added tokens are the special and the user-defined ones."""
+
     def __init__(self, metadata: Settings) -> None:
         self.vocabulary = vocabulary = Vocabulary(metadata)
         self._added = vocabulary.user_defined | vocabulary.special
         self._space_prefix = "never"
         if vocabulary.family == "llama" and vocabulary.settings.flag("add_space_prefix", True):
-            self._space_prefix = vocabulary.own.text("space_prefix", "sentencepiece")
+            self._space_prefix = vocabulary.llamacy_settings.text("space_prefix", "sentencepiece")
         self.adds_space = self._space_prefix != "never" or vocabulary.family == "t5"
 
     @cached_property
@@ -51,14 +53,18 @@ class Codec:
         self,
         text: str,
         parse_special: bool,
-        restore: Callable[[str], str] = str,
+        unescape: Callable[[str], str] = str,
         *,
         continuing: bool = False,
     ) -> list[int]:
         """Returns the ids of a text, with no BOS or EOS.
 
-        `restore` changes the text between the added tokens before it is encoded. A text that is
-        `continuing` another does not get the space that SentencePiece puts before a new one.
+        Args:
+            text: The text to encode.
+            parse_special: Whether special tokens are found in it. User-defined ones always are.
+            unescape: Applied to each piece of text between added tokens, before it is encoded.
+            continuing: Whether the text continues another, and so does not get the space that
+                SentencePiece puts before a new one.
         """
         try:
             text.encode()
@@ -71,14 +77,16 @@ class Codec:
                 parts[index - 1] = parts[index - 1].rstrip()
             if self._added[parts[index]] in self.vocabulary.strip_right:
                 parts[index + 1] = parts[index + 1].lstrip()
-        texts = [restore(part) for part in parts[::2]]
+        texts = [unescape(part) for part in parts[::2]]
         for index, part in enumerate(texts):
             if part and (index or not continuing):
                 texts[index] = self._prefixed(part, index == 0)
         ids: list[int] = []
         for part, token in itertools.zip_longest(texts, parts[1::2]):
-            ids += self._pipeline(part) if part else []
-            ids += [] if token is None else [self._added[token]]
+            if part:
+                ids += self._pipeline(part)
+            if token is not None:
+                ids.append(self._added[token])
         return ids
 
     @cached_property
@@ -91,11 +99,16 @@ class Codec:
         return self._literal_pipeline(text)
 
     def reply_bytes(self, token: int, starts_text: bool) -> bytes:
-        """Returns what a token adds to a reply: nothing, if it only pads the model's head."""
+        """Returns the bytes that a token adds to a reply.
+
+        An id beyond the vocabulary, which only pads the model's head, adds none. A token that
+        `starts_text` loses the leading space that encoding would have added.
+        """
         data = self.vocabulary.token_bytes(token) if token < len(self.vocabulary.tokens) else b""
         return data.removeprefix(b" ") if starts_text and self.adds_space else data
 
     def join_words(self, ids: list[int]) -> str:
+        """Decodes the ids of a WordPiece vocabulary to text."""
         from tokenizers.decoders import WordPiece
 
         def spelling(index: int) -> str:

@@ -21,8 +21,11 @@ _INCONSISTENT = "the vocabulary is inconsistent"
 
 
 @contextmanager
-def blaming_the_file(message: str) -> Iterator[None]:
-    """`tokenizers` raises a bare Exception for bad data, or a panic that is not even that."""
+def as_model_file_error(message: str) -> Iterator[None]:
+    """Raises ModelFileError, with `message`, when `tokenizers` fails on bad data in the block.
+
+    That library raises a bare Exception, or a Rust panic, which derives only from BaseException.
+    """
     try:
         yield
     except BaseException as error:
@@ -46,13 +49,13 @@ def _library_tokenizer(normalizers: Iterable[Step], steps: list[Step]) -> Any:
 def _library_pipeline(normalizers: Iterable[Step], steps: list[Step], model: Step) -> Pipeline:
     from tokenizers import models
 
-    with blaming_the_file(_INCONSISTENT):
+    with as_model_file_error(_INCONSISTENT):
         tokenizer = _library_tokenizer(normalizers, steps)
-        # The model goes in as it is, which takes half the time that it takes as JSON.
+        # Constructing the model directly takes half the time of passing it as JSON.
         tokenizer.model = getattr(models, model.pop("type"))(**model)
 
     def encode(text: str) -> list[int]:
-        with blaming_the_file(_INCONSISTENT):
+        with as_model_file_error(_INCONSISTENT):
             return list(tokenizer.encode(text).ids)
 
     return encode
@@ -69,7 +72,7 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
     known = PRE_TOKENIZERS[name]
     steps = _library_tokenizer(known.normalizers, known.steps)
     encoder = build_encoder(vocabulary, whole_words=known.whole_words)
-    # Most of any text is a few thousand short words.
+    # Most of any text is a few thousand short words, so their ids are worth caching.
     cached = functools.lru_cache(1 << 14)(encoder.encode)
 
     def encode(text: str) -> list[int]:
@@ -78,7 +81,7 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
         )
         steps.pre_tokenizer.pre_tokenize(words)
         ids: list[int] = []
-        # The offsets go unused, and these are the cheapest kind.
+        # The offsets go unused, so this asks for the kind that is cheapest to compute.
         for word, _, _ in words.get_splits("normalized", "byte"):
             ids += cached(word) if len(word) < 64 else encoder.encode(word)
         return ids
@@ -121,7 +124,10 @@ def _metaspace(scheme: str) -> Step:
 
 
 def check_charsmap(data: bytes) -> bytes:
-    """`tokenizers` allocates what the first word says, and ends the process if it cannot."""
+    """Checks the size that a precompiled charsmap states in its first four bytes, and returns it.
+
+    `tokenizers` allocates that size unchecked, and aborts the process if the allocation fails.
+    """
     if int.from_bytes(data[:4], "little") > len(data):
         raise ModelFileError("the tokenizer's map of characters is damaged")
     return data
@@ -132,10 +138,11 @@ def _unigram(vocabulary: Vocabulary, *, literal: bool = False) -> Pipeline:
     if "precompiled_charsmap" in settings:
         charsmap = check_charsmap(settings.numbers("precompiled_charsmap").tobytes())
         encoded = base64.b64encode(charsmap).decode()
-        normalizers += [{"type": "Precompiled", "precompiled_charsmap": encoded}] * bool(charsmap)
+        if charsmap:
+            normalizers.append({"type": "Precompiled", "precompiled_charsmap": encoded})
     scores = settings.numbers("scores", len(vocabulary.tokens)).tolist()
     ordinary = (vocabulary.kinds == TokenType.NORMAL).tolist()
-    # No word holds a space, so the other tokens are never found.
+    # Tokens that are not ordinary get a leading space. No word holds one, so they never match.
     pieces = [
         (token, score) if usable else (f" {token}", 0.0)
         for token, score, usable in zip(vocabulary.tokens, scores, ordinary, strict=True)

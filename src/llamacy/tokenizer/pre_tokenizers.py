@@ -6,6 +6,7 @@ Step = dict[str, Any]
 
 
 def split(pattern: str) -> Step:
+    """Returns the step that makes each match of a regular expression a word of its own."""
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
@@ -30,6 +31,8 @@ def _words(digits: str) -> Step:
 
 
 class ByteLevel(NamedTuple):
+    """The pre-tokenizer steps and the normalizers of one byte-level vocabulary."""
+
     steps: list[Step]
     whole_words: bool = False  # a word that is a token is taken without merging
     normalizers: tuple[Step, ...] = ()
@@ -48,7 +51,7 @@ _GPT_4O = (
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
-# By `tokenizer.ggml.pre`.
+# The keys are llama.cpp's names, which a file gives in `tokenizer.ggml.pre`.
 PRE_TOKENIZERS = {
     "gpt-2": ByteLevel([_bytes(words=True)]),
     "olmo": ByteLevel([_bytes(words=True)], normalizers=({"type": "NFC"},)),

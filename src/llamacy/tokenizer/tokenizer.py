@@ -17,7 +17,11 @@ from llamacy.tokenizer.vocabulary import TokenType, Vocabulary
 
 
 class Tokenizer:
-    """Gives the ids that Hugging Face's tokenizer gives. Threads may share one."""
+    """Turns text into token ids and back, with the ids that Hugging Face's tokenizer gives.
+
+    Get one from `model.tokenizer` or `Tokenizer.from_gguf`, or make one from a GGUF file's
+    `metadata`. Threads may share it.
+    """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = Settings(metadata)
@@ -26,23 +30,28 @@ class Tokenizer:
 
     @classmethod
     def from_gguf(cls, path: PathLike) -> "Tokenizer":
-        """The tokenizer of a model file, or of a file that holds only a vocabulary."""
+        """Reads the tokenizer of the GGUF file at `path`, a model or only a vocabulary."""
         with Shards(arguments.path(path)) as file:
             return cls(file.metadata)
 
     @property
     def bos_id(self) -> int | None:
+        """The id of the token that begins a text, or None if the vocabulary has none."""
         return self._vocabulary.bos
 
     @property
     def eos_ids(self) -> frozenset[int]:
-        """Every token that ends a reply."""
-        return self._vocabulary.ends
+        """The ids of all the tokens that end a reply."""
+        return self._vocabulary.eos_ids
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = False) -> Ids:
-        """`add_special` adds the BOS and EOS tokens that the model expects around a text.
+        """Returns the token ids of a text, as an int32 array `[n]`.
 
-        The spelling of a special token stays text unless `parse_special` is true.
+        Args:
+            text: The text to encode.
+            add_special: Whether to add the BOS and EOS tokens that the model expects around a text.
+            parse_special: Whether a special token that the text spells, such as "<|im_end|>",
+                becomes that token. By default it is encoded as ordinary text.
         """
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, not {type(text).__name__}")
@@ -63,7 +72,18 @@ class Tokenizer:
         template_args: Mapping[str, Any] | None = None,
         parse_special: bool = False,
     ) -> Ids:
-        """The ids of a conversation. Special tokens come from the template alone."""
+        """Renders a conversation with a chat template, and returns its ids as an int32 array `[n]`.
+
+        No BOS or EOS token is added, other than those that the template writes.
+
+        Args:
+            messages: A list of dicts, each with a "role", and "content" or "tool_calls".
+            add_generation_prompt: Whether to end with the opening of the assistant's turn.
+            chat_template: The text of a Jinja template, to use in place of the model's.
+            template_args: More variables for the template, such as "tools".
+            parse_special: Whether the messages and `template_args` may spell special tokens. By
+                default those come from the template alone.
+        """
         check_messages(messages)
         is_own = chat_template is None
         template = (
@@ -73,11 +93,14 @@ class Tokenizer:
         special = (
             None if arguments.flag("parse_special", parse_special) else self._vocabulary.special
         )
-        text, restore = render_chat(template, messages, template_args or {}, ours, special, is_own)
-        return np.array(self._codec.encode(text, True, restore), np.int32)
+        text, unescape = render_chat(template, messages, template_args or {}, ours, special, is_own)
+        return np.array(self._codec.encode(text, True, unescape), np.int32)
 
     def decode(self, ids: IdsLike, *, skip_special: bool = False) -> str:
-        """Bytes that are not valid UTF-8 become replacement characters."""
+        """Returns the text of token `ids`; with `skip_special`, without their special tokens.
+
+        Bytes that are not valid UTF-8 become replacement characters.
+        """
         vocabulary = self._vocabulary
         checked = arguments.ids("token ids", ids, len(vocabulary.tokens) - 1)
         special = np.isin(vocabulary.kinds[checked], (TokenType.CONTROL, TokenType.UNKNOWN))
@@ -88,7 +111,7 @@ class Tokenizer:
         return text.removeprefix(" ") if self._codec.adds_space else text
 
     def token_bytes(self, id: int) -> bytes:
-        """What a token adds to a text. It may be only a part of a character."""
+        """Returns the bytes that token `id` adds to a text, which may be part of a character."""
         last = len(self._vocabulary.tokens) - 1
         return self._vocabulary.token_bytes(arguments.integer("a token id", id, 0, last))
 

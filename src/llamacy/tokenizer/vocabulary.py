@@ -1,4 +1,4 @@
-"""A vocabulary as GGUF stores it: the tokens, their kinds, and the ids with a role."""
+"""A vocabulary as GGUF stores it: the tokens, their types, and the ids of BOS, EOS and others."""
 
 import re
 from enum import IntEnum
@@ -8,7 +8,7 @@ import numpy as np
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 
-# In characters: one token, all of them, and those that are special or added by users.
+# These limit the characters of one token, of all tokens, and of the special and user-defined ones.
 MAX_TOKEN, MAX_VOCABULARY, MAX_ADDED = 1 << 12, 1 << 24, 1 << 21
 
 SPACE = "▁"
@@ -20,7 +20,7 @@ FAMILIES = {
 }
 
 _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-# Files often name only one of a model's ends of turn.
+# Files often list only one of the tokens that end a turn, so these are also known by spelling.
 _END_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
     *("<end_of_turn>", "</s>", "<eos>"),
@@ -28,6 +28,8 @@ _END_SPELLINGS = {
 
 
 class TokenType(IntEnum):
+    """The values of GGUF's `tokenizer.ggml.token_type`."""
+
     NORMAL = 1
     UNKNOWN = 2
     CONTROL = 3
@@ -37,7 +39,10 @@ class TokenType(IntEnum):
 
 
 def _byte_alphabet() -> dict[str, bytes]:
-    """Byte-level BPE spells a printable byte as itself, and the others from U+0100 on."""
+    """Returns the byte that each character stands for in a byte-level vocabulary.
+
+    A printable byte is spelled as itself, and the others as the characters from U+0100 on.
+    """
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = sorted(set(range(256)) - set(printable))
     letters = {chr(byte): bytes([byte]) for byte in printable}
@@ -53,8 +58,10 @@ def _check_length(what: str, length: int, most: int) -> None:
 
 
 class Vocabulary:
+    """The tokens and the tokenizer's settings of a GGUF file, checked."""
+
     def __init__(self, metadata: Settings) -> None:
-        self.own = metadata.under("tokenizer.llamacy")
+        self.llamacy_settings = metadata.under("tokenizer.llamacy")
         self.settings = settings = metadata.under("tokenizer.ggml")
         if "model" not in settings:
             raise UnsupportedError("the model has no tokenizer; a folder needs a tokenizer.json")
@@ -70,35 +77,37 @@ class Vocabulary:
         if "token_type" in settings:
             self.kinds[:] = settings.integers("token_type", len(self.tokens))
 
-        self.bos = self._role("bos") if "bos_token_id" in settings else self._role("cls")
-        self.eos = self._role("seperator" if self.family == "bert" else "eos")
-        self.unknown = self._role("unknown")
-        self.padding = self._role("padding")
-        self.ends = self._ends()
+        self.bos = (
+            self._special_id("bos") if "bos_token_id" in settings else self._special_id("cls")
+        )
+        self.eos = self._special_id("seperator" if self.family == "bert" else "eos")
+        self.unknown = self._special_id("unknown")
+        self.padding = self._special_id("padding")
+        self.eos_ids = self._find_eos_ids()
         self.add_bos = self.bos is not None and settings.flag("add_bos_token", self._adds_bos())
         self.add_eos = self.eos is not None and (
             self.family == "bert" or settings.flag("add_eos_token", self.family == "t5")
         )
-        # Some files leave an end of turn marked as text, which would let a message spell it.
-        self.kinds[[end for end in self.ends if self.tokens[end].startswith("<")]] = (
+        # Some files mark an end-of-turn token as ordinary text, which would let a message spell it.
+        self.kinds[[end for end in self.eos_ids if self.tokens[end].startswith("<")]] = (
             TokenType.CONTROL
         )
         self.special = self.of_kind(TokenType.CONTROL, TokenType.UNKNOWN)
         self.user_defined = self.of_kind(TokenType.USER_DEFINED)
         added = sum(map(len, self.special | self.user_defined))
         _check_length("the list of special and added tokens", added, MAX_ADDED)
-        self.strip_left, self.strip_right = self._strips(metadata)
+        self.strip_left, self.strip_right = self._stripping_tokens(metadata)
 
     def of_kind(self, *kinds: TokenType) -> dict[str, int]:
+        """Returns the id of each token that has one of these types, by its spelling."""
         return {self.tokens[i]: i for i in np.flatnonzero(np.isin(self.kinds, kinds)).tolist()}
 
-    def _role(self, role: str) -> int | None:
+    def _special_id(self, role: str) -> int | None:
         key = f"{role}_token_id"
-        # Some writers store -1, unsigned, for none.
-        if key not in self.settings or self.settings.integer(key, least=-1, most=2**32) in (
-            -1,
-            2**32 - 1,
-        ):
+        if key not in self.settings:
+            return None
+        # Some writers store -1, signed or unsigned, for none.
+        if self.settings.integer(key, least=-1, most=2**32) in (-1, 2**32 - 1):
             return None
         return self.settings.integer(key, least=0, most=len(self.tokens) - 1)
 
@@ -107,42 +116,44 @@ class Vocabulary:
             return self.family != "t5"
         return self.settings.text("pre", "") in ("llama-bpe", "llama3", "llama-v3", "tekken")
 
-    def _strips(self, metadata: Settings) -> tuple[set[int], set[int]]:
-        """The added tokens that take in the spaces to their left, and to their right.
+    def _stripping_tokens(self, metadata: Settings) -> tuple[set[int], set[int]]:
+        """Returns the ids of the added tokens that absorb spaces to their left, and to their right.
 
-        llama.cpp's files do not say, so for those the models that have any are known here.
+        llama.cpp's files do not record this, so for them it is inferred from the architecture.
         """
-        if "lists_strips" in self.own:
+        if "lists_strips" in self.llamacy_settings:
             left, right = (
-                set(self.own.numbers(key).tolist()) if key in self.own else set()
+                set(self.llamacy_settings.numbers(key).tolist())
+                if key in self.llamacy_settings
+                else set()
                 for key in ("lstrip_token_ids", "rstrip_token_ids")
             )
             return left, right
         added, architecture = self.special | self.user_defined, metadata.raw("general.architecture")
         if str(architecture) == "phi3" and self.family == "llama":
-            return set(), {
-                i for t, i in added.items() if t not in ("<unk>", "<s>", "<|endoftext|>")
-            }
-        return {added["<mask>"]} if "<mask>" in added and "bert" in str(
-            architecture
-        ) else set(), set()
+            keep_spaces = ("<unk>", "<s>", "<|endoftext|>")
+            return set(), {index for token, index in added.items() if token not in keep_spaces}
+        if "<mask>" in added and "bert" in str(architecture):
+            return {added["<mask>"]}, set()
+        return set(), set()
 
-    def _ends(self) -> frozenset[int]:
-        ends = {self.eos, *map(self._role, _END_ROLES)}
-        if "eos_token_ids" in self.own:
-            ends.update(self.own.integers("eos_token_ids").tolist())
+    def _find_eos_ids(self) -> frozenset[int]:
+        ids = {self.eos, *map(self._special_id, _END_ROLES)}
+        if "eos_token_ids" in self.llamacy_settings:
+            ids.update(self.llamacy_settings.integers("eos_token_ids").tolist())
         for token in _END_SPELLINGS.intersection(self.tokens):
             index = self.tokens.index(token)
             # "</s>" is also an ordinary piece of HTML in some vocabularies.
             html = token == "</s>" and self.kinds[index] != TokenType.CONTROL
             if not html and (self.kinds[index] != TokenType.NORMAL or "|" in token):
-                ends.add(index)
-        found = frozenset(end for end in ends if end is not None)
+                ids.add(index)
+        found = frozenset(end for end in ids if end is not None)
         if not all(0 <= end < len(self.tokens) for end in found):
             raise ModelFileError("an end-of-text id is outside the vocabulary")
         return found
 
     def token_bytes(self, index: int) -> bytes:
+        """Returns the bytes that a token stands for in a text; none for an unused token."""
         token, kind = self.tokens[index], self.kinds.item(index)
         if kind == TokenType.UNUSED:
             return b""
