@@ -148,7 +148,7 @@ class Context(Resource[Executor]):
         if not executor.definition.decodes:
             return self.encode(batch, capture=capture, patch=patch)
         arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch))
-        return executor.run(Step(arrays, False, executor.pooling_in_force(False), capture, patch))
+        return executor.run(Step(arrays, False, executor.effective_pooling(False), capture, patch))
 
     def encode(
         self,
@@ -170,7 +170,7 @@ class Context(Resource[Executor]):
         if not executor.definition.encodes:
             raise UnsupportedError(f"a {self._model.architecture} model has no encoder; use decode")
         arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch, output="all"))
-        return executor.run(Step(arrays, True, executor.pooling_in_force(True), capture, patch))
+        return executor.run(Step(arrays, True, executor.effective_pooling(True), capture, patch))
 
     def warmup(self) -> None:
         """Pays the costs of a first call now. The cache and `perf` stay as they are."""
@@ -251,7 +251,7 @@ class Context(Resource[Executor]):
         return -1 if seq_id is None else checked_seq_id(self._handle, seq_id)
 
     def state_size(self, seq_id: int | None = None) -> int:
-        """Returns the length of `get_state(seq_id)`, without making it."""
+        """Returns the size in bytes of what `get_state` gives for `seq_id`, without making it."""
         return saved_state.size(self._handle, self._chosen(seq_id))
 
     def get_state(self, seq_id: int | None = None) -> bytes:
@@ -267,7 +267,7 @@ class Context(Resource[Executor]):
         saved_state.load(self._handle, self._chosen(seq_id), data)
 
     def save_state(self, path: PathLike, seq_id: int | None = None) -> None:
-        """Writes `get_state(seq_id)` to the file at `path`, whole or not at all."""
+        """Writes what `get_state` gives for `seq_id` to the file at `path`, whole or not at all."""
         data = saved_state.save(self._handle, self._chosen(seq_id))
         with replacing(arguments.path(path)) as partial:
             partial.write_bytes(data)
@@ -311,7 +311,9 @@ class Context(Resource[Executor]):
         """A copy of the graph that `decode` runs now. Printing it lists the ops."""
         executor = open_handle(self)
         encoding = not executor.definition.decodes
-        variant = executor.variant(executor.adapters, encoding, executor.pooling_in_force(encoding))
+        variant = executor.variant(
+            executor.adapters, encoding, executor.effective_pooling(encoding)
+        )
         graph = executor.definition.trace(variant)
         executor.model.register(handle_of(graph))
         return graph

@@ -20,7 +20,7 @@ def _unknown(name: str, names: Sequence[str]) -> ValueError:
 
 
 def captured_names(patterns: str | Iterable[str], names: Sequence[str]) -> tuple[str, ...]:
-    """In the order in which the model computes them."""
+    """Returns the `names` that match any of the `patterns`, in the order of the forward pass."""
     chosen: set[str] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
@@ -28,11 +28,15 @@ def captured_names(patterns: str | Iterable[str], names: Sequence[str]) -> tuple
         if not (matches := fnmatch.filter(names, pattern)):
             raise _unknown(pattern, names)
         chosen.update(matches)
-    return tuple(filter(chosen.__contains__, names)) if chosen else ()
+    return tuple(name for name in names if name in chosen) if chosen else ()
 
 
 def patch_arrays(patch: Patch, names: Sequence[str], n_tokens: int, width: int) -> dict[str, Any]:
-    """The graph's inputs for a patch."""
+    """Checks a patch, and returns the graph's inputs for it by name.
+
+    Each patched activation has its new rows, `[n_tokens, width]`, and a flag for each row that is
+    overwritten, `[n_tokens]`.
+    """
     if not isinstance(patch, Mapping) or not all(
         isinstance(rows, Mapping) for rows in patch.values()
     ):
@@ -44,16 +48,17 @@ def patch_arrays(patch: Patch, names: Sequence[str], n_tokens: int, width: int) 
         rows, flags = np.zeros((n_tokens, width), np.float32), np.zeros(n_tokens, np.int32)
         for index, vector in vectors.items():
             index = arguments.index(index, n_tokens)
-            rows[index], flags[index] = (
-                arguments.floats(f"the patch of {name}", vector, (width,)),
-                1,
-            )
+            rows[index] = arguments.floats(f"the patch of {name}", vector, (width,))
+            flags[index] = 1
         arrays.update(zip(patch_inputs(name), (rows, flags), strict=True))
     return arrays
 
 
 def pool(hidden: Floats, seq_ids: Ids, pooling: str) -> dict[int, Floats]:
-    """Over each sequence's tokens in the batch."""
+    """Pools the rows of `hidden`, `[n_tokens, width]`, into a vector for each sequence id.
+
+    "mean" takes their mean and "last" the last row. Any other `pooling` takes the first.
+    """
     order = np.argsort(seq_ids, kind="stable")
     ids, starts = np.unique(seq_ids[order], return_index=True)
     pooled = {}

@@ -1,4 +1,4 @@
-"""The set of adapters and control vector that a context has in force."""
+"""The LoRA adapters and the control vector that are set on a context."""
 
 import hashlib
 import os
@@ -22,18 +22,19 @@ from llamacy.runtime.lora import LoRA, adapter_of
 
 @dataclass(frozen=True, eq=False)
 class Adapters:
-    """Never changes: each setter gives a new one, so a running call keeps what it started with."""
+    """An immutable set of LoRA adapters with their scales, and a control vector's rows by layer.
+
+    Each change returns a new set, so a running call keeps the one that it started with.
+    """
 
     loras: Mapping[object, tuple[LoRAWeights, float]] = field(default_factory=dict)
     control: Mapping[int, Floats] = field(default_factory=dict)
 
     def with_lora(self, model: Model, lora: LoRA, scale: float) -> "Adapters":
         adapter = adapter_of(lora, model)
-        entry = (
-            adapter.snapshot(handle_of(model)),
-            float(np.float32(arguments.number("scale", scale, -1e30, 1e30))),
-        )
-        return replace(self, loras={**self.loras, adapter.key: entry})
+        weights = adapter.snapshot(handle_of(model))
+        scale = float(np.float32(arguments.number("scale", scale, -1e30, 1e30)))
+        return replace(self, loras={**self.loras, adapter.key: (weights, scale)})
 
     def without_lora(self, lora: LoRA) -> "Adapters":
         if (key := adapter_of(lora).key) not in self.loras:
@@ -67,7 +68,10 @@ class Adapters:
 
     @cached_property
     def _active(self) -> list[tuple[LoRAWeights, float]]:
-        """In a fixed order, so that the bits do not depend on the order in which they were set."""
+        """The adapters whose scale is not 0, each with that scale.
+
+        They are sorted, so that the bits do not depend on the order in which they were set.
+        """
         entries = (entry for entry in self.loras.values() if entry[1])
         return sorted(entries, key=lambda entry: (entry[0].fingerprint, entry[1]))
 
@@ -77,7 +81,7 @@ class Adapters:
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
-        """What the graph takes for them."""
+        """The graph's inputs by name: the control vector's rows, and the adapters' scales."""
         inputs = {control_input(layer): row for layer, row in self.control.items()}
         for index, (weights, scale) in enumerate(self._active):
             for rank in {pair.rank for pair in weights.pairs.values()}:
@@ -86,7 +90,10 @@ class Adapters:
 
     @cached_property
     def hash(self) -> int:
-        """A 64-bit name for their effect, never 0. Saved state holds it, so it must stay."""
+        """The adapter hash: 64 bits that identify the set's effect, and are never 0.
+
+        Saved state holds it, so the way that it is computed must not change.
+        """
         digest = hashlib.sha256(struct.pack("<I", len(self._active)))
         for weights, scale in self._active:
             digest.update(weights.fingerprint + struct.pack("<f", scale))

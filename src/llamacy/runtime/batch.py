@@ -1,4 +1,4 @@
-"""What goes into a decode call, and what comes out."""
+"""The input and the output of a decode call."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -21,6 +21,7 @@ def _per_token(name: str, values: Any, n_tokens: int) -> Ids:
 
 
 def _wanted(output: OutputChoice, seq_ids: Ids, one_sequence: bool) -> Mask:
+    """Returns the mask, `[n_tokens]`, of the tokens that get an output."""
     if not isinstance(output, str):
         mask = np.array(output)
         if mask.dtype != np.bool_:
@@ -50,9 +51,10 @@ class BatchArrays(NamedTuple):
 
     @classmethod
     def joining(cls, parts: Sequence[tuple[int, Ids, int]]) -> "BatchArrays":
-        """Joins parts, each a sequence id, its token ids, and how many last ones are wanted.
+        """Makes a batch from parts: a sequence id, its ids, and how many of the last are wanted.
 
-        Generation does this for each token, so it checks nothing, and joins bytes as the quickest.
+        Generation calls this for each token, so it checks nothing. It joins the parts as bytes,
+        which is the quickest way.
         """
         seq_ids = b"".join([i.to_bytes(4, "little") * len(ids) for i, ids, _ in parts])
         wanted = b"".join([bytes(len(ids) - count) + b"\1" * count for _, ids, count in parts])
@@ -109,7 +111,12 @@ class Batch:
     def from_sequences(
         cls, sequences: Iterable[IdsLike], *, output: OutputChoice = "last"
     ) -> "Batch":
-        """One batch of these lists of ids, as sequences 0, 1, 2 and so on."""
+        """Returns one batch of several sequences, which get the ids 0, 1, 2 and so on.
+
+        Args:
+            sequences: The token ids of each sequence.
+            output: The tokens that get logits, as in `Batch`. A mask covers all their tokens.
+        """
         arrays = [arguments.ids(f"sequence {i}", ids) for i, ids in enumerate(sequences)]
         lengths = [len(array) for array in arrays]
         if 0 in lengths:
@@ -141,10 +148,19 @@ def arrays_of(batch: Batch) -> BatchArrays:
 
 
 class Output:
-    """The results of one call. It owns its arrays: later calls and `close()` leave them alone.
+    """The results of one call to `decode` or `encode`.
 
-    `logits` has a row for each wanted token, in batch order; `indices` says which those are. So has
-    `embeddings`, if the context gives them. `pooled` is by sequence id, and `activations` by name.
+    It owns its arrays: later calls and `close()` leave them alone.
+
+    Args:
+        wanted: Which tokens of the batch have an output, `[n_tokens]`. It is read back as
+            `indices`, and each other argument as the attribute of the same name.
+        logits: A row for each wanted token, in batch order, `[n_wanted, n_vocab]`. From an encoder
+            it has no columns.
+        embeddings: Their final hidden states, `[n_wanted, n_embd]`; or None from a decoder without
+            `output_embeddings`.
+        pooled: Each sequence's pooled vector, by sequence id, if the context pools.
+        activations: Each captured activation by name, `[n_tokens, n_embd]`.
     """
 
     def __init__(
@@ -163,6 +179,7 @@ class Output:
 
     @property
     def indices(self) -> Ids:
+        """The index in the batch of each token that has an output, `[n_wanted]`."""
         return np.flatnonzero(self._wanted).astype(np.int32)
 
     def _row(self, index: int) -> int:
@@ -171,13 +188,17 @@ class Output:
         return int(np.count_nonzero(self._wanted[:index]))
 
     def logits_at(self, index: int) -> Floats:
-        """The logits of the token at this index in the batch, which may be negative."""
+        """Returns the logits, `[n_vocab]`, of the token at `index` in the batch.
+
+        A negative index counts from the end. A token that has no output raises IndexError.
+        """
         if not self.logits.shape[1]:
             raise ValueError("an encoder gives no logits, only embeddings")
         row: Floats = self.logits[self._row(index)]
         return row
 
     def embeddings_at(self, index: int) -> Floats:
+        """Returns the embedding, `[n_embd]`, of the token at `index`, as in `logits_at`."""
         if self.embeddings is None:
             raise ValueError("there are no embeddings: set the context's output_embeddings")
         row: Floats = self.embeddings[self._row(index)]

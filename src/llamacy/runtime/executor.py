@@ -25,7 +25,7 @@ from llamacy.runtime.threads import ThreadPool
 from llamacy.runtime.timing import OpTimes
 from llamacy.tensor import Graph, Scheduler
 
-# In place of an adapter hash, for tokens whose state their ids alone would not give again.
+# This stands in for the adapter hash of tokens whose state cannot be recomputed from their ids.
 NOT_REPRODUCIBLE = 0
 
 
@@ -34,7 +34,11 @@ def never() -> bool:
 
 
 class Step(NamedTuple):
-    """A request to run a batch. A decoder too can run as if `encoding`, which caches nothing."""
+    """A request to run a batch.
+
+    With `encoding` the batch goes through the encoder. A decoder can be run that way too, and then
+    caches nothing. The step stops early once `cancelled()` is true.
+    """
 
     batch: BatchArrays
     encoding: bool = False
@@ -45,7 +49,7 @@ class Step(NamedTuple):
 
 
 class Executor:
-    """Owns a native context, and is the one place where a step of it is assembled."""
+    """Owns a native context. It is the only place where a native step is assembled."""
 
     def __init__(self, model: LoadedModel, params: ContextParams) -> None:
         self.model, self.definition, self.params = model, model.definition, params
@@ -55,7 +59,7 @@ class Executor:
         self.pools: tuple[ThreadPool, ThreadPool] | None = None  # for one token, and for several
         self.abort_callback: Callable[[], object] | None = None
         self.n_aborts = 0
-        self.longest_for_tasks = params.n_ctx
+        self.longest_for_tasks = params.n_ctx  # the most tokens that a task puts in one sequence
         self.task_lock = threading.Lock()
         self.perf: defaultdict[str, Any] = defaultdict(int)
         self.profiles: tuple[OpTimes, ...] = ()
@@ -108,17 +112,19 @@ class Executor:
         self.check_idle()
         kept = {weights for weights, _ in adapters.loras.values()}
         if any(weights not in kept for weights, _ in self.adapters.loras.values()):
-            # The scheduler's latest graph may hold their memory.
+            # The scheduler's latest graph may keep the removed adapters' memory alive.
             handle_of(self.scheduler).trim()
         self._adapted_graphs.keep_only(kept)
         self.adapters = adapters
 
     # ---- The parts of a native call ----
 
-    def pooling_in_force(self, encoding: bool) -> str:
+    def effective_pooling(self, encoding: bool) -> str:
+        """Returns the context's pooling, or "none" for a call that gives no embeddings."""
         return self.params.pooling if encoding or self.params.output_embeddings else "none"
 
     def variant(self, adapters: Adapters, encoding: bool, pooling: str, **options: Any) -> Variant:
+        """Returns the variant of the graph for a call. `options` are its other fields."""
         steered = not (encoding and self.definition.is_encoder_decoder)
         return Variant(
             encoding=encoding,
@@ -137,7 +143,7 @@ class Executor:
     def new_call(
         self, n_tokens: int, n_aborts: int | None = None, cancelled: Callable[[], bool] = never
     ) -> _native.Call:
-        """Chooses the threads for so many tokens, and what may stop them.
+        """Returns a native call, with the threads for `n_tokens` tokens and a check for stopping.
 
         `n_aborts` is the count from when the work began, so that no abort since then is missed.
         """
@@ -149,7 +155,8 @@ class Executor:
             return stopped or (callback is not None and callback())
 
         if pools := self.pools:
-            threads = handle_of(pools[several]), pools[several].n_threads
+            shared = pools[1] if several else pools[0]
+            threads = handle_of(shared), shared.n_threads
         else:
             threads = self._pool, self.params.n_threads_batch if several else self.params.n_threads
         return _native.Call(*threads, should_stop, callback is not None, bool(self.profiles))
@@ -227,7 +234,7 @@ class Executor:
         try:
             results = self._run_variant(variant, batch, inputs, adapter_hash, call)
             output = _output(step, variant, results)
-            self._account(n_tokens, call, started)
+            self._record_timing(n_tokens, call, started)
             if self.frees_windows:
                 self.native.commit()
             return output
@@ -238,12 +245,12 @@ class Executor:
             raise
 
     def warm_up(self) -> None:
-        """Runs each way of running once, in a native context of its own."""
+        """Runs one token through each stage of the model, in a temporary native context."""
         self.check_idle()
         adapters, native = self.adapters, self._new_native(2)
         batch = BatchArrays.joining([(0, np.zeros(1, np.int32), 1)])
         for encoding in sorted(self.definition.activation_names, reverse=True):
-            variant = self.variant(adapters, encoding, self.pooling_in_force(encoding))
+            variant = self.variant(adapters, encoding, self.effective_pooling(encoding))
             call = self.new_call(n_tokens=2)
             self._run_variant(variant, batch, adapters.inputs, NOT_REPRODUCIBLE, call, native)
 
@@ -294,7 +301,7 @@ class Executor:
         )
         return results
 
-    def _account(self, n_tokens: int, call: _native.Call, started: float) -> None:
+    def _record_timing(self, n_tokens: int, call: _native.Call, started: float) -> None:
         for profile in self.profiles:
             profile.add(call)
         kind = "eval" if n_tokens == 1 else "p_eval"
@@ -303,7 +310,7 @@ class Executor:
 
 
 def row_counts(n_tokens: int, n_wanted: int) -> list[int]:
-    """Returns the values of a model graph's symbols, in the engine's order."""
+    """Returns the values of a model graph's symbolic row counts, in the engine's order."""
     counts = {"tokens": n_tokens, "wanted": n_wanted}
     return [counts[symbol] for symbol in _native.MODEL_SYMBOLS]
 

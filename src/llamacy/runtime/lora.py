@@ -27,10 +27,11 @@ from llamacy.tensor.quantized import packed_shape
 if TYPE_CHECKING:
     from llamacy.formats.adapter_files import Factors
 
-_USUAL_TARGETS = re.compile(r".*blk\.\d+\.(cross_)?(attn|ffn)_(?!gate_inp).*")
+_DEFAULT_TARGETS = re.compile(r".*blk\.\d+\.(cross_)?(attn|ffn)_(?!gate_inp).*")
 
 
 def _shapes(name: str, rows: int, cols: int, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Returns the shapes of A and B for the weight `name`, as `Factors` describes them."""
     return ((rows, rank), (cols, rank)) if name == EMBEDDINGS else ((rank, cols), (rows, rank))
 
 
@@ -58,6 +59,7 @@ def _check_fit(model: LoadedModel, name: str, factors: "Factors") -> None:
 
 
 def _upload(model: LoadedModel, factors: Mapping[str, "Factors"]) -> LoRAWeights:
+    """Packs the factors, with their scales folded in, on the backends of the weights they adapt."""
     weights, adaptable = model.weights, model.definition.declared.adaptable
     matrices = {name: list(map(np.ascontiguousarray, factors[name].folded())) for name in factors}
     pairs = {
@@ -94,11 +96,12 @@ class Adapter:
         for name, matrix in matrices.items():
             parameters[name][:] = matrix
         self._parameters: Parameters | None = parameters
-        self._snapshots: dict[object, LoRAWeights] = {}  # by where the model's layers are
+        self._snapshots: dict[object, LoRAWeights] = {}  # by device and number of CPU layers
         self.scales = {name: factors[name].scale for name in sorted(factors)}
         self.architecture = model.definition.architecture.name
         self.model_fingerprint = model.fingerprint
-        self.key = object()  # names it in a context, which must not keep it alive
+        # A context knows the adapter by this key, because it must not keep the adapter alive.
+        self.key = object()
         model.register(self)
 
     @property
@@ -133,6 +136,7 @@ class Adapter:
         return snapshots[key]
 
     def forget_snapshots(self) -> None:
+        """Drops the cached snapshots, which go stale when the factors change."""
         self._snapshots = {}
 
 
@@ -150,7 +154,7 @@ class LoRA(Resource[Adapter]):
 
     @classmethod
     def load(cls, model: Model, path: PathLike) -> "LoRA":
-        """From a llama.cpp adapter file, or a PEFT folder."""
+        """Reads an adapter for `model` from `path`, a llama.cpp adapter file or a PEFT folder."""
         from llamacy.formats.adapter_files import read_lora
 
         loaded = _loaded(model)
@@ -173,36 +177,39 @@ class LoRA(Resource[Adapter]):
         targets: str | Iterable[str] | None = None,
         seed: int = 0,
     ) -> "LoRA":
-        """One that changes nothing until it is trained: A is random, and B is zero.
+        """Returns an adapter to train. A is random and B is zero, so at first it changes nothing.
 
-        `targets` is globs over GGUF names; by default, every attention and feed-forward matrix.
+        Args:
+            model: The model to adapt.
+            rank: The inner dimension of each pair of matrices.
+            alpha: Sets the scale: the adapter adds `alpha / rank * B @ A` to each weight.
+            targets: Globs over the GGUF names of the weights to adapt. By default they are all the
+                attention and feed-forward matrices.
+            seed: The seed of the random A matrices.
         """
         from llamacy.formats.adapter_files import Factors, lora_scale
 
         loaded = _loaded(model)
-        rank, seed = (
-            arguments.integer("rank", rank, 1, 4096),
-            arguments.integer("seed", seed, 0, 2**32 - 1),
-        )
+        rank = arguments.integer("rank", rank, 1, 4096)
+        seed = arguments.integer("seed", seed, 0, 2**32 - 1)
         scale = lora_scale(arguments.number("alpha", alpha, 1e-9, 1e9), rank)
         entries, factors = loaded.weights.entries, {}
         names = [name for name in entries if name in loaded.definition.declared.adaptable]
-        for name in (
-            filter(_USUAL_TARGETS.fullmatch, names)
-            if targets is None
-            else matching("targets", targets, names)
-        ):
+        if targets is None:
+            names = [name for name in names if _DEFAULT_TARGETS.fullmatch(name)]
+        else:
+            names = matching("targets", targets, names)
+        for name in names:
             rows, cols = entries[name].shape
             a_shape, b_shape = _shapes(name, rows, cols, rank)
             random = np.random.RandomState([seed, zlib.crc32(name.encode())])
-            a = (2 * random.random_sample(a_shape) - 1) / (
-                1 if name == EMBEDDINGS else math.sqrt(cols)
-            )
+            divisor = 1 if name == EMBEDDINGS else math.sqrt(cols)
+            a = (2 * random.random_sample(a_shape) - 1) / divisor
             factors[name] = Factors(a.astype(np.float32), np.zeros(b_shape, np.float32), scale)
         return cls(model, factors)
 
     def save(self, path: PathLike) -> None:
-        """Write it as a llama.cpp adapter, whole or not at all."""
+        """Writes the adapter to `path` as a llama.cpp adapter file, whole or not at all."""
         from llamacy.formats.adapter_files import write_lora
 
         write_lora(arguments.path(path), self._handle.architecture, self._handle.factors())
@@ -213,7 +220,7 @@ class LoRA(Resource[Adapter]):
 
 
 def adapter_of(lora: LoRA, model: Model | None = None) -> Adapter:
-    """Checks that a user's argument is a LoRA, and one for the model if that is given."""
+    """Returns the inside of a user's LoRA, after checking that it is for `model`, if given."""
     if not isinstance(lora, LoRA):
         raise TypeError(f"expected a LoRA, not {type(lora).__name__}")
     if model and handle_of(lora).model_fingerprint != model.fingerprint:

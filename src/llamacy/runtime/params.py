@@ -9,7 +9,10 @@ from llamacy.modeling.definition import POOLINGS
 
 @dataclass(frozen=True)
 class ContextParams:
-    """`Context(model, **vars(ctx.params))` makes a context like `ctx`."""
+    """The options of a context, each of which `Context` explains.
+
+    `Context(model, **vars(ctx.params))` makes a context like `ctx`.
+    """
 
     n_ctx: int
     n_batch: int | None

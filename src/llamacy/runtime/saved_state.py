@@ -20,6 +20,7 @@ def size(executor: Executor, seq_id: int) -> int:
 
 
 def save(executor: Executor, seq_id: int) -> memoryview:
+    """Returns the state of one sequence, or of all if `seq_id` is negative."""
     data = memoryview(bytearray(size(executor, seq_id)))
     fingerprint = bytes.fromhex(executor.model.fingerprint)
     _HEADER.pack_into(data, 0, _MAGIC, _VERSION, fingerprint, executor.adapters.hash)
@@ -29,11 +30,13 @@ def save(executor: Executor, seq_id: int) -> memoryview:
 
 
 def check_magic(start: bytes) -> None:
+    """Raises StateError unless these bytes could be the start of saved state."""
     if not _MAGIC.startswith(start[: len(_MAGIC)]):
         raise StateError("this is not llamacy's saved state")
 
 
 def load(executor: Executor, seq_id: int, given: Any) -> None:
+    """Checks saved state, and loads it as sequence `seq_id`, or as all if that is negative."""
     data = memoryview(given).cast("B")
     check_magic(bytes(data[: len(_MAGIC)]))
     if len(data) < _HEADER.size + _CHECKSUM_SIZE:

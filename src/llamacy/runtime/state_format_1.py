@@ -7,7 +7,7 @@ Format 1 had one shape of cache for every layer, and is little-endian:
     for each distinct token: int32 id, int32 position, and then an entry for each layer and head
 
 An encoder-decoder model has a uint64, then that many bytes in this form for the decoder, and then
-the same form for the encoder's output. What is only copied here, the engine checks.
+the same form for the encoder's output. The engine checks the parts that are only copied here.
 """
 
 import struct
@@ -29,11 +29,14 @@ _TOKEN_BYTES = 8
 
 
 class _Stage(NamedTuple):
+    """The decoder's or the encoder's part of a state in format 1."""
+
     sizes: tuple[int, ...]
     tokens: bytes  # in format 2
     entries: NDArray[np.uint8]  # [n_tokens, n_layer, the bytes of a layer]
 
     def section(self, group: Group) -> list[Any]:
+        """Returns the pieces of a state group's section in format 2."""
         kv_type, _, n_heads, head_size = self.sizes
         kind, n_slots = _native.GROUP_KINDS[group.key.kind], len(group.layers)
         header = _GROUP.pack(kind, kv_type, n_slots, n_heads, head_size)
@@ -57,6 +60,7 @@ def _read_stage(data: memoryview, n_layer: int) -> _Stage:
 
 
 def upgraded(data: memoryview, definition: Definition) -> memoryview:
+    """Returns the sequences of a state in format 1, rewritten in format 2."""
     n_layer, encoder = definition.architecture.n_layer, None
     try:
         if definition.is_encoder_decoder:

@@ -11,9 +11,12 @@ from llamacy.errors import UnsupportedError
 
 
 class ThreadPool(Resource[_native.Pool]):
-    """`n_threads` counts the calling thread. Contexts that share a pool take turns.
+    """Threads that contexts share through `attach_threadpool`. Their calls take turns on it.
 
-    With `cpus`, thread i stays on `cpus[i % len(cpus)]`; the calling thread only during its call.
+    Args:
+        n_threads: The number of threads, counting the one that makes a call.
+        cpus: The CPUs to pin the threads to: thread i stays on `cpus[i % len(cpus)]`. The calling
+            thread is pinned only during its call. By default no thread is pinned.
     """
 
     def __init__(self, n_threads: int, *, cpus: Iterable[int] | None = None) -> None:
@@ -32,10 +35,12 @@ class ThreadPool(Resource[_native.Pool]):
 
     @property
     def n_threads(self) -> int:
+        """The number of threads, counting the one that makes a call."""
         return self._n_threads
 
     @property
     def cpus(self) -> tuple[int, ...] | None:
+        """The CPUs that the threads are pinned to, or None if they are not."""
         return self._cpus
 
     def _describe(self) -> str:

@@ -1,4 +1,4 @@
-"""Where a context's time went."""
+"""A context's timings: its running totals, and profiles by op."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,15 @@ from llamacy import _native
 
 @dataclass(frozen=True)
 class Perf:
-    """Calls of one token count as `eval`, and the others as `p_eval`. `n_` counts tokens."""
+    """A context's running totals of time and tokens, under llama.cpp's names.
+
+    Attributes:
+        t_load_ms: The milliseconds that opening the model took.
+        t_p_eval_ms: The milliseconds in calls of several tokens, such as a prefill.
+        t_eval_ms: The milliseconds in calls of one token.
+        n_p_eval: The tokens in calls of several tokens.
+        n_eval: The tokens in calls of one token.
+    """
 
     t_load_ms: float
     t_p_eval_ms: float = 0.0
@@ -20,10 +28,10 @@ class Perf:
 
 @dataclass(eq=False)
 class OpTimes:
-    """What the calls within a profile's block add up to."""
+    """The time by op, and the number of barriers, summed over the calls in a profile's block."""
 
     nanoseconds: Counter[str] = field(default_factory=Counter)
-    n_barriers: int = 0  # that each of the CPU's threads passed
+    n_barriers: int = 0  # the number that each CPU thread passed
 
     def add(self, call: _native.Call) -> None:
         self.nanoseconds.update(call.nanoseconds_by_op())
@@ -31,7 +39,7 @@ class OpTimes:
 
 
 class Profile(Mapping[str, float]):
-    """Milliseconds by op, the slowest first. It prints as a table."""
+    """A mapping from each op to its milliseconds, the slowest first. It prints as a table."""
 
     def __init__(self, times: OpTimes) -> None:
         self._nanoseconds = times.nanoseconds
