@@ -18,7 +18,7 @@ ISAS = llamacy.cpu_info().available
 
 
 def shared(name):
-    """Public test data that is kept beside the checkout."""
+    """Returns the path of public test data beside the checkout, or skips if it is missing."""
     path = TESTS.parent.parent / "shared" / "data" / name
     if not path.exists():
         pytest.skip(f"{name} is not beside the checkout")
@@ -39,7 +39,7 @@ def hub_folder(name):
 
 
 def llama_cpp_convert(folder, path):
-    """With the convert_hf_to_gguf.py that LLAMACY_TEST_CONVERTER names."""
+    """Converts a folder with the convert_hf_to_gguf.py that LLAMACY_TEST_CONVERTER names."""
     if not os.environ.get("LLAMACY_TEST_CONVERTER"):
         pytest.skip("LLAMACY_TEST_CONVERTER is not set")
     command = [sys.executable, os.environ["LLAMACY_TEST_CONVERTER"], folder, "--outfile", path]

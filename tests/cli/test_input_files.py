@@ -1,4 +1,4 @@
-"""Each command gives a clean file's result for the same file as other programs save it."""
+"""Each command gives the same result for a clean file as for other programs' variants of it."""
 
 import json
 
@@ -40,7 +40,7 @@ def variants(text, kind, has_rows):
 
 @pytest.fixture
 def outcome(tiny_path, tmp_path, monkeypatch, capsys):
-    """The exit status, what was printed, and what was written, less its row numbers."""
+    """Runs a command, and returns its status, what it printed, and its rows less their numbers."""
     monkeypatch.chdir(tmp_path)
 
     def run(name, kind, content):
@@ -60,7 +60,7 @@ def test_the_result_is_the_clean_files(outcome, name, kind):
     expected = status, printed, _, written = outcome(name, kind, CLEAN[kind].encode())
     assert status == 0
     assert printed or written
-    # To these two, blank lines in a text are a part of it.
+    # These two commands read a text file as one text, in which blank lines count.
     has_rows = kind != "txt" or name not in ("finetune", "perplexity")
     for label, content in variants(CLEAN[kind], kind, has_rows):
         assert outcome(name, kind, content) == expected, label

@@ -12,14 +12,14 @@ os.environ["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_V
 
 @pytest.fixture(autouse=True)
 def silence(capfd):
-    """The validation layers print what they find."""
+    """Fails a test that prints, which is how Vulkan's validation layers report an error."""
     yield
     assert capfd.readouterr().out == ""
 
 
 @pytest.fixture(scope="session", params=llamacy.devices()[1:])
 def backend(request):
-    """Kept open, so that each kernel is compiled once."""
+    """An open backend for each device, shared by tests so that each kernel is compiled once."""
     with lt.Backend(request.param) as opened:
         yield opened
 

@@ -1,4 +1,4 @@
-"""What only the CUDA stand-in can show. test_drivers.py runs these."""
+"""Device failures that only the CUDA stand-in can produce. test_drivers.py runs these."""
 
 import ctypes
 import itertools
@@ -28,7 +28,7 @@ def leaking_nothing():
 
 @pytest.fixture
 def backend(request):
-    """A name only: these tests must see the device closed."""
+    """The device's name, and not an open backend, since these tests must see the device closed."""
     return request.param
 
 

@@ -12,7 +12,8 @@ from llamacy import Batch
 from reference import families, tiny
 from support import all_logits, assert_close, assert_same_bits, some_tokens
 
-# Of the largest logit. A value on the edge between two codes of a cache may go to either.
+# The tolerance for each KV cache type, as a share of the largest logit. A value on the edge between
+# two of the type's codes may be rounded to either.
 SHARES = {"f32": 1e-4, "f16": 5e-3, "q8_0": 5e-2}
 
 
@@ -23,7 +24,7 @@ def offloaded(request, device, tiny_path):
 
 
 def compare(script, models, share=SHARES["f32"], **options):
-    """`script` gives arrays, from a context of each model."""
+    """Checks that `script` yields close arrays when it is given a context of each model."""
     options = {"kv_type": "f32"} | options
     actual, expected = (list(script(llamacy.Context(model, **options))) for model in models)
     assert expected

@@ -15,7 +15,7 @@ from support import assert_close
 
 FLOATS = ("F32", "F16", "BF16")
 TYPES = [kind for kind in tiny.TYPES if types.SUPPORTED[kind.lower()].id in types.ON_DEVICES]
-# Sums of float32 in another order; and operands rounded to float16, which keeps 11 bits.
+# The tolerances for float32 sums in another order, and for operands rounded to float16's 11 bits.
 REORDERED, ROUNDED = 2e-5, 1e-3
 MOST_FEW_TOKENS = 24
 
@@ -26,7 +26,10 @@ def weight(label, kind, rows, cols):
 
 
 def compare(backend, build, share=REORDERED, **inputs):
-    """The CPU is given float32 weights: with quantised ones it rounds the tokens to 8 bits."""
+    """Checks that the graph from `build` gives close outputs on a device and on the CPU.
+
+    The CPU is given float32 weights, because with quantised ones it rounds activations to 8 bits.
+    """
     results = []
     for each in (backend, lt.Backend("cpu")):
         with lt.Graph() as g, lt.Scheduler([each]) as scheduler:

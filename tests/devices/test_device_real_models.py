@@ -20,7 +20,7 @@ def device(backend):
 
 
 def prompt_and_step(model):
-    """Through the kernels for many tokens, and then those for one."""
+    """Returns the logits of a prefill and then of one token, which use different kernels."""
     *prompt, last = model.tokenizer.encode(TEXT)
     context = llamacy.Context(model)
     return np.vstack(

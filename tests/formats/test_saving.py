@@ -50,7 +50,7 @@ def test_convert(mixed_path, tmp_path, capsys):
 
 
 def split(source, stem):
-    """By the gguf package."""
+    """Splits a GGUF file with the gguf package, and returns the paths of the shards."""
     reader = gguf.GGUFReader(source)
     metadata = {k: f.contents() for k, f in reader.fields.items() if not k.startswith("GGUF.")}
     stem.parent.mkdir(parents=True, exist_ok=True)

@@ -41,7 +41,7 @@ ODD += [
 ]
 ODD += [np.full((2, 72), np.nan), np.array(["a"]), np.zeros((1, 1, 1)), np.array([1j])]
 
-# What "a clear error" may be.
+# A call may raise these errors. Any other is a finding.
 _ERRORS = (llamacy.LlamacyError, TypeError, ValueError, IndexError, KeyError, OSError, MemoryError)
 _ERRORS += (StopIteration, FloatingPointError, ModuleNotFoundError)
 _TASKS = [llamacy.chat, llamacy.generate, llamacy.embed, llamacy.perplexity]
@@ -203,7 +203,7 @@ class Session:
 
 
 def calls(random, samples):
-    """Sixty calls, after which nothing is left alive."""
+    """Makes sixty random calls, and checks that nothing is left alive afterwards."""
     before = llamacy.live_objects()
     session = Session(random, samples)
     share = sum(session.step() for _ in range(60)) / 60

@@ -34,7 +34,7 @@ _NUMBERS = dict(zip("BbHhIif?QqdlL", (0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 11, 10
 
 
 def bytes_in(random, data, end=None):
-    """A few changes, before `end`."""
+    """Returns `data` with a few random changes, made before the offset `end`."""
     data = bytearray(data)
     for _ in range(random.choice([1, 1, 2, 5])):
         at, width = random.randint(0, end or len(data)), random.choice([1, 2, 4, 4, 8])
@@ -63,7 +63,7 @@ def _scalar(random, like):
 
 
 def value_like(random, value):
-    """With one change somewhere inside it. The original stays as it is."""
+    """Returns a copy of a JSON value with one random change somewhere inside it."""
     if random.random() < 0.04:
         return random.choice([[], [1, 2], ["a"], [[1], [2]], [0.5] * 3, {}, {"a": 1}, None, 1, ""])
     if not isinstance(value, list | dict) or not value:
@@ -115,7 +115,7 @@ def _safetensors_like(random, data):
 
 @functools.cache
 def parts_of(path):
-    """The metadata; and each tensor's shape, innermost first, its type and its bytes."""
+    """Returns a GGUF file's metadata, and each tensor's shape (innermost first), type and bytes."""
     reader = gguf.GGUFReader(path)
     metadata = {key: field.contents() for key, field in reader.fields.items() if key[:5] != "GGUF."}
     for key in metadata.keys() & {"tokenizer.ggml.precompiled_charsmap"}:
@@ -128,7 +128,7 @@ def parts_of(path):
 
 
 def _encoded(value):
-    """Its GGUF type and bytes, however unusual it is."""
+    """Returns the GGUF type and bytes of a metadata value, however unusual it is."""
     if isinstance(value, str):
         return 8, struct.pack("<Q", len(data := value.encode(errors="surrogatepass"))) + data
     if isinstance(value, bytes):
@@ -188,7 +188,10 @@ def _change_tensor(random, tensors):
 
 
 def gguf_like(random, metadata, tensors, more_keys=()):
-    """`more_keys` has pairs of a key that might be added, and a usual value for it."""
+    """Returns the bytes of a GGUF file like this one, with a few random changes.
+
+    `more_keys` has pairs of a key that might be added, and a usual value for it.
+    """
     metadata, tensors, way = dict(metadata), dict(tensors), None
     for _ in range(random.choice([1, 1, 2, 4])):
         way = random.choice(

@@ -64,7 +64,7 @@ def _use(model, random):
 
 
 def is_deliberate(error):
-    """Whether it came from a raise statement of ours, or from the engine."""
+    """Says whether an error came from a raise statement of ours or from the engine."""
     frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
     name = frame.f_code.co_filename
     raised = linecache.getline(name, line).lstrip().startswith("raise")
@@ -72,7 +72,7 @@ def is_deliberate(error):
 
 
 def models(random, samples):
-    """GGUF files, and Hugging Face folders."""
+    """Opens a damaged GGUF file or Hugging Face folder."""
     shutil.rmtree("cache", ignore_errors=True)
     DAMAGED.unlink(missing_ok=True)
     source = random.choice(sorted(samples.glob("model-*.gguf")))
@@ -98,7 +98,7 @@ def _model(samples, name="plain"):
 
 @functools.cache
 def _states(samples, name, kv_type):
-    """Of all the sequences and of one. They have shared pages and gaps."""
+    """Returns the saved state of all the sequences and of one, with shared pages and gaps."""
     context = Context(_model(samples, name), kv_type=kv_type, swa_full=False)
     if name == "t5":
         context.encode(Batch.from_sequences([[1] * 35, [2, 3]]))
@@ -118,7 +118,7 @@ _FORMAT_1 = {
 
 
 def state(random, samples):
-    """With the checksum put right, so that the engine's own checks are reached."""
+    """Loads damaged state whose checksum is put right, so that it reaches the engine's checks."""
     name, kv_type = random.choice(["plain", "t5", "windows"]), random.choice(["f32", "f16", "q8_0"])
     whole, one = _states(samples, name, kv_type)
     options = {"n_ctx": random.choice([70, 200]), "swa_full": random.random() < 0.5}
@@ -147,7 +147,7 @@ def state(random, samples):
 
 
 def adapters(random, samples):
-    """LoRA files, PEFT folders and control vectors."""
+    """Opens a damaged LoRA file, PEFT folder or control vector."""
     context, path = Context(model := _model(samples)), DAMAGED
     kind = random.choice(["lora.gguf", "control.gguf", "peft"])
     if kind == "peft":
@@ -179,7 +179,7 @@ def _checkpoint(samples):
 
 
 def checkpoints(random, samples):
-    """Half have damaged settings or values under a checksum that is right."""
+    """Loads a damaged checkpoint. Half have bad settings or values under a valid checksum."""
     metadata, tensors = map(dict, _checkpoint(samples))
     if random.random() < 0.5:
         DAMAGED.write_bytes(damage.gguf_like(random, metadata, tensors))

@@ -17,7 +17,7 @@ _FLAGS = "-g1 -fno-sanitize-recover=all -fsanitize=float-cast-overflow"
 
 
 def install(build, sanitizer, target):
-    """A `build` folder that exists is only brought up to date."""
+    """Builds llamacy with a sanitizer into `target`. An existing `build` is only updated."""
     options = [f"-Db_sanitize={SANITIZERS[sanitizer]}", "-Db_lundef=false", "-Doptimization=1"]
     # Other sets would only take time to build, and kernels know nothing of threads.
     options += [f"-Dkernels={best_kernels() if sanitizer == 'address' else 'scalar'}"]
@@ -35,7 +35,7 @@ def install(build, sanitizer, target):
 
 
 def python(folder, sanitizer, *arguments):
-    """Without `site`, since an editable install would come before the copy."""
+    """Runs Python on the copy, without `site`, through which an editable install would hide it."""
     libraries = [
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in (_RUNTIMES[sanitizer], "libstdc++.so")

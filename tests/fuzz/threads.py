@@ -13,7 +13,7 @@ _INTERRUPTIONS = (llamacy.AbortedError, llamacy.BusyError, llamacy.ClosedError)
 
 
 def threads(random, samples):
-    """Whatever finishes has the bits that it has alone."""
+    """Checks that each call that finishes gives the same bits as it does on a single thread."""
     model = Model(samples / f"model-{random.choice(['plain', 'types-0'])}.gguf")
     tokens = [random.randrange(256) for _ in range(random.choice([1, 5, 40, 140]))]
     expected = Context(model, n_threads=1).decode(tokens).logits

@@ -35,7 +35,7 @@ def test_dequantises_as_gguf_does(kind, rows):
     ("kind", "length", "values"), [("q1_0", 128, [-1, 1]), ("q2_0", 64, [-1, 0, 1, 2])]
 )
 def test_the_types_that_the_gguf_package_lacks(kind, length, values):
-    """A float16 scale, then indices into `values`, from the lowest bits of each byte up."""
+    """A block is a float16 scale, then indices into `values`, from each byte's lowest bits up."""
     scales, codes = tiny.floats("d", 40, 3, 1).astype("<f2"), tiny.noise("codes", 40, 3, 16)
     bits = np.unpackbits(codes, -1, bitorder="little").reshape(40, 3, length, -1)
     expected = (scales * np.float32(values)[bits @ 2 ** np.arange(bits.shape[-1])]).reshape(40, -1)

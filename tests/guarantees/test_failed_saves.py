@@ -26,7 +26,7 @@ WAYS = {
     "embed to .npy": "command('embed', '-m', BERT, '-i', 'in.txt', '-o', OUT)",
 }
 
-# It saves once undisturbed, and then in a fork for each fault. It prints what each left.
+# This script saves once undisturbed, and then in a fork for each fault, and prints what each left.
 SAVER = """
 import ctypes, errno, io, json, os, re, resource, signal, sys, warnings
 from contextlib import redirect_stderr, redirect_stdout

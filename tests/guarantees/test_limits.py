@@ -35,7 +35,7 @@ for case in json.loads(open(sys.argv[2]).read()):
 @pytest.fixture
 def assert_refused(tiny_path, tmp_path):
     def check(*cases):
-        """Each is what to open, and a part of the message."""
+        """Checks each case, a pair of what to open and a part of the expected error message."""
         (listed := tmp_path / "cases.json").write_text(
             json.dumps([case for case, _ in cases], default=str)
         )

@@ -29,7 +29,7 @@ SAMPLED = [105, 46, 253, 216, 67, 96, 107, 186, 176, 14, 249, 70]
 
 @pytest.fixture(scope="module")
 def models(mixed_path, tmp_path_factory):
-    """By (name, kernel set)."""
+    """The test models loaded with each kernel set, by (name, kernel set)."""
     windowed = tmp_path_factory.mktemp("windowed") / "model.gguf"
     tiny.write_llama(windowed, metadata={"llama.attention.sliding_window": 150})
     loaded = {}

@@ -24,7 +24,7 @@ GOLDEN = TESTS / "golden"
     [("run.jsonl", "tiny_path", ["run", "-n", "3"]), ("embed.npy", "bert_path", ["embed"])],
 )
 def test_a_golden_journal_is_resumed(name, path, command, request, tmp_path, capsys):
-    """It has the first and the last of the three rows."""
+    """The journal has the first and the last of the three rows."""
     (tmp_path / "in.txt").write_text("one\ntwo é\nthree\n", "utf-8")
     job = [*command, "-m", str(request.getfixturevalue(path)), "-i", str(tmp_path / "in.txt")]
     assert main([*job, "-o", str(tmp_path / f"unbroken-{name}")]) == 0

@@ -30,7 +30,11 @@ def held():
 
 
 def each_failing(prepare, call, look):
-    """`look` gives what must be as it was after a failure, and as usual after a second try."""
+    """Runs `call` on a new subject from `prepare`, with each of its allocations failing in turn.
+
+    `look` observes the subject. A failure must leave that as it was, and a second try must then
+    give the usual result.
+    """
 
     def attempt(count):
         subject = prepare()

@@ -19,7 +19,7 @@ def slow(value):
 
 @pytest.fixture(scope="module", params=[slow("Q8_0"), slow("Q4_0"), "Q4_K_M"])
 def quantized(request, smol_folder, tmp_path_factory):
-    """Made by llama-quantize from a file of ours, which shows too that it reads those."""
+    """A file that llama-quantize made from one of ours, which also shows that it reads ours."""
     path = tmp_path_factory.mktemp("quantized") / "model.gguf"
     llama_cpp("llama-quantize", Model(smol_folder)._handle.path, path, request.param)
     yield path
@@ -50,7 +50,7 @@ def half(smol_folder):
 
 
 def assert_acts_as_there(context, *flags):
-    """The flags change llama-perplexity's figure much, and to ours."""
+    """Checks that `flags` move llama-perplexity's figure a lot, to the one that `context` gives."""
     text, model = shared("wikitext-2-test-head.txt"), context.model
     done = llama_cpp(
         "llama-perplexity",
@@ -102,7 +102,7 @@ def test_its_control_vector_acts_as_it_does_there(half, tmp_path):
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """Rows wide enough for every type, with an importance matrix, which the smallest types need."""
+    """A model wide enough for every type, and the importance matrix that the smallest ones need."""
     folder = tmp_path_factory.mktemp("wide")
     sizes = {"n_embd": 256, "n_ff": 256, "n_head": 4, "n_kv_head": 4, "head_size": 64, "n_layer": 1}
     path = tiny.write_llama(

@@ -21,13 +21,16 @@ MIXTURES = [name for name in DECODERS if "moe" in name or "mixtral" in name]
 
 
 def loss_of(theirs, tokens):
-    """In float32, PyTorch's softmax over 49,152 logits is itself 1e-3 off in some gradients."""
+    """Returns PyTorch's loss, with its softmax in float64.
+
+    In float32, a softmax over 49,152 logits is itself 1e-3 off in some gradients.
+    """
     batch = as_batch(tokens)
     return torch.nn.functional.cross_entropy(theirs(batch).logits[0, :-1].double(), batch[0, 1:])
 
 
 def in_our_layout(theirs, folder, value_of):
-    """Something with each weight's shape, through the converter."""
+    """Returns a Model whose tensors are `value_of` each of their weights, after conversion."""
     holder = copy.deepcopy(theirs)
     for own, original in zip(holder.parameters(), theirs.parameters(), strict=True):
         own.data = value_of(original)
@@ -44,7 +47,7 @@ def test_every_dense_decoders_gradients(tmp_path, name):
         save_random_model(tmp_path, **DECODERS[name], pad_token_id=None)
     ).requires_grad_()
     (loss := loss_of(theirs, TOKENS)).backward()
-    # Gemma's norms are converted to one more than they are.
+    # Conversion adds 1 to Gemma's norm weights, so converted zeros give the offset to take off.
     expected, zeros = (
         in_our_layout(theirs, tmp_path / str(n), lambda p, n=n: p.grad * n) for n in (1024, 0)
     )

@@ -23,7 +23,7 @@ def kl_divergence(expected, actual):
 
 
 def round_activations(x):
-    """To 8 bits in blocks of 32, as before a product with quantised weights."""
+    """Rounds to 8 bits in blocks of 32, as the engine does before a quantised product."""
     blocks = x.astype(np.float32).reshape(len(x), -1, 32)
     largest = np.abs(blocks).max(-1, keepdims=True)
     codes = np.rint(blocks * (np.float32(127) / np.maximum(largest, np.float32(1e-30))))

@@ -59,7 +59,7 @@ def noise(label, *shape):
 
 
 def floats(label, *shape):
-    """Evenly spread from -2 to 2."""
+    """Returns pseudo-random floats, uniform from -2 to 2, which depend only on `label`."""
     return (noise(label, *shape, 2).view("<i2")[..., 0] / 2**14).astype(np.float32)
 
 
@@ -85,14 +85,14 @@ def dequantize(data, kind):
 
 
 def spell(data):
-    """Bytes as a byte-level vocabulary writes them."""
+    """Returns bytes as a byte-level vocabulary spells them."""
     plain = [b for b in range(256) if chr(b).isprintable() and b != 32]
     moved = [b for b in range(256) if b not in plain]
     return "".join(chr(b if b in plain else 256 + moved.index(b)) for b in data)
 
 
 def vocabulary(pieces=()):
-    """A token for each byte, then SPECIAL, then `pieces`."""
+    """Returns the metadata of a vocabulary: a token for each byte, then SPECIAL, then `pieces`."""
     tokens = [*(spell([byte]) for byte in range(256)), *SPECIAL, *map(spell, pieces)]
     return {
         "tokenizer.ggml.model": "gpt2",
@@ -106,7 +106,7 @@ def vocabulary(pieces=()):
 
 
 def write(path, metadata, tensors, **options):
-    """Tensors are float arrays or (bytes, type). A value of None leaves its key out."""
+    """Writes a GGUF file. A tensor is a float array or (bytes, type); a None value is left out."""
     metadata = dict(metadata)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", "llama"), **options)
     for key, value in metadata.items():
@@ -186,7 +186,7 @@ def write_scripted(path, pieces, end=END_OF_TEXT, metadata=None):
 
 
 def lora_factors(shapes, rank=3, label=""):
-    """For weights of these shapes, by name: (A, B)."""
+    """Returns the LoRA matrices (A, B) for weights of these shapes, by name."""
     return {
         name: (
             floats(f"{label}{name} a", rank, cols) / 8,

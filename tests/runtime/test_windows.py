@@ -37,7 +37,7 @@ def assert_go_on_alike(freeing, full, seq_id=0):
 
 
 def replays(context, call):
-    """Says whether a call on the memory runs the model, which is when the callback is asked."""
+    """Says whether a call on the memory replays tokens: only then is the abort callback asked."""
     asked = []
     context.set_abort_callback(lambda: asked.append(True))
     call()

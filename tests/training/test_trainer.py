@@ -130,7 +130,7 @@ def golden_trainer(model):
 
 
 def test_a_checkpoint_of_format_1(model, tmp_path):
-    """It was written after the third step of this epoch."""
+    """The golden checkpoint was written after the third step of this epoch."""
     unbroken, resumed = golden_trainer(model), golden_trainer(model)
     resumed.load_checkpoint(TESTS / "golden" / "checkpoint-1.gguf")
     assert resumed.n_steps == 3
