@@ -60,7 +60,7 @@ def test_each_layers_keys_shift_by_its_own_rope(tmp_path, name):
 
 
 def test_a_decoders_layers_as_an_embedding_model(tmp_path):
-    """It has no head, attends both ways, and ends each text with a token that is not its EOS."""
+    """The model has no head, attends both ways, and ends each text with a token other than EOS."""
     from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
     save_random_model(tmp_path, "qwen2", kind="", is_causal=False)
@@ -233,8 +233,14 @@ def test_decoders_from_llama_cpps_converter(tmp_path, name, smol_folder):
         add_byte_level_tokenizer(
             save_random_model(tmp_path, **USUAL[name], vocab_size=49152), smol_folder
         )
+    expected = their_logits(tmp_path, TOKENS)
+    if name == "gptneox":
+        # The converter needs `rotary_pct`, which transformers 5 drops from a model that it knows.
+        config = json.loads((tmp_path / "config.json").read_text())
+        config |= {"rotary_pct": 0.5, "model_type": "unknown"}
+        (tmp_path / "config.json").write_text(json.dumps(config))
     model = Model(llama_cpp_convert(tmp_path, tmp_path / "theirs.gguf"))
-    assert_close(all_logits(model, TOKENS, kv_type="f32"), their_logits(tmp_path, TOKENS), 1e-4)
+    assert_close(all_logits(model, TOKENS, kv_type="f32"), expected, 1e-4)
 
 
 @pytest.mark.parametrize("name", ENCODERS)
@@ -272,7 +278,7 @@ def test_t5_from_llama_cpps_converter(tmp_path):
 
 @pytest.mark.parametrize("name", USUAL)
 def test_our_files_run_in_llama_cpp(tmp_path, name, smol_folder):
-    """Within Phi-3's window, which llama.cpp ignores."""
+    """The text stays within Phi-3's sliding window, because llama.cpp ignores that."""
     text = tmp_path / "text"
     text.write_text(shared("wikitext-2-test-head.txt").read_text()[:700].rstrip())
     sizes = {"vocab_size": 49152, "max_position_embeddings": 4096 if name == "phi3" else 512}

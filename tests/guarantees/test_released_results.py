@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import llamacy
-from llamacy import Batch, Context, Model
+from llamacy import Batch, Context, Model, architectures
 from llamacy import tensor as lt
 
 from reference import families, tiny
@@ -28,7 +28,7 @@ NEWEST_TYPES = {"Q1_0": 128, "Q2_0": 64}
 
 
 def decoded(folder, name, kv_type, kind="Q8_0"):
-    """A prompt and then single tokens, which take other kernels."""
+    """Yields the results of a prefill and then of single tokens, which use other kernels."""
     model = Model(families.write_family(folder / "model.gguf", name, kind))
     context = Context(model, kv_type=kv_type)
     if name in ("bert", "nomic-bert", "t5"):
@@ -121,6 +121,11 @@ def test_the_stored_hash(isa, case, tmp_path):
 
 def test_every_stored_hash_has_its_case():
     assert json.loads(STORED.read_text()).keys() == CASES.keys()
+
+
+def test_every_architecture_has_a_case():
+    have = {architecture for architecture, _, _ in families.FAMILIES.values()} | set(families.NAMES)
+    assert {family.name for family in architectures.families()} <= have
 
 
 if __name__ == "__main__":

@@ -27,6 +27,12 @@ USUAL = {
         "head_dim": ...,
         "intermediate_size": ...,
     },
+    "gptneox": {
+        "model_type": "gpt_neox",
+        "rope_parameters": {"rope_theta": 10000.0, "partial_rotary_factor": 0.5},
+        "num_key_value_heads": ...,
+        "head_dim": ...,
+    },
     "qwen2": {"model_type": "qwen2", "head_dim": ...},
     "qwen3": {"model_type": "qwen3", "tie_word_embeddings": True},
     "qwen3moe": {"model_type": "qwen3_moe", **EXPERTS, "norm_topk_prob": True},
@@ -50,12 +56,10 @@ DECODERS = USUAL | {
     },
     "mixtral window": USUAL["mixtral"] | WINDOW,
     "gpt2 inner": USUAL["gpt2"] | {"n_inner": 100},
-    # Not in USUAL: llama.cpp's converter reads `rotary_pct`, which transformers 5 does not save.
-    "gptneox": {
-        "model_type": "gpt_neox",
-        "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5},
-        "num_key_value_heads": ...,
-        "head_dim": ...,
+    "gptneox sequential": USUAL["gptneox"]
+    | {
+        "use_parallel_residual": False,
+        "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 1.0},
     },
     "qwen2 window": {"model_type": "qwen2", **QWEN_WINDOW},
     "qwen3 window": {"model_type": "qwen3", **QWEN_WINDOW, "attention_bias": True},

@@ -48,6 +48,7 @@ FAMILIES = {
         {"embedding_scale": 3.0, "residual_scale": 0.4, "logit_scale": 5.0, "attention.scale": 0.3},
     ),
     "gpt2": ("gpt2", {"stacked_qkv", "ungated", "biases", "positions", "tied"}, {}),
+    "gptneox": ("gptneox", {"stacked_qkv", "ungated", "biases"}, {"rope.dimension_count": 6}),
     "nomic-bert": ("nomic-bert", {"stacked_qkv", "encoder"}, {}),
 }
 _WRITTEN_ELSEWHERE = {"bert": tiny.write_bert, "t5": tiny.write_t5}
@@ -92,7 +93,7 @@ def write_family(path, name, kind="Q8_0", **changes):
     if name in _WRITTEN_ELSEWHERE:
         return _WRITTEN_ELSEWHERE[name](path)
     architecture, has, own = FAMILIES[name]
-    layer_norms = architecture in ("gpt2", "nomic-bert")
+    layer_norms = architecture in ("gpt2", "gptneox", "nomic-bert")
     n_kv_head = N_HEAD if layer_norms else 2
     settings = {
         "block_count": 2,
