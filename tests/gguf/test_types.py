@@ -78,3 +78,8 @@ def test_bad_arrays_are_refused():
         lt.QuantizedArray("q4_0", (1, 32), bytes(17))
     with pytest.raises(llamacy.UnsupportedError, match=r"Q9_9.*Q8_0"):
         lt.quantize(np.zeros((2, 32)), "q9_9")
+
+
+def test_a_nan_does_not_hide_an_overflow():
+    with pytest.raises(OverflowError, match="too large for f16"):
+        lt.quantize([np.nan, 1e6], "f16")

@@ -94,3 +94,9 @@ def test_bad_arguments(tmp_path):
 def test_a_vocabulary_that_we_cannot_follow_is_refused(tmp_path, metadata, error, message):
     with pytest.raises(error, match=message):
         make(tmp_path, metadata).encode("a")
+
+
+@pytest.mark.parametrize(("name", "adds"), [("tekken", True), ("pixtral", True), ("olmo", False)])
+def test_a_file_that_does_not_say_adds_bos_as_llama_cpp_does(tmp_path, name, adds):
+    tokenizer = make(tmp_path, {"tokenizer.ggml.pre": name, "tokenizer.ggml.add_bos_token": None})
+    assert tokenizer.encode("a").tolist() == [tiny.BOS] * adds + [97]

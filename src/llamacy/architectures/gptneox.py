@@ -59,7 +59,7 @@ class GPTNeoX(Decoder):
         names=_NAMES,
         defaults={"layer_norm_eps": 1e-5, "rotary_emb_base": 10000, "rotary_pct": 0.25},
         prefix=r"gpt_neox\.",
-        ignored=r".*\.attention\.(bias|masked_bias)|.*rotary_emb\.inv_freq",
+        ignored=r".*\.attention\.(bias|masked_bias)",
         order_rows=group_qkv,
     )
 

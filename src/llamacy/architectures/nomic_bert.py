@@ -65,7 +65,7 @@ class NomicBert(Encoder):
         names=_NAMES,
         defaults={"layer_norm_eps": 1e-12, "max_position_embeddings": 2048, "rope_theta": 1000},
         prefix=r"(nomic_)?bert\.",
-        ignored=r"(cls|pooler)\..*|.*rotary_emb\.inv_freq",
+        ignored=r"(cls|pooler)\..*",
     )
 
     def __init__(self, settings: Settings) -> None:

@@ -97,7 +97,7 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     derived = {key: settings.pop(key) for key in list(settings) if key.endswith(".weight")}
     inputs = {name: LazyTensor("f32", array.shape, array.copy) for name, array in derived.items()}
     files = hf_folder.weight_files(folder)
-    for stored in hf_folder.stored_tensors(files, conversion.ignored).values():
+    for stored in hf_folder.stored_tensors(files, conversion.left_out).values():
         name = conversion.gguf_name(stored.name)
         if not stored.shape or 0 in stored.shape:
             raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")

@@ -66,12 +66,17 @@ class Conversion:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Regular expressions: a start of tensors' names to strip, and whole names to leave out.
     prefix: str = ""
-    ignored: str = r".*rotary_emb\.inv_freq"
+    ignored: str = ""
     # Puts the rows of a weight, a bias or an adapter's B in GGUF's order. It is given the GGUF
     # name, the values, and the metadata under the architecture's name.
     order_rows: Callable[[str, NDArray[Any], Settings], NDArray[Any]] = lambda name, rows, _: rows
     # Makes any other change to the tensors, which have their GGUF names by then, given config.json.
     adjust: Callable[[LazyTensors, Settings], None] = lambda tensors, config: None
+
+    @property
+    def left_out(self) -> str:
+        """The pattern of the tensors to leave out, with RoPE's frequencies, which settings give."""
+        return self.ignored + r"|.*rotary_emb\.inv_freq"
 
     def gguf_name(self, name: str) -> str:
         """Returns the GGUF name of a checkpoint's tensor."""

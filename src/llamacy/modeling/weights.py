@@ -40,6 +40,8 @@ class Weights:
 
     def __init__(self, shards: Shards, offload: Offload) -> None:
         self.entries = dict(shards.tensors)
+        for entry in self.entries.values():
+            _layout(entry)  # an unsupported type is reported before any other fault of the file
         self.offload = offload
         self.constants: dict[str, Constant] = {}
         self.on_device: set[str] = set()

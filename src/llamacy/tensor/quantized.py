@@ -73,8 +73,9 @@ def quantize(values: ArrayLike, type: str) -> QuantizedArray:
     def quantize_chunk(first: int) -> None:
         chunk = np.ascontiguousarray(rows[first : first + step], "f4")
         out = data[first : first + step]
-        if np.abs(chunk).max() >= _OVERFLOW_AT[kind.name]:
-            raise OverflowError(f"the value {np.abs(chunk).max()} is too large for {kind.name}")
+        largest = np.fmax.reduce(np.abs(chunk), axis=None)  # which a NaN does not hide
+        if largest >= _OVERFLOW_AT[kind.name]:
+            raise OverflowError(f"the value {largest} is too large for {kind.name}")
         if kind.name.endswith("_k"):
             if np.isnan(chunk).any():
                 raise OverflowError(f"{kind.name} cannot hold NaN")

@@ -114,7 +114,8 @@ class Vocabulary:
     def _adds_bos(self) -> bool:
         if self.family != "gpt2":
             return self.family != "t5"
-        return self.settings.text("pre", "") in ("llama-bpe", "llama3", "llama-v3", "tekken")
+        with_bos = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral")
+        return self.settings.text("pre", "") in with_bos
 
     def _stripping_tokens(self, metadata: Settings) -> tuple[set[int], set[int]]:
         """Returns the ids of the added tokens that absorb spaces to their left, and to their right.
