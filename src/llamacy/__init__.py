@@ -29,8 +29,8 @@ from llamacy.tasks.stream import Completion
 from llamacy.tensor.backend import devices
 from llamacy.tokenizer import Tokenizer
 
-# Imported on first use, which keeps starting quick.
-_LATE = {
+# These names are imported from their modules on first use, to keep `import llamacy` fast.
+_LAZY_IMPORTS = {
     "SGD": "training.optimizers",
     "AdamW": "training.optimizers",
     "Trainer": "training.trainer",
@@ -51,16 +51,16 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _LATE:
+        if name not in _LAZY_IMPORTS:
             raise AttributeError(f"module 'llamacy' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"llamacy.{_LATE[name]}"), name)
+        return getattr(importlib.import_module(f"llamacy.{_LAZY_IMPORTS[name]}"), name)
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LATE})
+        return sorted({*globals(), *_LAZY_IMPORTS})
 
 
-# Released pickles name their classes by these modules, and so may released programs.
-_MOVED = {
+# Pickles written by earlier releases name these modules, and users' programs may import them.
+_MODULE_ALIASES = {
     "_cpu": "_support.cpu",
     "batch": "runtime.batch",
     "lora": "runtime.lora",
@@ -72,9 +72,9 @@ _MOVED = {
     "tensor.gguf_header": "gguf.header",
     "tensor.types": "gguf.types",
 }
-for _old, _new in _MOVED.items():
-    _package, _, _name = f"llamacy.{_old}".rpartition(".")
-    sys.modules[f"llamacy.{_old}"] = _module = importlib.import_module(f"llamacy.{_new}")
+for _alias, _target in _MODULE_ALIASES.items():
+    _package, _, _name = f"llamacy.{_alias}".rpartition(".")
+    sys.modules[f"llamacy.{_alias}"] = _module = importlib.import_module(f"llamacy.{_target}")
     setattr(sys.modules[_package], _name, _module)
 
 __version__ = "0.1.0"

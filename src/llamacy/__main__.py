@@ -1,3 +1,5 @@
+"""Runs the `llamacy` command for `python -m llamacy`."""
+
 import sys
 
 from llamacy.cli import main

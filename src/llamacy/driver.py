@@ -1,4 +1,4 @@
-"""What an outside C or Cython extension needs to drive a context."""
+"""The Python side of the driver, through which a C or Cython extension runs a context."""
 
 from pathlib import Path
 
@@ -14,7 +14,10 @@ def get_include() -> str:
 
 
 def _open(context: Context, version: int) -> object:
-    """Compiled extensions call this by name, so it must stay."""
+    """Returns a capsule with a driver for `context`, if llamacy supports the driver `version`.
+
+    Compiled extensions call this function by name, so its name and signature must not change.
+    """
     if not isinstance(context, Context):
         raise TypeError(f"expected a Context, not {type(context).__name__}")
     if version > _native.DRIVER_VERSION:
@@ -23,6 +26,6 @@ def _open(context: Context, version: int) -> object:
         )
     executor = handle_of(context)
     executor.check_idle()
-    executor.definition.decoder()
+    executor.definition.decoder()  # raises if the model gives no logits
     single, several = executor.plain_forward(n_tokens=1), executor.plain_forward(n_tokens=2)
     return _native.new_driver(executor.native, context.model.n_vocab, single, several)

@@ -1,20 +1,26 @@
-"""The exceptions of llamacy. Bad arguments raise Python's own."""
+"""The exceptions of llamacy. Bad arguments raise Python's TypeError or ValueError."""
 
 
 class LlamacyError(Exception):
-    """The base of every exception of ours."""
+    """The base class of every exception that llamacy defines."""
 
 
 class ModelFileError(LlamacyError, ValueError):
-    """A model or adapter file is truncated, inconsistent, or something else altogether."""
+    """A model or adapter file is truncated, inconsistent, or not such a file at all."""
 
 
 class UnsupportedError(LlamacyError):
-    """An architecture, tensor type, pre-tokenizer or option that llamacy does not have."""
+    """An architecture, tensor type, pre-tokenizer or option is not supported by llamacy."""
 
 
 class ContextFullError(LlamacyError):
-    """The cache has `free` tokens of room, and the call takes `needed`."""
+    """A call or an input has more tokens than the context has room for.
+
+    Args:
+        message: The text of the error.
+        needed: The number of tokens that the call needs room for. It is also an attribute.
+        free: The number of tokens that there is room for. It is also an attribute.
+    """
 
     def __init__(self, message: str, needed: int, free: int) -> None:
         super().__init__(message, needed, free)
@@ -26,7 +32,7 @@ class ContextFullError(LlamacyError):
 
 
 class StateError(LlamacyError):
-    """Saved state is damaged, or comes from another model or other adapters."""
+    """Saved state or a training checkpoint is damaged, or is of another model or setup."""
 
 
 class AbortedError(LlamacyError):
@@ -38,7 +44,7 @@ class ClosedError(LlamacyError):
 
 
 class BusyError(LlamacyError):
-    """The object is inside another call."""
+    """The object was used while another call on it was running."""
 
 
 class BackendError(LlamacyError):

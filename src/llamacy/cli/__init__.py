@@ -1,4 +1,7 @@
-"""The `llamacy` command. Each subcommand is a module with `configure` and `execute`."""
+"""The `llamacy` command.
+
+Each subcommand is a module with `configure` and `execute`, and its docstring is its help text.
+"""
 
 import argparse
 import os
@@ -22,7 +25,8 @@ _COMMANDS = {
     "perplexity": perplexity,
     "inspect": inspect,
 }
-_REPORTED = (
+# These are printed as one line, with no traceback.
+_ONE_LINE_ERRORS = (
     llamacy.LlamacyError,
     OSError,
     ValueError,
@@ -48,35 +52,37 @@ def _parser() -> argparse.ArgumentParser:
 
 
 @contextmanager
-def _stopping_in_order() -> Iterator[None]:
-    """`kill` and a closed terminal unwind as Ctrl-C does, which saves what can be saved."""
-    numbers = (signal.SIGTERM, signal.SIGHUP) * (current_thread() is main_thread())
-    taken = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+def _exit_on_signals() -> Iterator[None]:
+    """Turns SIGTERM and SIGHUP into SystemExit, so that work is saved as it is after Ctrl-C."""
+    # Only the main thread may set signal handlers.
+    numbers = (signal.SIGTERM, signal.SIGHUP) if current_thread() is main_thread() else ()
+    handled = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     try:
-        for number in taken:
+        for number in handled:
             signal.signal(number, lambda number, frame: sys.exit(128 + number))
         yield
     finally:
-        for number in taken:
+        for number in handled:
             signal.signal(number, signal.SIG_DFL)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command with `argv`, by default the process's, and returns its exit status."""
     arguments = _parser().parse_args(argv)
     warnings.formatwarning = lambda message, *where, **more: f"llamacy: {message}\n"
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:
-        with _stopping_in_order():
+        with _exit_on_signals():
             _COMMANDS[arguments.command].execute(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
-        # Whoever read the output has had enough. Python would complain again as it exits.
+        # The reader closed the pipe. Without this, flushing stdout at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         return 130
-    except _REPORTED as error:
+    except _ONE_LINE_ERRORS as error:
         print(f"llamacy: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
         return 1
     return 0

@@ -44,6 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 class _Test(NamedTuple):
+    """One combination of the flags. It times prefill if `n_prompt` is above 0, or else decode."""
+
     n_threads: int
     n_depth: int
     n_seq: int
@@ -51,39 +53,42 @@ class _Test(NamedTuple):
     n_gen: int
 
 
-def _rates(context: Context, test: _Test, repeats: int, warm_up: bool) -> list[float]:
+def _rates(context: Context, test: _Test, repetitions: int, warm_up: bool) -> list[float]:
+    """Returns the tokens a second, over all sequences, of each repetition of a test."""
     random = np.random.default_rng(0)
 
-    def feed(n_tokens: int, step: int) -> float:
-        """That many more in each sequence."""
+    def time_decoding(n_tokens: int, call_size: int) -> float:
+        """Appends `n_tokens` random tokens to each sequence, and returns the seconds taken."""
         tokens = random.integers(context.model.n_vocab, size=(n_tokens, test.n_seq))
         batches = [
-            Batch.from_sequences(tokens[at : at + step].T) for at in range(0, n_tokens, step)
+            Batch.from_sequences(tokens[at : at + call_size].T)
+            for at in range(0, n_tokens, call_size)
         ]
         start = time.perf_counter()
         for batch in batches:
             context.decode(batch)
         return time.perf_counter() - start
 
-    count, step = (test.n_prompt, _CALL_TOKENS) if test.n_prompt else (test.n_gen, 1)
+    count, call_size = (test.n_prompt, _CALL_TOKENS) if test.n_prompt else (test.n_gen, 1)
     if warm_up:
-        feed(test.n_prompt or 1, step)
+        time_decoding(test.n_prompt or 1, call_size)
         context.memory.clear()
-    feed(test.n_depth, _CALL_TOKENS)
+    time_decoding(test.n_depth, _CALL_TOKENS)
     rates = []
-    for _ in range(repeats):
+    for _ in range(repetitions):
         for seq_id in range(test.n_seq):
             context.memory.remove(seq_id, test.n_depth)
-        rates.append(count * test.n_seq / feed(count, step))
+        rates.append(count * test.n_seq / time_decoding(count, call_size))
     return rates
 
 
 def _records(model: Model, arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Runs each test, and yields its result under the keys that llama-bench uses."""
     sizes = [(n, 0) for n in arguments.n_prompt if n] + [(0, n) for n in arguments.n_gen if n]
-    for *setting, size in itertools.product(
+    for n_threads, n_depth, n_seq, (n_prompt, n_gen) in itertools.product(
         arguments.threads, arguments.n_depth, arguments.n_seq, sizes
     ):
-        test = _Test._make((*setting, *size))
+        test = _Test(n_threads, n_depth, n_seq, n_prompt, n_gen)
         n_ctx = (test.n_prompt + test.n_gen + test.n_depth) * test.n_seq
         with Context(
             model, n_ctx=n_ctx, n_threads=test.n_threads, kv_type=arguments.kv_type

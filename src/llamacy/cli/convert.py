@@ -17,8 +17,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    wanted, output = file_type(arguments.quantize), writable(checks.path(arguments.output))
+    quantize, output = file_type(arguments.quantize), writable(checks.path(arguments.output))
     source = locate(arguments.source, arguments.revision, None)
     if output in {path.resolve() for path in files_of(source)}:
         raise ValueError("the output would replace the source")
-    convert(source, output, wanted, None)
+    convert(source, output, quantize, None)

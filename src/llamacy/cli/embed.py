@@ -25,29 +25,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_thread_option(parser)
     add_table_options(parser, "a .npy or JSONL file")
     parser.add_argument("--pooling", choices=("mean", "cls", "last"), help="default: the model's")
-    parser.add_argument("--no-normalize", action="store_true", help="leave the lengths as they are")
+    parser.add_argument(
+        "--no-normalize", action="store_true", help="do not scale vectors to length 1"
+    )
     parser.add_argument("--truncate", action="store_true", help="cut texts that are too long")
 
 
 def execute(arguments: argparse.Namespace) -> None:
     if bool(arguments.texts) == (arguments.input is not None):
         raise ValueError("give either texts or a file of them with --input")
-    job, options = (
-        TableJob(arguments, arguments.texts, (".npy",)),
-        (not arguments.no_normalize, arguments.truncate),
-    )
+    job = TableJob(arguments, arguments.texts, other_suffixes=(".npy",))
+    normalize, truncate = not arguments.no_normalize, arguments.truncate
     with open_model(arguments, DEFAULT_MODEL) as model:
         context = Context(model, n_threads=arguments.threads, pooling=arguments.pooling)
 
-        def work(rows: list[Row]) -> Iterator[tuple[int, str]]:
-            for first, vectors in embeddings_in_batches(
-                context, (row.value for row in rows), *options
-            )[1]:
-                yield from enumerate(
-                    (base64.b64encode(each.tobytes()).decode() for each in vectors), first
-                )
+        def compute(rows: list[Row]) -> Iterator[tuple[int, str]]:
+            texts = (row.value for row in rows)
+            _, batches = embeddings_in_batches(context, texts, normalize, truncate)
+            for first, vectors in batches:
+                for index, vector in enumerate(vectors, first):
+                    # The journal holds JSON, and base64 keeps every bit of a vector.
+                    yield index, base64.b64encode(vector.tobytes()).decode()
 
-        with job.finished(["embed", model.fingerprint, context.pooling, options], work) as journal:
+        settings = ["embed", model.fingerprint, context.pooling, (normalize, truncate)]
+        with job.run(settings, compute) as journal:
             vectors = (base64.b64decode(journal[index]) for index in range(len(job.rows)))
             if job.output is None or job.output.suffix.lower() != ".npy":
                 job.write_jsonl(

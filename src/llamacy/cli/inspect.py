@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _printable(text: str) -> str:
-    """A stranger's file must not send control codes to the terminal."""
+    """Escapes control characters, so that an untrusted file cannot send them to the terminal."""
     return text if text.isprintable() else repr(text)
 
 

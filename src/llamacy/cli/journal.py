@@ -1,11 +1,12 @@
-"""The finished rows of a job, kept beside its output until all are done.
+"""The journal, which keeps a job's finished rows beside its output so that the job can resume.
 
-Each line is a row's index, its CRC-32, and its result as JSON. The file's name holds a hash of all
-that the results depend on, this format's version included, so no other job ever reads it.
+Each line has a row's index, a CRC-32, and the row's result as JSON. The file's name has a hash of
+all that the results depend on, this format's version included, so no other job ever reads it.
 """
 
 import hashlib
 import json
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +17,13 @@ _VERSION = 1
 
 
 class Journal:
+    """An append-only file of results by row index. Opening it drops any damaged end."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         self._offsets: dict[int, int] = {}
-        file.seek(end := 0)
+        end = 0
+        file.seek(0)
         for line in file:
             index, _, rest = line.partition(b" ")
             checksum, _, result = rest.partition(b" ")
@@ -38,7 +42,7 @@ class Journal:
 
     def add(self, index: int, result: Any) -> None:
         data = json.dumps(result).encode() + b"\n"
-        self._file.seek(0, 2)
+        self._file.seek(0, os.SEEK_END)
         self._file.write(b"%d %d " % (index, zlib.crc32(b"%d" % index + data)) + data)
         self._file.flush()
         self._offsets[index] = self._file.tell() - len(data)
@@ -50,7 +54,11 @@ class Journal:
 
 @contextmanager
 def journal_for(output: Path | None, job: Any) -> Iterator[Journal]:
-    """It is removed when the block succeeds. With no output file it is only temporary."""
+    """Opens and locks the journal of `job`, a JSON value with all that the results depend on.
+
+    The journal is deleted if the block succeeds or no row is done. With no `output` it is a
+    temporary file.
+    """
     import fcntl
     import tempfile
 

@@ -22,7 +22,9 @@ def add_model_options(
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda:N or vulkan:N")
-    parser.add_argument("-ngl", "--n-gpu-layers", type=int, help="on the device (default: all)")
+    parser.add_argument(
+        "-ngl", "--n-gpu-layers", type=int, help="layers on the device (default: all)"
+    )
 
 
 def add_thread_option(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +32,7 @@ def add_thread_option(parser: argparse.ArgumentParser) -> None:
 
 
 def model_source(model: str | None, quantize: str | None) -> tuple[str, str | None]:
+    """Returns the source and the type to open, which are the defaults if no model is named."""
     return (DEFAULT_MODEL, quantize or DEFAULT_QUANTIZE) if model is None else (model, quantize)
 
 

@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     add_device_options(parser)
     add_thread_option(parser)
-    parser.add_argument("-c", "--n-ctx", type=int, default=512, help="a window (default: 512)")
+    parser.add_argument("-c", "--n-ctx", type=int, default=512, help="tokens in a window (512)")
     parser.add_argument("--chunks", type=int, help="score only this many windows")
 
 

@@ -16,7 +16,7 @@ from llamacy.runtime.lora import LoRA
 from llamacy.tasks.generation import Generation, chat, chat_encoder, generate, text_encoder
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Stream
-from llamacy.tasks.workspace import longest_sequence, task_context
+from llamacy.tasks.workspace import max_sequence_length, task_context
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="continue the text, with no chat template"
     )
-    parser.add_argument("--parse-special", action="store_true", help="let the prompt spell tokens")
+    parser.add_argument(
+        "--parse-special", action="store_true", help="parse special tokens in the prompt"
+    )
     parser.add_argument("--stop", action="append", default=[], help="end the reply at this text")
     parser.add_argument(
         "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
@@ -46,12 +48,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--min-p", type=float, default=0.0)
     parser.add_argument("--repeat-penalty", type=float, default=1.0)
     parser.add_argument("--seed", type=int)
-    parser.add_argument("--json-schema", metavar="FILE", help="hold each reply to this schema")
-    parser.add_argument("--regex", help="hold each reply to this regular expression")
+    parser.add_argument("--json-schema", metavar="FILE", help="constrain each reply to this schema")
+    parser.add_argument("--regex", help="constrain each reply to this regular expression")
     add_table_options(parser, "a JSONL file")
 
 
-def _show(stream: Stream) -> str:
+def _print_stream(stream: Stream) -> str:
+    """Prints a reply as it is generated, and returns its text."""
     try:
         with stream:
             for piece in stream:
@@ -63,19 +66,20 @@ def _show(stream: Stream) -> str:
     return stream.result.text if stream.result else ""
 
 
-def _fitting(context: Context, messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Forgets the oldest exchanges until a quarter of the context is left for the reply."""
-    first = messages[0]["role"] == "system"
+def _trim_history(context: Context, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Drops the oldest exchanges until a quarter of the context is left for the reply."""
+    n_system = 1 if messages[0]["role"] == "system" else 0
     while (
-        len(messages) > first + 1
-        and len(context.model.tokenizer.encode_chat(messages)) > longest_sequence(context) * 3 // 4
+        len(messages) > n_system + 1
+        and len(context.model.tokenizer.encode_chat(messages))
+        > max_sequence_length(context) * 3 // 4
     ):
         print("(the context is full, so the oldest exchange is forgotten)", file=sys.stderr)
-        messages = messages[:first] + messages[first + 2 :]
+        messages = messages[:n_system] + messages[n_system + 2 :]
     return messages
 
 
-def _converse(context: Context, messages: list[dict[str, str]], options: dict[str, Any]) -> None:
+def _chat_loop(context: Context, messages: list[dict[str, str]], options: dict[str, Any]) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -90,10 +94,10 @@ def _converse(context: Context, messages: list[dict[str, str]], options: dict[st
             return
         if not line.strip():
             continue
-        turn = _fitting(context, [*messages, {"role": "user", "content": line}])
+        history = _trim_history(context, [*messages, {"role": "user", "content": line}])
         try:
-            reply = _show(chat(context, turn, stream=True, **options))
-            messages = [*turn, {"role": "assistant", "content": reply}]
+            reply = _print_stream(chat(context, history, stream=True, **options))
+            messages = [*history, {"role": "assistant", "content": reply}]
         except KeyboardInterrupt:
             if not interactive:
                 raise
@@ -103,11 +107,12 @@ def _converse(context: Context, messages: list[dict[str, str]], options: dict[st
 def _reply_to_rows(
     context: Context, job: TableJob, messages: list[dict[str, str]] | None, options: dict[str, Any]
 ) -> None:
-    """`messages` come before each row's text; with None there is no chat template."""
-    parse_special, template = (
-        options.pop("parse_special"),
-        context.model.metadata.get("tokenizer.chat_template"),
-    )
+    """Generates a reply to each row of a file, and writes them as JSONL.
+
+    `messages` are put before each row's own. With None, no chat template is applied.
+    """
+    parse_special = options.pop("parse_special")
+    template = context.model.metadata.get("tokenizer.chat_template")
 
     def encode(value: Any) -> Any:
         if messages is None:
@@ -117,33 +122,38 @@ def _reply_to_rows(
         turns = [{"role": "user", "content": value}] if isinstance(value, str) else value
         return chat_encoder(context, parse_special=parse_special)(messages + turns)
 
-    def work(rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
+    def compute(rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
         values = iter([row.value for row in rows])
-        for index, reply in Generation(
-            context, values, encode, messages is not None, **options
-        ).as_finished():
+        generation = Generation(
+            context, values, encode, starts_text=messages is not None, **options
+        )
+        for index, reply in generation.as_finished():
             fields = {
                 name: getattr(reply, name) for name in ("text", "finish_reason", "n_prompt_tokens")
             }
             fields["n_tokens"] = len(reply.tokens)
-            yield index, fields | ({"seed": reply.seed} if options["sampling"].temperature else {})
+            if options["sampling"].temperature:
+                fields["seed"] = reply.seed
+            yield index, fields
 
     adapters = handle_of(context).adapters
+    # These are hashed into the journal's name, so a change would orphan existing journals.
     settings = [
         "run",
         context.model.fingerprint,
-        longest_sequence(context),
+        max_sequence_length(context),
         str(template),
         messages,
         parse_special,
         repr(options),
-        *([adapters.hash] if adapters.loras else []),
     ]
-    with job.finished(settings, work) as journal:
+    if adapters.loras:
+        settings.append(adapters.hash)
+    with job.run(settings, compute) as journal:
         job.write_jsonl(journal[index] for index in range(len(job.rows)))
 
 
-def _check(arguments: argparse.Namespace) -> None:
+def _check_arguments(arguments: argparse.Namespace) -> None:
     if arguments.input is None and (arguments.output or arguments.column or arguments.format):
         raise ValueError("--output, --column and --format go with --input")
     if arguments.input is not None and arguments.prompt is not None:
@@ -162,7 +172,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    _check(arguments)
+    _check_arguments(arguments)
     job = None if arguments.input is None else TableJob(arguments)
     names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
     options: dict[str, Any] = {
@@ -183,9 +193,9 @@ def execute(arguments: argparse.Namespace) -> None:
         if job:
             _reply_to_rows(context, job, None if raw else messages, options)
         elif arguments.prompt is None:
-            _converse(context, messages, options)
+            _chat_loop(context, messages, options)
         elif raw:
-            _show(generate(context, arguments.prompt, stream=True, **options))
+            _print_stream(generate(context, arguments.prompt, stream=True, **options))
         else:
             messages.append({"role": "user", "content": arguments.prompt})
-            _show(chat(context, messages, stream=True, **options))
+            _print_stream(chat(context, messages, stream=True, **options))

@@ -1,4 +1,4 @@
-"""Running a task over a file of inputs, so that a killed job resumes."""
+"""Running a task over a file of inputs, with a journal from which a killed job resumes."""
 
 import argparse
 import json
@@ -11,16 +11,18 @@ from llamacy._support import arguments as checks
 from llamacy._support.files import replacing, writable
 from llamacy._support.progress import reporting
 from llamacy.cli.journal import Journal, journal_for
-from llamacy.cli.tables import FORMATS, Row, Wanted, naming_rows, read_rows
+from llamacy.cli.tables import FORMATS, ColumnChoice, Row, errors_by_row, read_rows
 
-_OTHER_FORMATS = {".npy", ".npz", ".csv", ".tsv", ".xlsx", ".parquet"}
+_NON_JSONL_SUFFIXES = {".npy", ".npz", ".csv", ".tsv", ".xlsx", ".parquet"}
 
 
 def add_table_options(parser: argparse.ArgumentParser, outputs: str) -> None:
     parser.add_argument(
         "-i", "--input", metavar="FILE", help="lines of text, JSONL or CSV; - for stdin"
     )
-    parser.add_argument("--format", choices=FORMATS, help="of the input (default: by its suffix)")
+    parser.add_argument(
+        "--format", choices=FORMATS, help="the input's format (default: by its suffix)"
+    )
     parser.add_argument(
         "--column", help="the CSV column or JSON key (default: text, prompt or messages)"
     )
@@ -30,53 +32,69 @@ def add_table_options(parser: argparse.ArgumentParser, outputs: str) -> None:
 
 
 class TableJob:
-    """Making one reads and checks the input file."""
+    """The input rows and the output file of a command. The constructor reads and checks them.
+
+    Args:
+        arguments: The parsed flags of `add_table_options`.
+        texts: The inputs, if there is no `--input` file.
+        other_suffixes: The formats that the command can write besides JSONL, such as ".npy".
+    """
 
     def __init__(
         self,
         arguments: argparse.Namespace,
         texts: Iterable[str] = (),
-        also_writes: tuple[str, ...] = (),
+        other_suffixes: tuple[str, ...] = (),
     ) -> None:
-        self.rows, self._place = [Row(number, text) for number, text in enumerate(texts, 1)], "text"
+        self.rows = [Row(number, text) for number, text in enumerate(texts, 1)]
+        self._error_prefix = "text"
         self.output = None if arguments.output in (None, "-") else checks.path(arguments.output)
         if self.output:
             writable(self.output)
-            if (suffix := self.output.suffix.lower()) in _OTHER_FORMATS - set(also_writes):
+            if (suffix := self.output.suffix.lower()) in _NON_JSONL_SUFFIXES - set(other_suffixes):
                 raise ValueError(
-                    f"this writes {' or '.join(['JSONL', *also_writes])}, not {suffix}"
+                    f"this writes {' or '.join(['JSONL', *other_suffixes])}, not {suffix}"
                 )
         if arguments.input is not None:
-            self.rows, unit = read_rows(arguments.input, arguments.format, Wanted(arguments.column))
-            self._place = f"{arguments.input}: {unit}"
+            self.rows, unit = read_rows(
+                arguments.input, arguments.format, ColumnChoice(arguments.column)
+            )
+            self._error_prefix = f"{arguments.input}: {unit}"
             if self.output and self.output.resolve() == checks.path(arguments.input).resolve():
                 raise ValueError("the output would replace the input")
 
     @contextmanager
-    def finished(
-        self, settings: Any, work: Callable[[list[Row]], Iterator[tuple[int, Any]]]
+    def run(
+        self, settings: Any, compute: Callable[[list[Row]], Iterator[tuple[int, Any]]]
     ) -> Iterator[Journal]:
-        """With a result for each row. `work` is given the rows that have none yet."""
+        """Computes the rows that are not done yet, and gives a journal with every row's result.
+
+        Args:
+            settings: A JSON value with all that the results depend on, besides the rows.
+            compute: A function that takes the remaining rows, and yields an index into them and a
+                result for each, in any order.
+        """
         with journal_for(self.output, [settings, [row.value for row in self.rows]]) as journal:
-            left = [index for index in range(len(self.rows)) if index not in journal]
+            remaining = [index for index in range(len(self.rows)) if index not in journal]
             if len(journal):
                 print(
-                    f"llamacy: resuming, with {len(left)} of {len(self.rows)} rows left",
+                    f"llamacy: resuming, with {len(remaining)} of {len(self.rows)} rows left",
                     file=sys.stderr,
                 )
-            rows = [self.rows[index] for index in left]
-            with naming_rows(self._place, rows), reporting(None, "Rows", "row") as report:
-                for at, result in work(rows):
-                    journal.add(left[at], result)
+            rows = [self.rows[index] for index in remaining]
+            with errors_by_row(self._error_prefix, rows), reporting(None, "Rows", "row") as report:
+                for at, result in compute(rows):
+                    journal.add(remaining[at], result)
                     report(len(journal), len(self.rows))
             yield journal
 
     def write_jsonl(self, results: Iterable[dict[str, Any]]) -> None:
+        """Writes a line for each row, with its number, its input and the fields of its result."""
         records = (
             {"row": row.number, "input": row.value, **result}
             for row, result in zip(self.rows, results, strict=True)
         )
-        # Escaped, so that any reader finds the same lines and any locale prints them.
+        # The JSON is ASCII, so that every reader splits the same lines and any locale prints them.
         lines = (json.dumps(record) + "\n" for record in records)
         if self.output is None:
             sys.stdout.writelines(lines)

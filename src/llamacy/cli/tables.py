@@ -1,4 +1,4 @@
-"""Files of inputs: lines of text, JSONL, or a column of a CSV file."""
+"""Reading a file of inputs: lines of text, JSONL, or a column of a CSV file."""
 
 import codecs
 import csv
@@ -16,38 +16,47 @@ MAX_TITLE_ROWS = 20
 FORMATS = ("text", "jsonl", "csv", "unquoted")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_UNQUOTED = "if quotes in this file are only text, give --format unquoted"
+_UNQUOTED_HINT = "if quotes in this file are only text, give --format unquoted"
 _SEPARATORS = ",;\t|"
-_MARKS = (
+# The csv module needs a separator even for one column, so it gets one that text does not contain.
+_NO_SEPARATOR = "\x1f"
+# The layout of a CSV file is detected from this much of its start.
+_SAMPLE_CHARACTERS = 1 << 20
+_BYTE_ORDER_MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 
 
-class Wanted(NamedTuple):
-    """The column that was asked for; or else the names to look for, in order."""
+class ColumnChoice(NamedTuple):
+    """The name given with `--column`, or None; and the names to try in order without one."""
 
     column: str | None
-    usual: tuple[str, ...] = ("text", "prompt", "messages")
+    defaults: tuple[str, ...] = ("text", "prompt", "messages")
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.usual if self.column is None else (self.column,)
+        return self.defaults if self.column is None else (self.column,)
 
 
 class Row(NamedTuple):
-    """`number` is the line, or the row as a spreadsheet shows it."""
+    """One input and its `number`: its line, or its row as a spreadsheet shows it, from 1."""
 
     number: int
     value: Any
 
 
 def read_text(path: str) -> str:
-    """UTF-8, or whatever a byte order mark says, with Unix line ends. "-" is standard input."""
+    """Returns the text of a file, or of standard input for "-", with Unix line ends.
+
+    The encoding is UTF-8, unless a byte order mark says otherwise.
+    """
     data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"PAR1", b"\x1f\x8b")):
         raise ValueError(f"{path} is a workbook or another binary file; save it as CSV (UTF-8)")
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
+    encoding = next(
+        (name for marks, name in _BYTE_ORDER_MARKS if data.startswith(marks)), "utf-8-sig"
+    )
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -62,17 +71,18 @@ def _lines(text: str) -> Iterator[Row]:
     return (Row(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _chosen(names: list[str], wanted: Wanted) -> str:
-    if wanted.column is None and len(names) == 1:
+def _choose_column(names: list[str], choice: ColumnChoice) -> str:
+    """Returns the one of `names` to read. An exact match wins over one in another case."""
+    if choice.column is None and len(names) == 1:
         return names[0]
-    for each in wanted.names:
+    for each in choice.names:
         exact = [name for name in names if name == each]
         found = exact or [name for name in names if name.strip().lower() == each.strip().lower()]
         if len(found) > 1:
             raise ValueError(f"more than one column is named {each!r}")
         if found:
             return found[0]
-    problem = "choose one with --column" if wanted.column is None else f"none is {wanted.column!r}"
+    problem = "choose one with --column" if choice.column is None else f"none is {choice.column!r}"
     raise ValueError(f"the columns are {', '.join(map(repr, names)):.400}; {problem}")
 
 
@@ -89,32 +99,32 @@ def _json_lines(text: str) -> Iterator[Row]:
             raise ValueError(f"line {number}: {error}") from None
 
 
-def _records(text: str, wanted: Wanted) -> Iterator[Row]:
-    if wanted.column is None:
-        # From all the lines, for the first may lack the key that matters.
+def _jsonl_rows(text: str, choice: ColumnChoice) -> Iterator[Row]:
+    if choice.column is None:
+        # The keys come from every line, since the first line may lack the one to read.
         records = (record for _, record in _json_lines(text) if isinstance(record, dict))
         keys = list({key: None for record in records for key in record})
-        wanted = Wanted(_chosen(keys, wanted)) if keys else wanted
+        choice = ColumnChoice(_choose_column(keys, choice)) if keys else choice
     for number, record in _json_lines(text):
         if isinstance(record, dict):
             try:
-                record = record[_chosen(list(record), wanted)]
+                record = record[_choose_column(list(record), choice)]
             except ValueError as error:
                 raise ValueError(f"line {number}: {error}") from None
-        messages = (
-            isinstance(record, list) and record and all(type(each) is dict for each in record)
-        )
-        if not isinstance(record, str) and not messages:
+        is_chat = isinstance(record, list) and record and all(type(each) is dict for each in record)
+        if not isinstance(record, str) and not is_chat:
             raise ValueError(
                 f"line {number}: expected text or a list of messages, not {json.dumps(record):.40}"
             )
         yield Row(number, record)
 
 
-def _header_by_name(text: str, separators: str, wanted: Wanted) -> tuple[str, int] | None:
-    """The separator and index of a row with several cells, of which one is the wanted name."""
-    names = {name.strip().lower() for name in wanted.names}
-    readers = [csv.reader(io.StringIO(text[: 1 << 20]), delimiter=each) for each in separators]
+def _header_by_name(text: str, separators: str, choice: ColumnChoice) -> tuple[str, int] | None:
+    """Finds a row of several cells that names the column, and returns its separator and index."""
+    names = {name.strip().lower() for name in choice.names}
+    readers = [
+        csv.reader(io.StringIO(text[:_SAMPLE_CHARACTERS]), delimiter=each) for each in separators
+    ]
     for index, readings in zip(range(MAX_TITLE_ROWS), zip(*readers, strict=False), strict=False):
         for separator, cells in zip(separators, readings, strict=True):
             if len(cells) > 1 and names & {cell.strip().lower() for cell in cells}:
@@ -122,27 +132,35 @@ def _header_by_name(text: str, separators: str, wanted: Wanted) -> tuple[str, in
     return None
 
 
-def _layout(text: str, wanted: Wanted) -> tuple[str, str | None, int]:
-    """The table, its separator (none, with one column), and the rows above its header."""
+def _detect_layout(text: str, choice: ColumnChoice) -> tuple[str, str | None, int]:
+    """Returns a CSV file's text, its separator, and the number of rows above its header.
+
+    The text loses any "sep=" line. The separator is None if there is only one column.
+    """
     first, _, rest = text.partition("\n")
-    declared = first.lower().startswith("sep=") and len(first) == 5  # as Excel allows
+    # Excel lets a first line such as "sep=;" declare the separator.
+    declared = first.lower().startswith("sep=") and len(first) == 5
     text, separators = (rest, first[4]) if declared else (text, _SEPARATORS)
-    if found := _header_by_name(text, separators, wanted):
+    if found := _header_by_name(text, separators, choice):
         return text, *found
-    header = "".join(text.lstrip("\n")[: 1 << 20].split('"')[::2]).partition("\n")[0]
+    # Otherwise the separator is the commonest candidate in the first row, outside quotes.
+    outside_quotes = text.lstrip("\n")[:_SAMPLE_CHARACTERS].split('"')[::2]
+    header = "".join(outside_quotes).partition("\n")[0]
     separator = max(separators, key=header.count)
     return text, separator if declared or separator in header else None, 0
 
 
-def _is_spaced(text: str, separator: str | None, n_above: int) -> bool:
-    """Whether the header has a space after each separator, as a table typed by hand does."""
-    rows = islice(csv.reader(io.StringIO(text), delimiter=separator or "\x1f"), n_above, None)
+def _is_spaced(text: str, separator: str | None, n_title_rows: int) -> bool:
+    """Returns whether the header has a space after each separator, as a hand-typed table does."""
+    rows = islice(
+        csv.reader(io.StringIO(text), delimiter=separator or _NO_SEPARATOR), n_title_rows, None
+    )
     header = next((cells for cells in rows if "".join(cells).strip()), [])
     return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
 
 
 def _check_row(
-    number: int, cells: list[str], header: list[str], at: int, separator: str | None
+    number: int, cells: list[str], header: list[str], column_index: int, separator: str | None
 ) -> None:
     width = max(index for index, name in enumerate(header, 1) if name.strip())
     if "".join(cells[width:]).strip():
@@ -150,54 +168,57 @@ def _check_row(
             f"row {number} has {len(cells)} cells, and the header {width}; a text with "
             f"{separator!r} in it needs quotes, and a header under a title needs --column"
         )
-    if at >= len(cells) or not cells[at].strip():
-        raise ValueError(f"row {number} has nothing in the column {header[at]!r}")
+    if column_index >= len(cells) or not cells[column_index].strip():
+        raise ValueError(f"row {number} has nothing in the column {header[column_index]!r}")
     if separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
-        raise ValueError(f"row {number} has a quote that takes in other rows; {_UNQUOTED}")
+        raise ValueError(f"row {number} has a quote that takes in other rows; {_UNQUOTED_HINT}")
 
 
-def _cells(text: str, wanted: Wanted, quoted: bool) -> Iterator[Row]:
+def _csv_rows(text: str, choice: ColumnChoice, quoted: bool) -> Iterator[Row]:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    text, separator, n_above = _layout(text, wanted)
+    text, separator, n_title_rows = _detect_layout(text, choice)
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         io.StringIO(text),
-        delimiter=separator or "\x1f",
+        delimiter=separator or _NO_SEPARATOR,
         quoting=quoting,
-        skipinitialspace=_is_spaced(text[: 1 << 20], separator, n_above),
+        skipinitialspace=_is_spaced(text[:_SAMPLE_CHARACTERS], separator, n_title_rows),
         strict=True,
     )
     header: list[str] = []
-    number = at = 0
+    number = column_index = 0
     try:
         for number, cells in enumerate(reader, 1):
-            if number <= n_above or not "".join(cells).strip():
+            if number <= n_title_rows or not "".join(cells).strip():
                 continue
             if header:
-                _check_row(number, cells, header, at, separator)
-                yield Row(number, cells[at])
+                _check_row(number, cells, header, column_index, separator)
+                yield Row(number, cells[column_index])
             else:
                 header = cells
-                at = header.index(_chosen([name for name in cells if name.strip()], wanted))
+                column_index = header.index(
+                    _choose_column([name for name in cells if name.strip()], choice)
+                )
     except csv.Error as error:
-        raise ValueError(f"row {number + 1} is malformed ({error}); {_UNQUOTED}") from None
+        raise ValueError(f"row {number + 1} is malformed ({error}); {_UNQUOTED_HINT}") from None
 
 
 def format_of(path: str, given: str | None) -> str:
+    """Returns the format that was given, or else the one that the file's suffix implies."""
     return given or _BY_SUFFIX.get(Path(path).suffix.lower(), "text")
 
 
-def read_rows(path: str, kind: str | None, wanted: Wanted) -> tuple[list[Row], str]:
-    """All but the blank ones, and what a row is called in this kind of file."""
+def read_rows(path: str, kind: str | None, choice: ColumnChoice) -> tuple[list[Row], str]:
+    """Returns the rows of a file that are not blank, and their name in errors: "row" or "line"."""
     kind = format_of(path, kind)
-    if kind == "text" and wanted.column is not None:
+    if kind == "text" and choice.column is not None:
         raise ValueError(f"--column is for CSV and JSONL; if {path} is one of those, give --format")
     text = read_text(path)
     try:
         if kind in ("csv", "unquoted"):
-            rows, unit = list(_cells(text, wanted, kind == "csv")), "row"
+            rows, unit = list(_csv_rows(text, choice, kind == "csv")), "row"
         else:
-            rows, unit = list(_lines(text) if kind == "text" else _records(text, wanted)), "line"
+            rows, unit = list(_lines(text) if kind == "text" else _jsonl_rows(text, choice)), "line"
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if not rows:
@@ -206,11 +227,11 @@ def read_rows(path: str, kind: str | None, wanted: Wanted) -> tuple[list[Row], s
 
 
 @contextmanager
-def naming_rows(place: str, rows: Sequence[Row]) -> Iterator[None]:
-    """An error about the input at an index comes to name that row, after `place`."""
+def errors_by_row(prefix: str, rows: Sequence[Row]) -> Iterator[None]:
+    """Rewrites an error of `prepare_all` to name `prefix` and a row's number, not an index."""
     try:
         yield
     except Exception as error:
         if (index := vars(error).get("index")) is None:
             raise
-        raise ValueError(f"{place} {rows[index].number}: {vars(error)['reason']}") from None
+        raise ValueError(f"{prefix} {rows[index].number}: {vars(error)['reason']}") from None

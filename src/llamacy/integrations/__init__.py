@@ -1,1 +1,1 @@
-"""llamacy inside other libraries. Each module here needs the extra of its own name."""
+"""Wrappers that fit llamacy into other libraries. Each needs the extra of the same name."""

@@ -16,10 +16,10 @@ from llamacy.model import Model
 from llamacy.tasks.generation import generate
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.scoring import score_ids
-from llamacy.tasks.workspace import longest_sequence, task_context
+from llamacy.tasks.workspace import max_sequence_length, task_context
 from llamacy.tokenizer import vocabulary_of
 
-# The harness registers its own models only if none is registered yet.
+# The harness registers its own models only if the registry is empty, so they are imported first.
 optional_module("lm_eval.models", "lm-eval")
 _models = optional_module("lm_eval.api.model", "lm-eval")
 _registry = optional_module("lm_eval.api.registry", "lm-eval")
@@ -32,10 +32,23 @@ def _progress(disable_tqdm: bool) -> Progress:
 
 @_registry.register_model("llamacy")
 class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
-    """`pretrained` is a Model, a Context with its adapters, or what `Model` takes.
+    """A llamacy model as lm-evaluation-harness's `LM`.
 
-    As with the harness's transformers backend, a context that is too long loses its start, and
-    tasks may spell special tokens. Requests are batched whatever `batch_size` is.
+    As in the harness's transformers backend, a prompt that is too long loses its start, and the
+    spelling of a special token in a task's text becomes that token.
+
+    Args:
+        pretrained: A Model, a Context with its adapters, or a source that `Model` takes.
+        quantize: The type to convert a source's weights to, as in `Model`.
+        revision: The branch, tag or commit of a source, as in `Model`.
+        max_length: The most tokens of a sequence; by default the model's trained length, or what a
+            given Context holds.
+        n_threads: The number of threads, unless a Context is given.
+        kv_type: The type of the KV cache, unless a Context is given.
+        seed: The seed for sampling. Each request of a call adds its index to it.
+        batch_size: Ignored, since requests are always batched. The harness passes it to any model.
+        max_batch_size: Ignored, like `batch_size`.
+        device: Ignored. To use a GPU, give a Model that was opened on it.
     """
 
     def __init__(
@@ -58,40 +71,54 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
         if isinstance(pretrained, Model):
             pretrained = task_context(pretrained, max_length, n_threads=n_threads, kv_type=kv_type)
         self._context, self._tokenizer, self._seed = pretrained, pretrained.model.tokenizer, seed
-        self.max_length = min(longest_sequence(pretrained), max_length or pretrained.n_ctx)
+        self.max_length = min(max_sequence_length(pretrained), max_length or pretrained.n_ctx)
         self.backend = "causal" if pretrained.model.decoder_start_id is None else "seq2seq"
 
     @property
     def eot_token_id(self) -> int | None:
+        """The id of the end-of-text token, or None if the model has none."""
         return vocabulary_of(self._tokenizer).eos
 
     @property
     def prefix_token_id(self) -> int | None:
+        """The token that stands in for an empty prompt: BOS, or else the end-of-text token."""
         return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
 
     @property
     def tokenizer_name(self) -> str:
+        """A name unique to the model, which the harness puts in the keys of its request cache."""
         return f"llamacy-{self._context.model.fingerprint[:16]}"
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
+        """Returns the token ids of a text, in which special tokens may be spelled out.
+
+        Args:
+            string: The text.
+            add_special_tokens: Unless it is False, the model's BOS and EOS tokens are added.
+            **_: The harness's other options, which are ignored.
+        """
         add = add_special_tokens is not False
         ids: list[int] = self._tokenizer.encode(
             string, add_special=add, parse_special=True
         ).tolist()
-        # A chat template writes its own.
-        return (
-            ids[1:]
-            if add
-            and ids[:2] == [self._tokenizer.bos_id] * 2
-            and vocabulary_of(self._tokenizer).add_bos
-            else ids
-        )
+        added_bos = add and vocabulary_of(self._tokenizer).add_bos
+        if added_bos and ids[:2] == [self._tokenizer.bos_id] * 2:
+            # A chat template writes its own BOS, so the added one would be a duplicate.
+            return ids[1:]
+        return ids
 
     def apply_chat_template(
         self, chat_history: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
     ) -> str:
+        """Returns the text of a conversation under the model's chat template.
+
+        Args:
+            chat_history: The messages, each with a "role" and a "content".
+            add_generation_prompt: Whether the text ends by opening the assistant's turn. Otherwise
+                it ends with the last message's content, so that the model continues that message.
+        """
         text = self._tokenizer.decode(
             self._tokenizer.encode_chat(chat_history, add_generation_prompt=add_generation_prompt)
         )
@@ -101,22 +128,26 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        by_context: dict[tuple[int, ...], list[int]] = defaultdict(list)
-        for index, (_, context, continuation) in enumerate(requests):
+        """Scores `(cache key, prompt, continuation)` requests, grouping those of one prompt."""
+        by_prompt: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for index, (_, prompt, continuation) in enumerate(requests):
             if not 0 < len(continuation) <= self.max_length:
                 raise ValueError(
                     f"a continuation has {len(continuation)} tokens, not 1 to {self.max_length}"
                 )
-            room = self.max_length - (len(continuation) - 1 if self.backend == "causal" else 0)
-            by_context[tuple(context[-room:])].append(index)
-        questions = [
-            (np.array(context, np.int32), [np.array(requests[i][2], np.int32) for i in indices])
-            for context, indices in by_context.items()
+            # A continuation's last token is scored, but is never an input.
+            max_prompt = self.max_length - (
+                len(continuation) - 1 if self.backend == "causal" else 0
+            )
+            by_prompt[tuple(prompt[-max_prompt:])].append(index)
+        grouped = [
+            (np.array(prompt, np.int32), [np.array(requests[i][2], np.int32) for i in indices])
+            for prompt, indices in by_prompt.items()
         ]
         results = [(0.0, False)] * len(requests)
         for indices, scores in zip(
-            by_context.values(),
-            score_ids(self._context, questions, _progress(disable_tqdm)),
+            by_prompt.values(),
+            score_ids(self._context, grouped, _progress(disable_tqdm)),
             strict=True,
         ):
             for index, result in zip(indices, scores, strict=True):
@@ -128,6 +159,12 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
     def loglikelihood_rolling(
         self, requests: Sequence[Any], disable_tqdm: bool = False
     ) -> list[float]:
+        """Returns the log-likelihood of each whole text, scored in windows of `max_length` tokens.
+
+        Args:
+            requests: The harness's instances, each with a text as its argument.
+            disable_tqdm: Ignored, since this method shows no progress bar.
+        """
         totals = []
         for request in requests:
             windows = _utils.get_rolling_token_windows(
@@ -139,18 +176,27 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
         return totals
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        """Returns the generated text for each request.
+
+        Args:
+            requests: The harness's instances, each with a prompt and a dict of generation options.
+                An option that llamacy does not apply, such as beam search, raises UnsupportedError.
+            disable_tqdm: Whether to hide the progress bar.
+        """
         by_options: dict[str, list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
             by_options[repr(request.args[1])].append(index)
         texts = [""] * len(requests)
         for indices in by_options.values():
-            options = self._options(dict(requests[indices[0]].args[1]), indices)
-            room = self.max_length - (options["max_tokens"] if self.backend == "causal" else 0)
-            if room < 1:
+            options = self._generate_options(dict(requests[indices[0]].args[1]), indices)
+            max_prompt = self.max_length - (
+                options["max_tokens"] if self.backend == "causal" else 0
+            )
+            if max_prompt < 1:
                 raise ValueError(
                     f"max_gen_toks leaves no room for a prompt in {self.max_length} tokens"
                 )
-            prompts = [self.tok_encode(requests[index].args[0])[-room:] for index in indices]
+            prompts = [self.tok_encode(requests[index].args[0])[-max_prompt:] for index in indices]
             replies = generate(
                 self._context, iter(prompts), progress=_progress(disable_tqdm), **options
             )
@@ -159,15 +205,20 @@ class LlamacyLM(_models.TemplateLM):  # type: ignore[misc,name-defined]
                 self.cache_hook.add_partial("generate_until", requests[index].args, reply.text)
         return texts
 
-    def _options(self, given: dict[str, Any], indices: list[int]) -> dict[str, Any]:
+    def _generate_options(self, given: dict[str, Any], indices: list[int]) -> dict[str, Any]:
+        """Translates the harness's options into those of `generate`, for the given requests."""
         lengths = [
             given.pop(key)
             for key in ("max_gen_toks", "max_new_tokens", "max_tokens")
             if key in given
         ]
-        temperature, sampled = given.pop("temperature", None), given.pop("do_sample", None)
+        temperature, do_sample = given.pop("temperature", None), given.pop("do_sample", None)
+        if do_sample is False:
+            temperature = 0
+        elif not temperature:
+            temperature = 1.0 if do_sample else 0.0
         sampling = Sampling(
-            temperature=0 if sampled is False else temperature or float(bool(sampled)),
+            temperature=temperature,
             repeat_penalty=given.pop("repetition_penalty", 1.0),
             repeat_last_n=-1,
             seed=[self._seed + index for index in indices],

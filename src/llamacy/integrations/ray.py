@@ -1,7 +1,7 @@
 """Callables for Ray Data's `map_batches`. Each actor loads the model once.
 
-A row's result depends on that row alone, so it is the same whichever worker computes it, and again
-if Ray retries it.
+With greedy or seeded sampling, a row's result depends on that row alone. So it is the same
+whichever worker computes it, and again if Ray retries it.
 """
 
 import dataclasses
@@ -38,10 +38,20 @@ class _Worker:
 
 
 class Generate(_Worker):
-    """Adds the columns `generated_text`, `finish_reason` and `generated_seed`.
+    """A callable for `map_batches` that generates a reply for each row.
 
-    `options` are those of `generate`, or of `chat` if `use_chat`. With `seed_column`, each row has
-    its own seed. `n_threads` defaults to the actor's CPUs.
+    It adds the columns `generated_text`, `finish_reason` and `generated_seed`; and with the option
+    `logprobs`, `generated_logprobs`.
+
+    Args:
+        model: A Model, or a source that `Model` takes. A path must exist on every machine.
+        column: The column that holds the prompts.
+        use_chat: Whether to call `chat` in place of `generate`.
+        sampling: How each token is chosen; greedily by default.
+        seed_column: A column that holds each row's own seed, in place of the one in `sampling`.
+        quantize: The type to convert a source's weights to, as in `Model`.
+        n_threads: The number of threads; by default the actor's `num_cpus`.
+        **options: Other options of `generate` or `chat`.
     """
 
     def __init__(
@@ -72,12 +82,14 @@ class Generate(_Worker):
             progress=False,
             **self._options,
         )
-        more = {}
+        logprobs_column = {}
         if self._options.get("logprobs") is not None:
-            more["generated_logprobs"] = np.fromiter((reply.logprobs for reply in replies), object)
+            logprobs_column["generated_logprobs"] = np.fromiter(
+                (reply.logprobs for reply in replies), object
+            )
         return {
             **batch,
-            **more,
+            **logprobs_column,
             "generated_text": np.array([reply.text for reply in replies], object),
             "finish_reason": np.array([reply.finish_reason for reply in replies], object),
             "generated_seed": np.array([reply.seed for reply in replies], np.uint64),
@@ -85,7 +97,15 @@ class Generate(_Worker):
 
 
 class Embed(_Worker):
-    """Adds the column `embedding`. `options` are those of `embed`."""
+    """A callable for `map_batches` that adds the column `embedding`, `[n_rows, n_embd]`.
+
+    Args:
+        model: A Model, or a source that `Model` takes. A path must exist on every machine.
+        column: The column that holds the texts.
+        quantize: The type to convert a source's weights to, as in `Model`.
+        n_threads: The number of threads; by default the actor's `num_cpus`.
+        **options: Other options of `embed`.
+    """
 
     def __init__(
         self,

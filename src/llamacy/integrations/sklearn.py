@@ -16,9 +16,16 @@ _base = optional_module("sklearn.base", "sklearn")
 
 
 class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[misc,name-defined]
-    """Turns a column of texts into `[n, n_embd]`. `model` is a Model, or what `Model` takes.
+    """A scikit-learn transformer that turns a column of texts into their embeddings.
 
-    Fitting learns nothing. It pickles without the weights, which are loaded again on first use.
+    It pickles without the weights, which are loaded again on first use.
+
+    Args:
+        model: A Model, or a source that `Model` takes.
+        quantize: The type to convert a source's weights to, as in `Model`.
+        normalize: Whether to scale each vector to length 1.
+        truncate: Whether to cut a text that is too long, as in `embed`, and not raise an error.
+        n_threads: The number of threads; by default `cpu_info().n_threads`.
     """
 
     def __init__(
@@ -37,20 +44,23 @@ class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[mis
         self.n_threads = n_threads
 
     def _opened(self) -> Model:
+        """Returns the model, and opens it on first use or when `set_params` has chosen another."""
         if isinstance(self.model, Model):
             return self.model
-        source = self.model, self.quantize
+        key = self.model, self.quantize
         loaded: tuple[Any, Model] | None = vars(self).get("_loaded")
-        if loaded is None or loaded[0] != source:
-            loaded = self._loaded = source, Model(self.model, quantize=self.quantize)
+        if loaded is None or loaded[0] != key:
+            loaded = self._loaded = key, Model(self.model, quantize=self.quantize)
         return loaded[1]
 
     def fit(self, X: Any, y: Any = None) -> "Embedder":
+        """Opens the model and returns `self`. Nothing is learnt, so `X` and `y` are ignored."""
         self.n_features_out_ = self._opened().n_embd
         return self
 
     def transform(self, X: Any) -> Floats:
-        if inputs.is_one(X):
+        """Returns float32 `[n_texts, n_embd]` for the texts `X`, `[n_texts]` or `[n_texts, 1]`."""
+        if inputs.is_single(X):
             raise ValueError(f"expected a column of texts, not a {type(X).__name__} like this")
         values = np.asarray(X, object) if hasattr(X, "__len__") else np.fromiter(X, object)
         if values.ndim != 1 and values.shape[1:] != (1,):
@@ -61,6 +71,7 @@ class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[mis
             )
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
+        """Returns "embedding0", "embedding1" and so on, `[n_embd]`. It ignores `input_features`."""
         return np.array([f"embedding{i}" for i in range(self._opened().n_embd)], object)
 
     def __getstate__(self) -> dict[str, Any]:

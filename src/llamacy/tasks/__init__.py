@@ -1,1 +1,1 @@
-"""Text in, results out."""
+"""Generation, scoring, embedding and perplexity, each over many inputs in one context."""

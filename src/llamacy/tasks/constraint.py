@@ -1,4 +1,4 @@
-"""Holding a reply to a JSON schema or a regular expression, through llguidance."""
+"""Constrained decoding to a JSON schema or a regular expression, through llguidance."""
 
 import json
 import re
@@ -14,13 +14,16 @@ from llamacy.errors import UnsupportedError
 from llamacy.model import Model
 from llamacy.tokenizer import Tokenizer, codec_of, vocabulary_of
 
-# One way to lay JSON out, so that a model cannot write spaces for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# The whitespace of JSON is fixed, so that a model cannot generate spaces without end.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _vocabularies: "weakref.WeakKeyDictionary[Tokenizer, Any]" = weakref.WeakKeyDictionary()
 
 
 class _Vocabulary:
-    """A tokenizer, as llguidance reads one. It must not keep the tokenizer alive."""
+    """A tokenizer with the interface that llguidance expects.
+
+    It refers to the tokenizer weakly, or its entry in `_vocabularies` would never be freed.
+    """
 
     bos_token_id = None
 
@@ -40,8 +43,11 @@ class _Vocabulary:
         return encode(text)
 
 
-def _grammar(matcher: Any, json_schema: Any, regex: Any, spaced: bool) -> str:
-    """If `spaced`, the reply starts with a space that is no part of its text."""
+def _grammar(matcher: Any, json_schema: Any, regex: Any, leading_space: bool) -> str:
+    """Returns llguidance's grammar for a schema or a regular expression.
+
+    With `leading_space` the grammar starts with a space, which is stripped from the reply's text.
+    """
     if json_schema is not None and regex is not None:
         raise ValueError("give json_schema or regex, not both")
     if regex is not None:
@@ -49,7 +55,7 @@ def _grammar(matcher: Any, json_schema: Any, regex: Any, spaced: bool) -> str:
             regex = regex.pattern
         if not isinstance(regex, str):
             raise TypeError(f"regex must be a string, with any flags inside it; not {regex!r:.60}")
-        return str(matcher.grammar_from_regex(f" (?:{regex})" if spaced else regex))
+        return str(matcher.grammar_from_regex(f" (?:{regex})" if leading_space else regex))
     if hasattr(json_schema, "model_json_schema"):
         json_schema = json_schema.model_json_schema()
     if isinstance(json_schema, str):
@@ -61,13 +67,13 @@ def _grammar(matcher: Any, json_schema: Any, regex: Any, spaced: bool) -> str:
             raise ValueError("json_schema must be a JSON object")
     if not isinstance(json_schema, Mapping):
         raise TypeError(f"json_schema must be a dict, not {type(json_schema).__name__}")
-    schema = json.dumps({"x-guidance": _LAYOUT, **json_schema}, allow_nan=False)
-    start = '" " value' if spaced else "value"
+    schema = json.dumps({"x-guidance": _JSON_LAYOUT, **json_schema}, allow_nan=False)
+    start = '" " value' if leading_space else "value"
     return str(matcher.grammar_from_lark(f"start: {start}\nvalue: %json {schema}"))
 
 
 class Constraint:
-    """Where one reply stands in its grammar."""
+    """A grammar, and how far one reply has advanced through it."""
 
     def __init__(self, matcher: Any, tokenizer: Tokenizer) -> None:
         self._matcher = matcher
@@ -76,10 +82,10 @@ class Constraint:
 
     @classmethod
     def compile(cls, model: Model, json_schema: Any, regex: Any) -> "Constraint":
+        """Returns a constraint at the start of the grammar for `json_schema` or `regex`."""
         llguidance, tokenizer = optional_module("llguidance", "json"), model.tokenizer
-        grammar = _grammar(
-            llguidance.LLMatcher, json_schema, regex, model.decoder_start_id is not None
-        )
+        leading_space = model.decoder_start_id is not None
+        grammar = _grammar(llguidance.LLMatcher, json_schema, regex, leading_space)
         if tokenizer not in _vocabularies:
             wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
             _vocabularies[tokenizer] = llguidance.LLTokenizer(wrapper)
@@ -94,21 +100,20 @@ class Constraint:
             reason = " ".join(self._matcher.get_error().split())[:400]
             raise ValueError(f"the constraint cannot be applied: {reason}")
 
-    def started(self) -> "Constraint":
+    def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._tokenizer)
 
-    def masked(self, logits: Floats) -> Floats:
-        """With -inf for each token that may not come next."""
+    def mask_logits(self, logits: Floats) -> Floats:
+        """Returns a copy of `logits`, `[n_vocab]`, with -inf for each token that cannot be next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
-        allowed[[end for end in self._tokenizer.eos_ids if end < len(logits)]] = (
-            self._matcher.is_accepting()
-        )
+        eos_ids = [token for token in self._tokenizer.eos_ids if token < len(logits)]
+        allowed[eos_ids] = self._matcher.is_accepting()
         return np.where(allowed, logits, np.float32(-np.inf))
 
-    def completed_by(self, token: int) -> bool:
-        """Moves past the token, and says whether nothing more may follow."""
+    def advance(self, token: int) -> bool:
+        """Advances past `token`, and returns whether the grammar allows nothing after it."""
         self._matcher.consume_token(token)
         self._check()
         return bool(self._matcher.is_stopped())

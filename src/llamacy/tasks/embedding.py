@@ -1,4 +1,4 @@
-"""Embedding texts, and scoring them against a query."""
+"""Embedding texts, and reranking documents against a query."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,19 +17,23 @@ from llamacy.formats.sentence_folder import LENGTH_KEY
 from llamacy.model import Model
 from llamacy.runtime.batch import BatchArrays
 from llamacy.tasks import inputs
-from llamacy.tasks.batching import packed
-from llamacy.tasks.workspace import longest_sequence, model_of, workspace
+from llamacy.tasks.batching import pack_ranges
+from llamacy.tasks.workspace import max_sequence_length, model_of, workspace
 from llamacy.tokenizer import vocabulary_of
 
 _CALL_TOKENS = 4096
 
 
 class TooLongError(ContextFullError, ValueError):
-    """A text is a bad argument too, since the caller chose not to cut it."""
+    """A text has more tokens than the model takes.
+
+    It is also a ValueError, since the caller could have chosen to truncate the text.
+    """
 
 
-def _limit(m: Model | Context, truncate: bool) -> int:
-    limit = longest_sequence(m)
+def _max_tokens(m: Model | Context, truncate: bool) -> int:
+    """Returns the most tokens of one text; with `truncate`, within sentence-transformers' limit."""
+    limit = max_sequence_length(m)
     if isinstance(m, Context):
         limit = min(limit, m.n_batch or limit)
     if arguments.flag("truncate", truncate):
@@ -45,24 +49,27 @@ def _too_long(length: int, limit: int) -> TooLongError:
     )
 
 
-def _pooled(
-    m: Model | Context, texts: Sequence[Ids], types: Sequence[Ids], pooling: str
+def _pooled_batches(
+    m: Model | Context, texts: Sequence[Ids], token_types: Sequence[Ids], pooling: str
 ) -> Iterator[tuple[int, Floats]]:
-    """A batch at a time, with its first index. Texts lie end to end, with no padding."""
+    """Yields the index of each batch's first text, and the batch's pooled vectors, a row a text.
+
+    The texts of a batch are concatenated, with no padding.
+    """
     lengths = list(map(len, texts))
     with workspace(m, max(lengths, default=1)) as work:
-        context, keeps_output = work.context, work.executor.definition.is_encoder_decoder
-        room = min(
+        context, caches_output = work.context, work.executor.definition.is_encoder_decoder
+        token_budget = min(
             _CALL_TOKENS,
             context.n_batch or _CALL_TOKENS,
-            context.n_ctx if keeps_output else _CALL_TOKENS,
+            context.n_ctx if caches_output else _CALL_TOKENS,
         )
-        for first, end in packed(lengths, room, context.n_seq_max):
+        for first, end in pack_ranges(lengths, token_budget, context.n_seq_max):
             batch = BatchArrays.joining([(i, ids, 0) for i, ids in enumerate(texts[first:end])])
-            if types:
-                batch = batch._replace(token_types=np.concatenate(types[first:end]))
-            with work.turn():
-                if keeps_output:
+            if token_types:
+                batch = batch._replace(token_types=np.concatenate(token_types[first:end]))
+            with work.lock():
+                if caches_output:
                     context.memory.clear()
                 pooled = work.compute(batch, encoding=True, pooling=pooling).pooled
             yield first, np.stack(list(pooled.values()))
@@ -73,14 +80,14 @@ def _gather(
 ) -> Floats:
     rows = np.empty(shape, np.float32)
     with reporting(progress, "Encoding", "text") as report:
-        for first, some in batches:
-            rows[first : first + len(some)] = some
-            report(first + len(some), len(rows))
+        for first, batch in batches:
+            rows[first : first + len(batch)] = batch
+            report(first + len(batch), len(rows))
     return rows
 
 
 def _normalized(rows: Floats) -> Floats:
-    # A running sum has one order on every machine.
+    # Unlike sum, cumsum adds in a fixed order, so every machine gives the same bits.
     norms = np.sqrt(np.cumsum(np.square(rows, dtype=np.float64), axis=1)[:, -1:])
     return np.asarray(rows / np.maximum(norms, 1e-12), np.float32)
 
@@ -88,12 +95,12 @@ def _normalized(rows: Floats) -> Floats:
 def embeddings_in_batches(
     m: Model | Context, texts: Any, normalize: bool, truncate: bool
 ) -> tuple[int, Iterator[tuple[int, Floats]]]:
-    """The number of texts, all of them checked, and then each batch with its first index."""
-    model, limit, normalize = (
-        model_of(m),
-        _limit(m, truncate),
-        arguments.flag("normalize", normalize),
-    )
+    """Checks every text, and returns their number and a lazy iterator over their embeddings.
+
+    It yields the index of each batch's first text, and the batch's vectors, `[n, n_embd]`.
+    """
+    model, limit = model_of(m), _max_tokens(m, truncate)
+    normalize = arguments.flag("normalize", normalize)
     pooling = m.pooling if isinstance(m, Context) else handle_of(model).definition.pooling
     if pooling == "rank":
         raise UnsupportedError(
@@ -108,11 +115,12 @@ def embeddings_in_batches(
         if not truncate:
             raise _too_long(len(ids), limit)
         if isinstance(text, str) and vocabulary_of(model.tokenizer).add_eos:
+            # The truncated text still ends with its EOS token.
             ids[limit - 1] = ids[-1]
         return ids[:limit].copy()
 
-    encoded = inputs.each(texts, encode, "text")
-    batches = _pooled(m, encoded, (), "mean" if pooling == "none" else pooling)
+    encoded = inputs.prepare_all(texts, encode, "text")
+    batches = _pooled_batches(m, encoded, (), "mean" if pooling == "none" else pooling)
     return len(encoded), ((at, _normalized(rows) if normalize else rows) for at, rows in batches)
 
 
@@ -124,10 +132,23 @@ def embed(
     truncate: bool = False,
     progress: Progress = None,
 ) -> Floats:
-    """`[n, n_embd]`, or `[n_embd]` for one text; the default pooling is by mean."""
+    """Returns an embedding for each text: float32 `[n_texts, n_embd]`, or `[n_embd]` for one text.
+
+    Hidden states are pooled as the context or the model says, and otherwise by their mean.
+
+    Args:
+        m: A Model; or a Context, to choose the threads, the adapters or the pooling.
+        texts: A text or its token ids, or an iterable of those.
+        normalize: Whether to scale each vector to length 1.
+        truncate: Whether to cut a text that is too long, at the model's sentence-transformers limit
+            if it has one. Otherwise such a text raises an error that is both a ValueError and a
+            ContextFullError.
+        progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
+            for slow work, in a terminal or notebook.
+    """
     count, batches = embeddings_in_batches(m, texts, normalize, truncate)
     rows = _gather(batches, (count, model_of(m).n_embd), progress)
-    return rows[0] if inputs.is_one(texts) else rows
+    return rows[0] if inputs.is_single(texts) else rows
 
 
 def _check_reranker(model: Model) -> None:
@@ -152,32 +173,43 @@ def rerank(
     truncate: bool = False,
     progress: Progress = None,
 ) -> Floats:
-    """A cross-encoder's raw score for each document. `truncate` cuts the longer of a pair first."""
-    model, limit = model_of(m), _limit(m, truncate)
+    """Returns a cross-encoder's raw score for each document, float32 `[n_documents]`.
+
+    Args:
+        m: A Model that has a classifier head with one output, or a Context of one.
+        query: The text that the documents are scored against.
+        documents: A text, or an iterable of texts.
+        truncate: Whether to cut a query and a document that are too long together, the longer of
+            the two first. Otherwise they raise the same error as in `embed`.
+        progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
+            for slow work, in a terminal or notebook.
+    """
+    model, limit = model_of(m), _max_tokens(m, truncate)
     _check_reranker(model)
     vocabulary = vocabulary_of(model.tokenizer)
     if vocabulary.bos is None or vocabulary.eos is None:
         raise UnsupportedError("rerank needs a vocabulary with tokens that begin and end a text")
-    # BERT marks the second text by its type, and RoBERTa by a second separator.
-    typed = vocabulary.family == "bert"
-    between, asked = (
-        [vocabulary.eos] * (1 if typed else 2),
-        model.tokenizer.encode(query, add_special=False),
-    )
-    room = limit - 2 - len(between)
+    # BERT marks the document with token type 1, and RoBERTa with a second separator.
+    is_bert = vocabulary.family == "bert"
+    separators = [vocabulary.eos] * (1 if is_bert else 2)
+    query_ids = model.tokenizer.encode(query, add_special=False)
+    text_budget = limit - 2 - len(separators)
 
-    def pair(document: str) -> tuple[Ids, Ids]:
-        first, second = asked, model.tokenizer.encode(document, add_special=False)
-        if (length := len(first) + len(second)) > room:
-            if not truncate or room < 2:
-                raise _too_long(length + limit - room, limit)
-            shorter = min(len(first), len(second), room // 2)
-            kept = shorter if len(first) <= len(second) else room - shorter
-            first, second = first[:kept], second[: room - kept]
-        ids = np.array([vocabulary.bos, *first, *between, *second, vocabulary.eos], np.int32)
-        second_type = typed and handle_of(model).definition.declared.n_token_types > 1
-        return ids, (np.arange(len(ids)) >= len(first) + 2).astype(np.int32) * second_type
+    def encode_pair(document: str) -> tuple[Ids, Ids]:
+        """Returns the token ids and the token types of the query followed by a document."""
+        first, second = query_ids, model.tokenizer.encode(document, add_special=False)
+        if (length := len(first) + len(second)) > text_budget:
+            if not truncate or text_budget < 2:
+                raise _too_long(length + limit - text_budget, limit)
+            shorter = min(len(first), len(second), text_budget // 2)
+            kept = shorter if len(first) <= len(second) else text_budget - shorter
+            first, second = first[:kept], second[: text_budget - kept]
+        ids = np.array([vocabulary.bos, *first, *separators, *second, vocabulary.eos], np.int32)
+        token_types = np.zeros(len(ids), np.int32)
+        if is_bert and handle_of(model).definition.declared.n_token_types > 1:
+            token_types[len(first) + 2 :] = 1
+        return ids, token_types
 
-    pairs = inputs.each(documents, pair, "document")
-    batches = _pooled(m, [ids for ids, _ in pairs], [types for _, types in pairs], "rank")
+    pairs = inputs.prepare_all(documents, encode_pair, "document")
+    batches = _pooled_batches(m, [ids for ids, _ in pairs], [types for _, types in pairs], "rank")
     return _gather(batches, (len(pairs), 1), progress).reshape(-1)

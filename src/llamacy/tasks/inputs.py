@@ -1,4 +1,4 @@
-"""One input or many, and their token ids."""
+"""Telling one input from many, checking them, and turning them into token ids."""
 
 import inspect
 import numbers
@@ -17,13 +17,17 @@ from llamacy.tokenizer import codec_of, vocabulary_of
 _Result = TypeVar("_Result")
 
 
-def is_one(value: Any) -> bool:
-    """Whether it is a text, token ids or a list of messages; a table's column never is."""
+def is_single(value: Any) -> bool:
+    """Returns whether `value` is one input: a text, token ids or a list of messages.
+
+    A column of a table always counts as many inputs, even if it holds integers.
+    """
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         return True
     if hasattr(value, "__array__") and not isinstance(value, Sequence):
-        column = any(hasattr(value, name) for name in ("to_pylist", "to_frame", "columns"))
-        array = np.empty(0) if column else np.asarray(value)
+        if any(hasattr(value, name) for name in ("to_pylist", "to_frame", "columns")):
+            return False
+        array = np.asarray(value)
         return array.ndim == 0 or (array.ndim == 1 and array.dtype.kind in "iu")
     return (
         isinstance(value, Sequence)
@@ -33,7 +37,8 @@ def is_one(value: Any) -> bool:
 
 
 def as_list(inputs: Any) -> list[Any]:
-    if is_one(inputs):
+    """Returns one input or many as a list of inputs."""
+    if is_single(inputs):
         return [inputs]
     if isinstance(inputs, Set) or hasattr(inputs, "columns"):
         kind = "has no order" if isinstance(inputs, Set) else "is a whole table; give one column"
@@ -46,9 +51,14 @@ def _is_missing(value: Any) -> bool:
     return value is None or nan or type(value).__name__ in ("NAType", "NaTType")
 
 
-def each(inputs: Any, prepare: Callable[[Any], _Result], what: str = "input") -> list[_Result]:
-    """Prepares every input, so that a bad one is found before any work. The error has its index
-    in its message, and as `index`."""
+def prepare_all(
+    inputs: Any, prepare: Callable[[Any], _Result], what: str = "input"
+) -> list[_Result]:
+    """Calls `prepare` on every input, so that a bad one is found before any work.
+
+    With many inputs, an error's message names the bad one as `what` with its index. The error also
+    gets the attributes `index` and `reason`, the original message.
+    """
     results: list[_Result] = []
     values = as_list(inputs)
     try:
@@ -57,7 +67,7 @@ def each(inputs: Any, prepare: Callable[[Any], _Result], what: str = "input") ->
                 raise ValueError(f"expected text, not {value}")
             results.append(prepare(value))
     except (ValueError, TypeError, ContextFullError) as error:
-        if not is_one(inputs) and error.args:
+        if not is_single(inputs) and error.args:
             vars(error).update(index=len(results), reason=error.args[0])
             error.args = (f"the {what} at index {len(results)}: {error.args[0]}", *error.args[1:])
         raise
@@ -65,6 +75,7 @@ def each(inputs: Any, prepare: Callable[[Any], _Result], what: str = "input") ->
 
 
 def _warn_the_user(message: str) -> None:
+    """Issues a warning that points at the first caller outside llamacy."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith("llamacy."):
         frame, level = frame.f_back, level + 1
@@ -74,9 +85,16 @@ def _warn_the_user(message: str) -> None:
 def token_ids(
     model: Model, value: Any, *, continuing: bool = False, parse_special: bool | None = None
 ) -> Ids:
-    """Of a text or of ids, and at least one. Unless `parse_special` is None, the caller could have
-    asked for it, and so is warned of a special token that stays text. A text that is `continuing`
-    another gets no BOS or EOS, nor the space that SentencePiece puts before a new one."""
+    """Returns the checked token ids of an input, `[n_tokens]`, which must have at least one.
+
+    Args:
+        model: The model whose tokenizer and vocabulary apply.
+        value: A text, or token ids.
+        continuing: Whether the text continues another. It then gets no BOS or EOS, nor the space
+            that SentencePiece puts before a new text.
+        parse_special: Whether the spelling of a special token becomes that token. With False such a
+            spelling causes a warning. None is for tasks that lack the option, and does not warn.
+    """
     if isinstance(value, str):
         tokenizer = model.tokenizer
         parse = parse_special is not None and arguments.flag("parse_special", parse_special)
@@ -97,7 +115,9 @@ def token_ids(
                 "pass parse_special=True if it is meant as the token"
             )
         added_bos = not continuing and vocabulary_of(tokenizer).add_bos
-        ids = ids[1:] if added_bos and ids[1:2].tolist() == [tokenizer.bos_id] else ids
+        if added_bos and len(ids) > 1 and ids[1] == tokenizer.bos_id:
+            # The text spells its own BOS, so the added one would be a duplicate.
+            ids = ids[1:]
     elif isinstance(value, bytes | Mapping | numbers.Number):
         raise TypeError(f"expected text or token ids, not {value!r:.40}")
     else:

@@ -14,14 +14,20 @@ from llamacy.context import Context
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
 from llamacy.tasks.batching import run_in
-from llamacy.tasks.scoring import Targets
+from llamacy.tasks.scoring import ScoringJob
 from llamacy.tasks.workspace import check_fits, model_of, workspace
 from llamacy.tokenizer import vocabulary_of
 
 
 @dataclass(frozen=True)
 class Perplexity:
-    """`stderr` is the standard error of `value`, over the `n_tokens` tokens that were scored."""
+    """The result of `perplexity`.
+
+    Attributes:
+        value: The perplexity, which is the exponential of the mean negative log-likelihood.
+        stderr: The standard error of `value`.
+        n_tokens: The number of tokens that were scored.
+    """
 
     value: float
     stderr: float
@@ -31,7 +37,18 @@ class Perplexity:
 def perplexity(
     m: Model | Context, text: str | IdsLike, *, n_ctx: int = 512, progress: Progress = None
 ) -> Perplexity:
-    """Score the second half of each whole window of `n_ctx` tokens."""
+    """Measures a decoder-only model's perplexity on a text, as llama-perplexity does.
+
+    The text is cut into whole windows, and the tokens after the middle of each are scored.
+
+    Args:
+        m: A Model; or a Context, to choose the threads or adapters. Any of a context's sequences
+            may be overwritten.
+        text: A text or its token ids, at least one window long.
+        n_ctx: The number of tokens in a window.
+        progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
+            for slow work, in a terminal or notebook.
+    """
     model = model_of(m)
     n_ctx = arguments.integer("n_ctx", n_ctx, 4)
     if model.decoder_start_id is not None:
@@ -47,8 +64,8 @@ def perplexity(
     if vocabulary_of(tokenizer).add_bos and tokenizer.bos_id is not None:
         windows[:, 0] = tokenizer.bos_id
 
-    # The first half of a window is only the context of the second.
-    jobs = [Targets(window[: n_ctx // 2 + 1], window[n_ctx // 2 + 1 :]) for window in windows]
+    # The first half of a window is not scored, so that every scored token has enough before it.
+    jobs = [ScoringJob(window[: n_ctx // 2 + 1], window[n_ctx // 2 + 1 :]) for window in windows]
     with workspace(m, n_ctx) as work, reporting(progress, "Perplexity", "window") as report:
         for done, job in enumerate(jobs, 1):
             list(run_in(work, [job]))

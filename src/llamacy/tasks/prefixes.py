@@ -1,19 +1,22 @@
-"""Finding which of several sequences starts most like another."""
+"""Finding the sequence that shares the longest prefix with a list of token ids."""
 
 import bisect
 
 from llamacy._support.arguments import Ids
 
 
-def n_common(a: Ids, b: Ids) -> int:
-    """Counts the ids that two arrays begin with alike."""
+def common_prefix_length(a: Ids, b: Ids) -> int:
+    """Returns the number of leading ids that are equal in two arrays."""
     count = min(len(a), len(b))
     differs = a[:count] != b[:count]
     return int(differs.argmax()) if differs.any() else count
 
 
-class Prefixes:
-    """Arrays of ids, by sequence id. Sorted by their bytes, the best match is a neighbour."""
+class PrefixIndex:
+    """Arrays of token ids by sequence id, which can be searched for the longest common prefix.
+
+    They are kept sorted by their bytes, so a key's best match is one of its two neighbours.
+    """
 
     def __init__(self, keys: dict[int, Ids]) -> None:
         self._keys = keys
@@ -29,8 +32,13 @@ class Prefixes:
         self._keys[seq_id] = key
         bisect.insort(self._sorted, (key.tobytes(), seq_id))
 
-    def best(self, key: Ids) -> tuple[int, int]:
-        """Returns the most ids that any sequence has in common with `key`, and which that is."""
+    def longest_match(self, key: Ids) -> tuple[int, int]:
+        """Returns the length of the longest prefix shared with `key`, and that sequence's id.
+
+        An empty index gives `(0, -1)`.
+        """
         at = bisect.bisect_left(self._sorted, (key.tobytes(), 0))
         neighbours = [seq_id for _, seq_id in self._sorted[max(at - 1, 0) : at + 1]]
-        return max(((n_common(key, self._keys[i]), i) for i in neighbours), default=(0, -1))
+        return max(
+            ((common_prefix_length(key, self._keys[i]), i) for i in neighbours), default=(0, -1)
+        )

@@ -1,10 +1,11 @@
-"""From tokens' bytes to pieces of text that are safe to show."""
+"""Turning the bytes of generated tokens into text that can be streamed."""
 
 import codecs
 from collections.abc import Iterable
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Checks the `stop` option, and returns it as a tuple of strings."""
     strings = (stop,) if isinstance(stop, str) else tuple(() if stop is None else stop)
     if not all(isinstance(string, str) for string in strings):
         raise TypeError("stop must be a string or a list of strings")
@@ -14,26 +15,30 @@ def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 class ReplyText:
-    """Holds back half a character, and anything that may yet turn out to start a stop string."""
+    """An incremental UTF-8 decoder that ends the text at the first stop string.
+
+    It holds back an incomplete character, and any text that could still become a stop string.
+    """
 
     def __init__(self, stop: tuple[str, ...]) -> None:
         self.stopped = False
         self._stop = stop
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._pending = ""
 
     def add(self, data: bytes) -> str:
-        text = self._held + self._decoder.decode(data)
+        """Takes a token's bytes, and returns the text that is certain to be part of the reply."""
+        text = self._pending + self._decoder.decode(data)
         found = [at for string in self._stop if (at := text.find(string)) >= 0]
         if found:
-            self.stopped, self._held = True, ""
+            self.stopped, self._pending = True, ""
             return text[: min(found)]
-        safe = 0
-        while safe < len(text) and not any(s.startswith(text[safe:]) for s in self._stop):
-            safe += 1
-        self._held = text[safe:]
-        return text[:safe]
+        n_safe = 0
+        while n_safe < len(text) and not any(s.startswith(text[n_safe:]) for s in self._stop):
+            n_safe += 1
+        self._pending = text[n_safe:]
+        return text[:n_safe]
 
     def finish(self) -> str:
-        """What was held back. A character that the reply's end cut in two is left out."""
-        return self._held
+        """Returns the text that was held back, without any incomplete character at its end."""
+        return self._pending

@@ -1,4 +1,4 @@
-"""How the next token is chosen."""
+"""The settings that choose the next token, and the native sampler that applies them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,11 +20,21 @@ def _checked_seed(seed: int) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Settings, applied in this order: bias, penalty, temperature, top-k, top-p, min-p.
+    """The settings by which the next token is chosen from the logits.
 
-    A temperature of 0 is greedy. The penalty falls on the last `repeat_last_n` tokens, those of the
-    prompt included; -1 means all. A bias of -inf rules a token out. `seed` is one for every prompt
-    alike, or one for each. Without it each reply picks its own, and reports it.
+    They apply in this order: bias, repetition penalty, temperature, top-k, top-p, min-p.
+
+    Args:
+        temperature: What the logits are divided by. 0 is greedy, and the lowest id wins a tie.
+        top_k: Keeps this many of the likeliest tokens; 0 keeps all.
+        top_p: Keeps the fewest likeliest tokens whose probabilities add up to this.
+        min_p: Keeps the tokens whose probability is at least this fraction of the highest.
+        repeat_penalty: What a recent token's logit is divided by, or multiplied by if it is
+            negative. 1 has no effect.
+        repeat_last_n: How many tokens count as recent, the prompt's included; -1 means all.
+        logit_bias: `{token id: bias}`, added to the logits. A bias of -inf rules a token out.
+        seed: One seed for all prompts, or a sequence with one for each. With None each sampled
+            reply picks its own, and reports it as `Completion.seed`.
     """
 
     temperature: float = 0.0
@@ -55,7 +65,12 @@ class Sampling:
                     arguments.number("a bias", bias, -_FLOAT32_MAX, _FLOAT32_MAX)
 
     def probs(self, logits: ArrayLike, *, history: IdsLike = ()) -> Floats:
-        """The probability of each token, given one row of logits and the tokens so far."""
+        """Returns the probability of each token under these settings, float32 `[n_vocab]`.
+
+        Args:
+            logits: One row of logits, `[n_vocab]`.
+            history: The token ids so far, for the repetition penalty.
+        """
         row = np.ascontiguousarray(logits, np.float32)
         if row.ndim != 1:
             raise ValueError(f"logits must be one row, not shape {row.shape}")
@@ -80,6 +95,7 @@ def native_sampler(sampling: Sampling, n_vocab: int) -> _native.Sampler:
 
 
 def seeds_for(sampling: Sampling, n_prompts: int) -> Sequence[int | None]:
+    """Returns a seed for each prompt, or None where the reply is to pick its own."""
     if not isinstance(sampling.seed, Sequence):
         return [sampling.seed] * n_prompts
     if len(sampling.seed) != n_prompts:
@@ -88,14 +104,17 @@ def seeds_for(sampling: Sampling, n_prompts: int) -> Sequence[int | None]:
 
 
 def penalised_tokens(sampling: Sampling, history: Ids) -> Ids:
-    count = (
-        len(history) if sampling.repeat_last_n < 0 else min(sampling.repeat_last_n, len(history))
-    )
-    return history[len(history) - count :]
+    """Returns the end of `history` that the repetition penalty applies to."""
+    if sampling.repeat_last_n < 0:
+        return history
+    return history[max(0, len(history) - sampling.repeat_last_n) :]
 
 
 def log_sum_exp(logits: Floats) -> NDArray[np.float64]:
-    """For each row. A logit less this is a log-probability."""
+    """Returns the log-sum-exp of each row of `logits`, `[n_rows, n_vocab]`, as `[n_rows]`.
+
+    Subtracting it from a logit gives a log-probability.
+    """
     totals = np.empty(len(logits))
     _native.log_sum_exp(logits, totals)
     return totals

@@ -1,4 +1,4 @@
-"""A reply, whole or as it is written."""
+"""The results of generation: a finished Completion, or a Stream of pieces of text."""
 
 import inspect
 import threading
@@ -14,9 +14,20 @@ from llamacy.errors import AbortedError
 
 @dataclass(frozen=True, eq=False)
 class Completion:
-    """`text` has no stop string and `tokens` no end token. `finish_reason` is "stop" or "length".
+    """A finished reply of `generate` or `chat`.
 
-    With `logprobs=k`, `logprobs` is `[n]`, and `top_tokens` and `top_logprobs` are `[n, k]`.
+    Attributes:
+        text: The reply's text, without any stop string.
+        tokens: The generated token ids, `[n_tokens]`, with a stop string's but without the end
+            token.
+        n_prompt_tokens: The number of tokens in the prompt.
+        finish_reason: "stop" for an end token, a stop string or a completed constraint; "length" if
+            the reply reached `max_tokens` or filled the context.
+        seed: The seed with which `Sampling` gives this reply again.
+        logprobs: With `logprobs=k`, the log-probability of each token, `[n_tokens]`; else None.
+        top_tokens: With `logprobs=k`, the likeliest tokens at each position, `[n_tokens, k]`, the
+            likeliest first; else None.
+        top_logprobs: The log-probabilities of `top_tokens`, `[n_tokens, k]`; or None.
     """
 
     text: str
@@ -30,9 +41,10 @@ class Completion:
 
 
 class Stream:
-    """Pieces of a reply, for `for` or `async for`. They join to `result.text`.
+    """An iterator, for `for` or `async for`, over the text of a reply as it is generated.
 
-    `result` is None until the last piece has been taken.
+    `result` is None until the iteration has ended, and then the Completion. The pieces join to
+    `result.text`. Leaving a `with` block closes the stream.
     """
 
     def __init__(
@@ -42,10 +54,11 @@ class Stream:
         self._pieces = pieces
         self._cancel = cancel
         self._closed = False
-        self._stepping = threading.RLock()
+        self._lock = threading.RLock()
 
-    def _step(self) -> str | None:
-        with self._stepping:
+    def _next_piece(self) -> str | None:
+        """Returns the next piece of text, or None if the stream has ended or is closed."""
+        with self._lock:
             try:
                 return None if self._closed else next(self._pieces)
             except StopIteration as end:
@@ -57,10 +70,10 @@ class Stream:
                 raise
 
     def close(self) -> None:
-        """Stop generating. A piece that another thread is computing is aborted."""
+        """Stops generating, and aborts any piece that another thread is computing."""
         self._closed = True
         self._cancel()
-        with self._stepping:
+        with self._lock:
             if inspect.getgeneratorstate(self._pieces) != inspect.GEN_RUNNING:
                 self._pieces.close()
 
@@ -68,7 +81,7 @@ class Stream:
         return self
 
     def __next__(self) -> str:
-        piece = self._step()
+        piece = self._next_piece()
         if piece is None:
             raise StopIteration
         return piece
@@ -80,7 +93,7 @@ class Stream:
         import asyncio
 
         try:
-            piece = await asyncio.to_thread(self._step)
+            piece = await asyncio.to_thread(self._next_piece)
         except asyncio.CancelledError:
             await asyncio.to_thread(self.close)
             raise
@@ -96,7 +109,7 @@ class Stream:
 
 
 def whole_reply(stream: Stream) -> Completion:
-    """Runs a stream to its end."""
+    """Runs a stream to its end, and returns its completion."""
     with stream:
         for _ in stream:
             pass

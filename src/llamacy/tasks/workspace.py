@@ -1,4 +1,4 @@
-"""The context that a task works in."""
+"""The context that a task runs in, and the limits on the length of its inputs."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -13,44 +13,46 @@ from llamacy.model import Model
 from llamacy.runtime.batch import BatchArrays, Output
 from llamacy.runtime.executor import Step, never
 
-# A context of a task's own takes on more inputs at once until its cache would be this large.
+# The KV cache of a context that a task creates may grow to this size, or to its longest input.
 _CACHE_BYTES = 1 << 30
 
 
-def model_of(owner: Model | Context) -> Model:
-    if not isinstance(owner, Model | Context):
-        raise TypeError(f"a task needs a Model or a Context, not {type(owner).__name__}")
-    check_open(owner)
-    return owner.model if isinstance(owner, Context) else owner
+def model_of(m: Model | Context) -> Model:
+    """Checks that `m` is an open Model or Context, and returns the model."""
+    if not isinstance(m, Model | Context):
+        raise TypeError(f"a task needs a Model or a Context, not {type(m).__name__}")
+    check_open(m)
+    return m.model if isinstance(m, Context) else m
 
 
-def longest_sequence(owner: Model | Context) -> int:
-    model = model_of(owner)
-    n_ctx = handle_of(owner).longest_for_tasks if isinstance(owner, Context) else model.n_ctx_train
+def max_sequence_length(m: Model | Context) -> int:
+    """Returns the most tokens that a task may put in one sequence."""
+    model = model_of(m)
+    n_ctx = handle_of(m).longest_for_tasks if isinstance(m, Context) else model.n_ctx_train
     return min(n_ctx, handle_of(model).definition.declared.n_positions or n_ctx)
 
 
-def check_fits(what: str, n_tokens: int, owner: Model | Context) -> None:
-    most = longest_sequence(owner)
-    if n_tokens > most:
-        model = model_of(owner)
-        short = (
-            most == handle_of(model).definition.declared.n_positions and most < model.n_ctx_train
-        )
-        hint = "; open the model with long_rope=True for more" if short else ""
-        message = f"{what} has {n_tokens} tokens, and the context holds {most}{hint}"
-        raise ContextFullError(message, n_tokens, most)
+def check_fits(what: str, n_tokens: int, m: Model | Context) -> None:
+    """Raises ContextFullError, naming `what`, if `n_tokens` are too many for one sequence."""
+    limit = max_sequence_length(m)
+    if n_tokens > limit:
+        model = model_of(m)
+        n_positions = handle_of(model).definition.declared.n_positions
+        short_rope = limit == n_positions and limit < model.n_ctx_train
+        hint = "; open the model with long_rope=True for more" if short_rope else ""
+        message = f"{what} has {n_tokens} tokens, and the context holds {limit}{hint}"
+        raise ContextFullError(message, n_tokens, limit)
 
 
-def check_prompt(n_tokens: int, owner: Model | Context) -> None:
-    check_fits("the prompt", n_tokens, owner)
-    # An encoder reads a prompt in one call.
+def check_prompt(n_tokens: int, m: Model | Context) -> None:
+    check_fits("the prompt", n_tokens, m)
+    # An encoder reads a whole prompt in one call, so the prompt must also fit in n_batch.
     if (
-        isinstance(owner, Context)
-        and handle_of(owner).definition.is_encoder_decoder
-        and n_tokens > (owner.n_batch or n_tokens)
+        isinstance(m, Context)
+        and handle_of(m).definition.is_encoder_decoder
+        and n_tokens > (m.n_batch or n_tokens)
     ):
-        raise ValueError(f"the prompt has {n_tokens} tokens, and n_batch is {owner.n_batch}")
+        raise ValueError(f"the prompt has {n_tokens} tokens, and n_batch is {m.n_batch}")
 
 
 def task_context(model: Model, longest: int | None = None, **options: Any) -> Context:
@@ -63,7 +65,7 @@ def task_context(model: Model, longest: int | None = None, **options: Any) -> Co
 
 
 class Workspace:
-    """A context, for the length of one task."""
+    """A context as one task uses it. Once it is aborted, every later step of the task fails."""
 
     def __init__(self, context: Context, cancelled: Callable[[], bool]) -> None:
         self.context = context
@@ -71,13 +73,14 @@ class Workspace:
         self._n_aborts = self.executor.n_aborts
         self._cancelled = cancelled
 
-    def turn(self) -> "threading.Lock":
+    def lock(self) -> "threading.Lock":
         """Returns a lock for a `with` block, in which no other task may use the context."""
         return if_free(self.executor.task_lock, "context")
 
     def compute(
         self, batch: BatchArrays, *, encoding: bool = False, pooling: str = "none"
     ) -> Output:
+        """Runs one step, unless the context has been aborted since the task began."""
         if self.executor.n_aborts != self._n_aborts:
             raise AbortedError("the task was aborted")
         return self.executor.run(Step(batch, encoding, pooling, cancelled=self._cancelled))
@@ -85,11 +88,11 @@ class Workspace:
 
 @contextmanager
 def workspace(
-    owner: Model | Context, longest: int, cancelled: Callable[[], bool] = never
+    m: Model | Context, longest: int, cancelled: Callable[[], bool] = never
 ) -> Iterator[Workspace]:
-    """Works in the caller's context, or in one of our own that is closed afterwards."""
-    if isinstance(owner, Context):
-        yield Workspace(owner, cancelled)
+    """Gives a Workspace in `m` if it is a context, or else in a temporary context of that model."""
+    if isinstance(m, Context):
+        yield Workspace(m, cancelled)
         return
-    with task_context(owner, max(longest, 1), swa_full=False) as context:
+    with task_context(m, max(longest, 1), swa_full=False) as context:
         yield Workspace(context, cancelled)

@@ -1,1 +1,1 @@
-"""Fine-tuning, on the graphs that decoding runs."""
+"""Fine-tuning, by differentiating the same forward pass that decoding runs."""

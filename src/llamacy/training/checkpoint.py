@@ -1,7 +1,7 @@
-"""A trainer's state as a GGUF file, which is a stored format.
+"""Training checkpoints, which are GGUF files in a stored format that must stay readable.
 
-Its settings are one JSON string. It has a float32 tensor for each parameter, then for each of their
-first moments, and so on, named "NAME/0", "NAME/1"... A CRC-32 covers the string and the tensors.
+The setup and the position are one JSON string. Each parameter is a float32 tensor "NAME/0", and its
+optimizer's moments are "NAME/1" and "NAME/2". A CRC-32 covers the string and the tensors.
 """
 
 import json
@@ -23,7 +23,11 @@ _KIND, _VERSION = "llamacy-checkpoint", 1
 
 
 class Position(NamedTuple):
-    """How far training has got. The last four are of the latest epoch; its counts end with it."""
+    """How far training has progressed. Checkpoints store these fields by name.
+
+    `epoch_digest` identifies the data, batch size and seed of the latest epoch. `n_batches`,
+    `n_targets` and `total_loss` are the sums over an unfinished epoch, and are 0 between epochs.
+    """
 
     n_steps: int = 0
     n_epochs: int = 0
@@ -34,7 +38,11 @@ class Position(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """`setup` holds what a trainer must have in common with it, under names for users."""
+    """A trainer's state, as it is saved.
+
+    `setup` is what a trainer must match to load it; error messages quote its keys. `arrays` has the
+    parameters, and then each of the optimizer's moments.
+    """
 
     setup: Mapping[str, Any]
     position: Position
@@ -77,7 +85,7 @@ def _position(stored: Any) -> Position:
     return position
 
 
-def _read(file: GGUFFile, like: Checkpoint) -> Checkpoint:
+def _read(file: GGUFFile, template: Checkpoint) -> Checkpoint:
     metadata = file.metadata
     if str(metadata.get("general.architecture")) != _KIND:
         raise StateError("this is not a training checkpoint")
@@ -87,10 +95,10 @@ def _read(file: GGUFFile, like: Checkpoint) -> Checkpoint:
         )
     settings = metadata[f"{_KIND}.settings"]
     stored = json.loads(settings)
-    for name, value in like.setup.items():
+    for name, value in template.setup.items():
         if stored["setup"][name] != value:
             raise StateError(f"the checkpoint has another {name} than this trainer")
-    arrays = [each.zeros() for each in like.arrays]
+    arrays = [each.zeros() for each in template.arrays]
     for index, each in enumerate(arrays):
         for name, array in each.items():
             entry = file.tensors[f"{name}/{index}"]
@@ -99,14 +107,14 @@ def _read(file: GGUFFile, like: Checkpoint) -> Checkpoint:
             handle_of(file).read(entry.offset, array)
     if _checksum(settings, arrays) != metadata[f"{_KIND}.checksum"]:
         raise ValueError
-    return Checkpoint(like.setup, _position(stored["position"]), arrays)
+    return Checkpoint(template.setup, _position(stored["position"]), arrays)
 
 
-def read_checkpoint(path: Path, like: Checkpoint) -> Checkpoint:
-    """One with the setup and the shapes of `like`."""
+def read_checkpoint(path: Path, template: Checkpoint) -> Checkpoint:
+    """Reads a checkpoint with the setup and the shapes of `template`, or raises StateError."""
     try:
         with GGUFFile(path) as file:
-            return _read(file, like)
+            return _read(file, template)
     except StateError:
         raise
     except (ModelFileError, UnsupportedError) as error:

@@ -1,4 +1,4 @@
-"""The items of a dataset, as token ids with their labels."""
+"""Turning the items of a dataset into token ids and their targets."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,15 +11,18 @@ from llamacy._support.arguments import Ids
 from llamacy.chat.messages import Messages
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
-from llamacy.tasks.inputs import each, is_one, token_ids
-from llamacy.tasks.prefixes import n_common
+from llamacy.tasks.inputs import is_single, prepare_all, token_ids
+from llamacy.tasks.prefixes import common_prefix_length
 from llamacy.tokenizer import Tokenizer
 
 IGNORED = -100
 
 
 class Example(NamedTuple):
-    """`targets` has what should follow each token, or IGNORED."""
+    """One item to train on, as two arrays of shape `[n_tokens]`.
+
+    `targets` is the labels shifted by one: the token that should follow each token, or IGNORED.
+    """
 
     tokens: Ids
     targets: Ids
@@ -30,37 +33,44 @@ class Example(NamedTuple):
 
 
 def _content_span(
-    tokenizer: Tokenizer, messages: Messages, index: int, whole: Ids
+    tokenizer: Tokenizer, messages: Messages, index: int, tokens: Ids
 ) -> tuple[int, int]:
-    """Where a message's content is: the tokens that change when it does."""
+    """Returns the range of `tokens` that holds the content of message `index`.
+
+    It encodes the chat again with other content in that message, and sees which tokens differ.
+    """
     message = messages[index]
     probe = {**message, "content": "?" if message.get("content") == "‽" else "‽"}
-    # Some templates write the call of a tool in place of the content.
+    # Some templates write a tool call in place of the content, so the second try drops it.
     for changed in (probe, {key: value for key, value in probe.items() if key != "tool_calls"}):
         other = tokenizer.encode_chat(
             [*messages[:index], changed, *messages[index + 1 :]], add_generation_prompt=False
         )
-        if not np.array_equal(other, whole):
+        if not np.array_equal(other, tokens):
             break
-    start = n_common(whole, other)
-    return start, len(whole) - n_common(whole[start:][::-1], other[start:][::-1])
+    start = common_prefix_length(tokens, other)
+    common_suffix_length = common_prefix_length(tokens[start:][::-1], other[start:][::-1])
+    return start, len(tokens) - common_suffix_length
 
 
 def _chat_labels(tokenizer: Tokenizer, messages: Messages, tokens: Ids) -> Ids:
-    """Each of the assistant's turns, from the end of its prompt through its end token."""
-    labels, ends = np.full_like(tokens, IGNORED), np.isin(tokens, list(tokenizer.eos_ids))
+    """Labels each assistant turn, from the end of its generation prompt through its end token."""
+    labels, is_eos = np.full_like(tokens, IGNORED), np.isin(tokens, list(tokenizer.eos_ids))
     for index, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
         start, end = _content_span(tokenizer, messages, index, tokens)
-        # Some templates write a past turn otherwise than they prompt for a new one.
+        # Some templates open a past turn differently from a new one, so the prompt may not match.
         prompt = tokenizer.encode_chat(messages[:index]) if index else tokens[:start]
-        if len(prompt) == n_common(prompt, tokens) and not ends[len(prompt) : start].any():
+        if (
+            len(prompt) == common_prefix_length(prompt, tokens)
+            and not is_eos[len(prompt) : start].any()
+        ):
             start = len(prompt)
         last = index + 1 == len(messages)
         limit = len(tokens) if last else _content_span(tokenizer, messages, index + 1, tokens)[0]
-        if ends[start:limit].any():
-            end = start + int(np.argmax(ends[start:limit])) + 1
+        if is_eos[start:limit].any():
+            end = start + int(np.argmax(is_eos[start:limit])) + 1
         labels[start:end] = tokens[start:end]
     return labels
 
@@ -75,6 +85,7 @@ def _checked_labels(labels: Any, n_tokens: int, n_vocab: int) -> Ids:
 
 
 def _is_pair(item: Any) -> bool:
+    """Returns whether an item of a dataset is `(tokens, labels)`."""
     return (
         isinstance(item, tuple | list)
         and len(item) == 2
@@ -83,9 +94,12 @@ def _is_pair(item: Any) -> bool:
     )
 
 
-def _is_one_pair(value: Any) -> bool:
-    """As a whole batch or dataset, a list of two is two items, and only a tuple is a pair."""
-    two = isinstance(value, tuple) and len(value) == 2 and is_one(value[1])
+def _is_single_pair(value: Any) -> bool:
+    """Returns whether a whole batch or dataset is one `(tokens, labels)` pair.
+
+    Only a tuple can be, since a list of two is two items.
+    """
+    two = isinstance(value, tuple) and len(value) == 2 and is_single(value[1])
     return two and _is_pair(value) and not isinstance(next(iter(value[1]), None), Mapping)
 
 
@@ -107,44 +121,44 @@ def _example(model: Model, n_ctx: int, item: Any) -> Example:
         raise ValueError(
             "it has nothing to learn: no label after the first token, or no assistant turn"
         )
-    # What follows the last label changes nothing.
+    # Tokens after the last label cannot affect the loss, so they are dropped.
     end = labelled[-1] + 1
     return Example(tokens[:end], labels[1 : end + 1])
 
 
 def dataset_examples(model: Model, n_ctx: int, dataset: Iterable[Any]) -> list[Example]:
-    """A bad item is found before any work, and named by its index."""
-    if is_one(dataset) or _is_one_pair(dataset):
+    """Checks every item of a dataset, and returns its examples. An error names a bad index."""
+    if is_single(dataset) or _is_single_pair(dataset):
         raise TypeError(
             "a dataset is a list of texts, chats, lists of ids or (ids, labels) pairs; "
             "put a single one in a list, and take rows' texts or messages out of their dicts"
         )
-    examples = each(dataset, lambda item: _example(model, n_ctx, item), "item")
+    examples = prepare_all(dataset, lambda item: _example(model, n_ctx, item), "item")
     if not examples:
         raise ValueError("the dataset is empty")
     return examples
 
 
 def batch_examples(model: Model, n_ctx: int, tokens: Any, labels: Any) -> list[Example]:
-    """Of one input or many, each with its labels if there are any."""
-    if is_one(tokens) or (labels is None and _is_one_pair(tokens)):
-        return [_example(model, n_ctx, tokens if labels is None else (tokens, _listed(labels)))]
+    """Returns the examples for the `tokens` and `labels` of `Trainer.step`: one input or many."""
+    if is_single(tokens) or (labels is None and _is_single_pair(tokens)):
+        return [_example(model, n_ctx, tokens if labels is None else (tokens, _label_list(labels)))]
     if labels is not None:
-        tokens, labels = list(tokens), _listed(labels)
+        tokens, labels = list(tokens), _label_list(labels)
         if len(tokens) != len(labels):
             raise ValueError(f"there are {len(tokens)} inputs, and labels for {len(labels)}")
-        tokens = [(one, _listed(own)) for one, own in zip(tokens, labels, strict=True)]
+        tokens = [(one, _label_list(own)) for one, own in zip(tokens, labels, strict=True)]
     return dataset_examples(model, n_ctx, tokens)
 
 
-def _listed(labels: Any) -> list[Any]:
+def _label_list(labels: Any) -> list[Any]:
     if isinstance(labels, str | Mapping) or not isinstance(labels, Iterable):
         raise TypeError(f"labels must be token ids, not {type(labels).__name__}")
     return list(labels)
 
 
-def packed(examples: Iterable[Example], n_ctx: int) -> Iterator[list[Example]]:
-    """In order, as many together as fit."""
+def pack_examples(examples: Iterable[Example], n_ctx: int) -> Iterator[list[Example]]:
+    """Yields the examples in order, in groups that each fit in `n_ctx` tokens."""
     group: list[Example] = []
     room = n_ctx
     for example in examples:
@@ -156,8 +170,11 @@ def packed(examples: Iterable[Example], n_ctx: int) -> Iterator[list[Example]]:
     yield group
 
 
-def digest(examples: Iterable[Example], *settings: int) -> str:
-    """Checkpoints hold this, so how it is made must not change."""
+def epoch_digest(examples: Iterable[Example], *settings: int) -> str:
+    """Returns a hash of an epoch's examples and settings, by which a resumed epoch is recognised.
+
+    Checkpoints store it, so what is hashed must not change.
+    """
     hashed = hashlib.sha256(repr(settings).encode())
     for tokens, targets in examples:
         hashed.update(len(tokens).to_bytes(4, "little") + tokens.tobytes() + targets.tobytes())

@@ -1,4 +1,4 @@
-"""The loss of a batch and its gradients, as runs of a traced graph."""
+"""Computing the loss of a batch and its gradients, by running a traced graph."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,14 +13,20 @@ from llamacy._support.resource import handle_of
 from llamacy.runtime.batch import BatchArrays
 from llamacy.runtime.executor import Executor, row_counts
 from llamacy.tensor import Graph
-from llamacy.training.examples import IGNORED, Example, packed
+from llamacy.training.examples import IGNORED, Example, pack_examples
 from llamacy.training.tracer import Objective, part_names, trace_loss
 
-# A part of the head has this many logits, or as near as these bounds on its rows allow.
+# The head runs on a part of the labelled rows at a time, to bound the memory of the logits. A part
+# has this many logits, or as near as these bounds on its rows allow.
 _PART_LOGITS, _PART_ROWS = 1 << 24, (128, 256)
 
 
 class Loss:
+    """The cross-entropy loss of a model, as a function of the trained `parameters`.
+
+    `lora_scales` has the scale of each adapted weight, and `recompute` is as in `Trainer`.
+    """
+
     def __init__(
         self,
         executor: Executor,
@@ -33,19 +39,24 @@ class Loss:
         self._part_rows = int(
             np.clip(_PART_LOGITS // executor.definition.declared.n_vocab, *_PART_ROWS)
         )
-        self.by_layer = bool(recompute)
-        # Tracing the largest graph now also finds an op that has no gradient.
-        n_parts, n_rows = self._parts(n_ctx := executor.params.n_ctx)
-        largest = handle_of(self._graph(Objective(n_parts, True, self.by_layer))).lowered(None)
+        self.recompute_layers = bool(recompute)
+        # Tracing the largest graph here also reports any op without a gradient before training.
+        n_ctx = executor.params.n_ctx
+        n_parts, n_rows = self._part_shape(n_ctx)
+        graph = self._graph(Objective(n_parts, True, self.recompute_layers))
+        largest = handle_of(graph).lowered(None)
         if recompute is None:
             size = _native.Plan(largest, row_counts(n_ctx, n_rows)).size
             # Gradients and moments will take up to four times the parameters' memory too.
-            self.by_layer = size > (available_memory() - 4 * parameters.flat.nbytes) / 2
+            self.recompute_layers = size > (available_memory() - 4 * parameters.flat.nbytes) / 2
 
-    def _parts(self, n_targets: int) -> tuple[int, int]:
-        """Their number, which is a power of two so that there are few graphs; and their rows."""
+    def _part_shape(self, n_targets: int) -> tuple[int, int]:
+        """Returns the number of parts for so many labelled rows, and the rows in each part.
+
+        Each number of parts needs its own graph, so it is rounded up to a power of two.
+        """
         n_parts = 1 << ((n_targets - 1) // self._part_rows).bit_length()
-        return n_parts, -(-n_targets // n_parts)
+        return n_parts, (n_targets + n_parts - 1) // n_parts
 
     def _graph(self, objective: Objective) -> Graph:
         if objective not in self._graphs:
@@ -55,44 +66,52 @@ class Loss:
         return self._graphs[objective]
 
     def _run(
-        self, examples: Sequence[Example], share: float, gradients: Parameters | None
+        self, examples: Sequence[Example], loss_scale: float, gradients: Parameters | None
     ) -> float:
+        """Returns the summed loss of examples that fit in one step, or NaN if it is not finite.
+
+        It fills any `gradients` with those of that sum times `loss_scale`.
+        """
         tokens, targets = (np.concatenate(arrays) for arrays in zip(*examples, strict=True))
         seq_ids = np.repeat(
             np.arange(len(examples), dtype=np.int32), [len(each.tokens) for each in examples]
         )
         (labelled,) = np.nonzero(targets != IGNORED)
-        n_parts, n_rows = self._parts(len(labelled))
-        # The parts are filled up with rows that have no share.
+        n_parts, n_rows = self._part_shape(len(labelled))
+        # The parts are padded with repeated rows, whose scale of 0 keeps them out of the gradients.
         rows = np.resize(labelled, (n_parts, n_rows)).astype(np.int32)
-        shares = np.float32(share) * (np.arange(rows.size) < len(labelled)).reshape(rows.shape)
+        scales = np.zeros(rows.shape, np.float32)
+        scales.flat[: len(labelled)] = loss_scale
         losses = np.empty(rows.shape, np.float32)
         arrays: dict[str, Any] = dict(self._parameters)
-        for part, each in enumerate(zip(rows, targets[rows], shares, losses, strict=True)):
+        for part, each in enumerate(zip(rows, targets[rows], scales, losses, strict=True)):
             arrays.update(zip(part_names(part), each, strict=True))
         arrays.update((f"gradient {name}", array) for name, array in (gradients or {}).items())
-        graph = self._graph(Objective(n_parts, gradients is not None, self.by_layer))
-        # The graph takes its rows from its own inputs; these flags only count those of a part.
+        graph = self._graph(Objective(n_parts, gradients is not None, self.recompute_layers))
+        # The graph picks rows by its own inputs, so these flags only give the size of a part.
         batch = BatchArrays(seq_ids, np.arange(len(tokens)) < n_rows, tokens)
         outputs = [arrays[name] for name in graph.outputs]
-        self._executor.run_graph(graph, batch, arrays, outputs, self.call(), encoding=True)
-        wanted = losses.ravel()[: len(labelled)]
-        return math.fsum(wanted.tolist()) if np.isfinite(wanted).all() else math.nan
+        self._executor.run_graph(graph, batch, arrays, outputs, self.new_call(), encoding=True)
+        labelled_losses = losses.ravel()[: len(labelled)]
+        if not np.isfinite(labelled_losses).all():
+            return math.nan
+        return math.fsum(labelled_losses.tolist())
 
-    def call(self) -> _native.Call:
+    def new_call(self) -> _native.Call:
+        """Returns a native call that runs on the threads for batches."""
         return self._executor.new_call(n_tokens=2)
 
     def total(self, examples: Sequence[Example], gradients: Parameters | None = None) -> float:
-        """The sum over the labels. `gradients` is filled with those of the mean."""
-        share = 1 / sum(example.n_targets for example in examples)
-        first, *others = packed(examples, self._executor.params.n_ctx)
-        totals = [self._run(first, share, gradients)]
-        spare = gradients.zeros() if gradients and others else None
+        """Returns the loss summed over all labels, and fills any `gradients` with the mean's."""
+        loss_scale = 1 / sum(example.n_targets for example in examples)
+        first, *others = pack_examples(examples, self._executor.params.n_ctx)
+        totals = [self._run(first, loss_scale, gradients)]
+        group_gradients = gradients.zeros() if gradients and others else None
         for group in others:
-            totals.append(self._run(group, share, spare))
-            if gradients and spare:
+            totals.append(self._run(group, loss_scale, group_gradients))
+            if gradients and group_gradients:
                 with np.errstate(all="ignore"):
-                    gradients.flat += spare.flat
+                    gradients.flat += group_gradients.flat
         return math.fsum(totals)
 
     def close(self) -> None:

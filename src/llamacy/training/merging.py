@@ -1,4 +1,4 @@
-"""Writing a model with its trained weights, or its adapter, in place."""
+"""Writing a model with its trained weights, or with its adapter merged in."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,24 +17,34 @@ from llamacy.modeling.conversion import LazyTensor
 from llamacy.modeling.weights import EMBEDDINGS, HEAD
 
 
-def merged(model: Model, name: str, factors: Factors) -> Floats:
+def merged_weight(model: Model, name: str, factors: Factors) -> Floats:
+    """Returns the weight `name` plus its LoRA update, in float32. A tied head is the embeddings."""
     a, b = factors.folded()
     change = lt.matmul(a, b) if name == EMBEDDINGS else lt.matmul(b, np.transpose(a))
     return model.tensor(name if name in handle_of(model).weights.entries else EMBEDDINGS) + change
 
 
-def write_changed(
+def write_trained_model(
     path: Path,
     model: Model,
     changed: Mapping[str, Callable[[], Floats]],
-    untied: bool,
-    wanted: str | None,
+    untie_head: bool,
+    quantize: str | None,
     report: Report,
 ) -> None:
-    """Without a `wanted` type, what has changed is float32 and the rest is as it was."""
+    """Writes a copy of a model as a GGUF file, with some of its weights replaced.
+
+    Args:
+        path: The file to write.
+        model: The model to copy.
+        changed: For each replaced weight, by GGUF name, a function that returns its values.
+        untie_head: Whether a head that is tied to the embeddings gets a tensor of its own.
+        quantize: The file's type. With None, changed weights are float32 and the others are copied.
+        report: A function to call with (done, total) bytes.
+    """
     weights = handle_of(model).weights
     copied_from = {name: name for name in weights.entries}
-    if untied:
+    if untie_head:
         copied_from.setdefault(HEAD, EMBEDDINGS)
     inputs = {
         name: LazyTensor(
@@ -57,4 +67,4 @@ def write_changed(
         for key, value in handle_of(model).typed_metadata.items()
         if key != "general.file_type"
     }
-    write_model(path, metadata, inputs, wanted, report, stored)
+    write_model(path, metadata, inputs, quantize, report, stored)

@@ -1,4 +1,4 @@
-"""Tracing a model's own function with a loss, and with some weights as inputs."""
+"""Tracing a model's forward pass and its loss, with the trained weights as inputs."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,25 +14,35 @@ from llamacy.tensor.autodiff import differentiate
 from llamacy.tensor.graph import apply
 from llamacy.tensor.program import ACTIVATION_OPS
 
-# Making their results again costs less than a trip to memory and back.
+# Recomputing the results of these ops costs less than storing them and reading them back.
 _CHEAP_OPS = {"rms_norm", "layer_norm", "mul", "split", "copy", *ACTIVATION_OPS}
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The labelled rows reach the head in parts, so that few logits exist at once."""
+    """What a training graph depends on. Each objective is traced once.
+
+    Attributes:
+        n_parts: The labelled rows go through the head in this many parts, so that few logits exist
+            at once.
+        with_gradients: Whether the graph has the backward pass too.
+        recompute_layers: Whether to keep only each layer's output, and recompute the other
+            activations in the backward pass (activation checkpointing).
+    """
 
     n_parts: int
     with_gradients: bool
-    by_layer: bool = False  # keep only each layer's output, and compute the rest twice
+    recompute_layers: bool = False
 
 
 def part_names(part: int) -> tuple[str, str, str, str]:
-    """Names a part's inputs (its rows, labels and shares of the mean) and its output."""
-    return f"rows {part}", f"labels {part}", f"shares {part}", f"losses {part}"
+    """Returns the names of a part's inputs (rows, labels and loss scales) and of its losses."""
+    return f"rows {part}", f"labels {part}", f"scales {part}", f"losses {part}"
 
 
 class _TrainingTracer(Tracer):
+    """A tracer whose trained weights are graph inputs, so that they can have gradients."""
+
     def __init__(
         self, definition: Definition, parameters: Parameters, lora_scales: Mapping[str, float]
     ) -> None:
@@ -49,28 +59,34 @@ class _TrainingTracer(Tracer):
         return super().take_weight(name, shape, on_device)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Keeps x in float32 against quantised weights too, so that the gradients are exact."""
+        """Traces `x @ weight.T` without quantising `x`, so that the gradients are exact."""
         return apply("product", a_0=x, b_0=weight, transpose_b_0=True)
 
     def adapted(self, name: str, y: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
         if name not in self._lora_scales:
             return y
-        last = handle_of(self.graph).program.nodes[-1]  # which made y
+        producer = handle_of(self.graph).program.nodes[-1]  # the op that computed y
         a, b = (self.parameter(f"{name}.lora_{half}") for half in "ab")
-        low = scaled(down(a), self._lora_scales[name])
-        if last.op != "product":
-            return y + self.product(low, b)
-        # As a second term of y's own product, it costs no pass over y.
-        x, weight = (Tensor(self.graph, last.operands[factor]) for factor in ("a_0", "b_0"))
+        low_rank = scaled(down(a), self._lora_scales[name])
+        if producer.op != "product":
+            return y + self.product(low_rank, b)
+        # Making the update a second term of y's own product saves a pass over y.
+        x, weight = (Tensor(self.graph, producer.operands[factor]) for factor in ("a_0", "b_0"))
         return apply(
-            "product", a_0=low, b_0=b, a_1=x, b_1=weight, transpose_b_0=True, transpose_b_1=True
+            "product",
+            a_0=low_rank,
+            b_0=b,
+            a_1=x,
+            b_1=weight,
+            transpose_b_0=True,
+            transpose_b_1=True,
         )
 
 
-def _recomputed(t: Tracer, by_layer: bool) -> set[int]:
-    """Chooses the values that activation checkpointing computes again, and does not keep."""
+def _recomputed(t: Tracer, recompute_layers: bool) -> set[int]:
+    """Returns the values that the backward pass recomputes, so that they need not be kept."""
     nodes = handle_of(t.graph).program.nodes
-    if not by_layer:
+    if not recompute_layers:
         return {value for node in nodes if node.op in _CHEAP_OPS for value in node.results}
     kept = {x.value for name, x in t.activations.items() if name.endswith(("embed", ".out"))}
     return {value for node in nodes for value in node.results} - kept
@@ -82,20 +98,23 @@ def trace_loss(
     lora_scales: Mapping[str, float],
     objective: Objective,
 ) -> Graph:
+    """Returns a graph that outputs each part's losses and, if asked, each parameter's gradient."""
     t = _TrainingTracer(definition, parameters, lora_scales)
-    hidden, builder, seeds = definition.trace_hidden(t), handle_of(t.graph), {}
-    builder.program.recomputed = _recomputed(t, objective.by_layer) - {hidden.value}
+    hidden, builder = definition.trace_hidden(t), handle_of(t.graph)
+    # Backpropagation starts from each loss's gradient, which is its scale in the mean.
+    loss_gradients = {}
+    builder.program.recomputed = _recomputed(t, objective.recompute_layers) - {hidden.value}
     for part in range(objective.n_parts):
-        rows, labels, shares, output = part_names(part)
+        rows, labels, scales, output = part_names(part)
         chosen = lt.take_rows(hidden, t.input(rows, ("wanted",), "int32"))
         logits = definition.decoder().head(t, chosen)
         losses = lt.cross_entropy(logits, t.input(labels, ("wanted",), "int32"))
         t.graph.output(output, losses)
-        seeds[losses.value] = t.input(shares, ("wanted", 1)).value
+        loss_gradients[losses.value] = t.input(scales, ("wanted", 1)).value
     if objective.with_gradients:
         variables = [t.parameter(name).value for name in parameters]
         for name, gradient in zip(
-            parameters, differentiate(builder, seeds, variables), strict=True
+            parameters, differentiate(builder, loss_gradients, variables), strict=True
         ):
             builder.output(f"gradient {name}", gradient)
     return t.graph

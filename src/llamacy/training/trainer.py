@@ -1,4 +1,4 @@
-"""Fine-tuning a model's weights, or an adapter beside them."""
+"""The Trainer, which fine-tunes a model's weights or a LoRA adapter."""
 
 import math
 import threading
@@ -22,9 +22,15 @@ from llamacy.modeling.weights import EMBEDDINGS, HEAD
 from llamacy.runtime.executor import Executor
 from llamacy.runtime.lora import LoRA, adapter_of
 from llamacy.training.checkpoint import Checkpoint, Position, read_checkpoint, write_checkpoint
-from llamacy.training.examples import Example, batch_examples, dataset_examples, digest, packed
+from llamacy.training.examples import (
+    Example,
+    batch_examples,
+    dataset_examples,
+    epoch_digest,
+    pack_examples,
+)
 from llamacy.training.loss import Loss
-from llamacy.training.merging import merged, write_changed
+from llamacy.training.merging import merged_weight, write_trained_model
 from llamacy.training.optimizers import AdamW, Optimizer, n_moments, update_rule
 
 _DEFAULT_OPTIMIZER = AdamW(lr=1e-4)
@@ -35,8 +41,8 @@ def _check_trainable(model: Model) -> None:
         raise TypeError(f"a trainer needs a Model, not {type(model).__name__}")
     check_open(model)
     definition = handle_of(model).definition
-    mixture = any("_exps." in name for name in handle_of(model).weights.entries)
-    if definition.encodes or not definition.causal or mixture:
+    has_experts = any("_exps." in name for name in handle_of(model).weights.entries)
+    if definition.encodes or not definition.causal or has_experts:
         raise UnsupportedError(
             f"llamacy trains dense causal decoders, and this {model.architecture} model is not one"
         )
@@ -44,13 +50,13 @@ def _check_trainable(model: Model) -> None:
         raise UnsupportedError("training runs on the CPU; open the model with device='cpu'")
 
 
-def _checked(optimizer: Optimizer) -> Optimizer:
+def _checked_optimizer(optimizer: Optimizer) -> Optimizer:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be llamacy's AdamW or SGD, not {optimizer!r:.60}")
     return optimizer
 
 
-def _own_copy(model: Model, trainable: str | Iterable[str] | None) -> Parameters:
+def _copy_weights(model: Model, trainable: str | Iterable[str] | None) -> Parameters:
     entries = handle_of(model).weights.entries
     # RoPE's factors are settings that happen to be stored as tensors.
     names = [name for name in entries if not name.startswith("rope_")]
@@ -62,11 +68,21 @@ def _own_copy(model: Model, trainable: str | Iterable[str] | None) -> Parameters
 
 
 class Trainer(Resource[Executor]):
-    """Trains `lora`; or, without one, its own float32 copy of the `trainable` weights.
+    """Fine-tunes a LoRA adapter, or a float32 copy of a model's weights, on the CPU.
 
-    `trainable` is globs over GGUF names, by default all. `n_ctx` is the most tokens of an item.
-    `recompute` keeps only each layer's output and computes the rest twice; by default that is done
-    if memory is short. Neither it nor `n_threads` changes a bit of any result.
+    The model itself never changes. Neither `n_threads` nor `recompute` changes a bit of any result.
+
+    Args:
+        model: A dense causal decoder, opened on the CPU.
+        lora: The adapter to train, in place. With None, the `trainable` weights are trained.
+        trainable: One or more globs over GGUF names that choose the weights; by default all. It
+            cannot be given with `lora`.
+        optimizer: An `AdamW` or an `SGD`.
+        n_ctx: The most tokens of one item.
+        n_threads: The number of threads; by default `cpu_info().n_threads`.
+        recompute: Whether to use activation checkpointing, which keeps only each layer's output and
+            computes the rest twice. By default it is used if the activations would take over half
+            of the free memory.
     """
 
     def __init__(
@@ -81,103 +97,120 @@ class Trainer(Resource[Executor]):
         recompute: bool | None = None,
     ) -> None:
         _check_trainable(model)
-        self._lora, self._optimizer = lora, _checked(optimizer)
+        self._lora, self._optimizer = lora, _checked_optimizer(optimizer)
         if lora is not None and trainable is not None:
             raise ValueError("give lora or trainable, not both; LoRA.new takes targets")
         if recompute is not None:
             recompute = arguments.flag("recompute", recompute)
         n_ctx = arguments.integer("n_ctx", n_ctx, 2, 1 << 20)
         adapter = None if lora is None else adapter_of(lora, model)
-        self._scales = adapter.scales if adapter else {}
-        self._parameters = adapter.parameters() if adapter else _own_copy(model, trainable)
+        self._lora_scales = adapter.scales if adapter else {}
+        self._parameters = adapter.parameters() if adapter else _copy_weights(model, trainable)
         self._moments = [self._parameters.zeros() for _ in range(n_moments(optimizer))]
         self._gradients = self._parameters.zeros()
         self._position = Position()
         self._lock = threading.Lock()
         self._context = Context(model, n_ctx=n_ctx, n_ubatch=n_ctx, n_threads=n_threads)
         self._handle = handle_of(self._context)
-        self._loss = Loss(self._handle, self._parameters, self._scales, recompute)
+        self._loss = Loss(self._handle, self._parameters, self._lora_scales, recompute)
         handle_of(model).register(self)
 
     @property
     def n_steps(self) -> int:
+        """The number of optimizer steps taken so far."""
         return self._position.n_steps
 
     @property
     def n_epochs(self) -> int:
-        """Those that have been finished."""
+        """The number of epochs finished so far."""
         return self._position.n_epochs
 
     @property
     def model(self) -> Model:
+        """The base model, which training does not change."""
         return self._context.model
 
     @property
     def lora(self) -> LoRA | None:
+        """The adapter that is being trained, or None if the weights themselves are."""
         return self._lora
 
     @property
     def n_ctx(self) -> int:
+        """The most tokens of one item."""
         return self._context.n_ctx
 
     @property
     def optimizer(self) -> Optimizer:
-        """It may be replaced by one of the same kind, which takes over its moments."""
+        """The optimizer. It may be set to another of the same kind, which keeps the moments."""
         return self._optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        with self._turn():
-            if n_moments(_checked(optimizer)) != len(self._moments):
+        with self._locked():
+            if n_moments(_checked_optimizer(optimizer)) != len(self._moments):
                 raise ValueError("an optimizer of another kind needs a new trainer")
             self._optimizer = optimizer
 
-    def _turn(self) -> "threading.Lock":
+    def _locked(self) -> "threading.Lock":
+        """Returns the lock for a `with` block, or raises if the trainer is closed or busy."""
         check_open(self)
         if self.lora is not None:
             check_open(self.lora)
         return if_free(self._lock, "trainer")
 
-    def _changed(self) -> None:
+    def _parameters_changed(self) -> None:
         if self.lora is not None:
             handle_of(self.lora).forget_snapshots()
 
-    def _learn(self, examples: Sequence[Example], after: Callable[[float], Position]) -> float:
-        """All or nothing. `after` gives the next position, from the batch's summed loss."""
-        with self._turn():
+    def _update(
+        self, examples: Sequence[Example], next_position: Callable[[float], Position]
+    ) -> float:
+        """Takes one optimizer step, all or nothing, and returns the mean loss before it.
+
+        `next_position` is given the batch's summed loss, and returns the position after the step.
+        """
+        with self._locked():
             gradients, arrays = self._gradients, (self._parameters, self._gradients, *self._moments)
             total = self._loss.total(examples, gradients)
-            norm = math.sqrt(_native.sum_of_squares(gradients.flat, self._loss.call()))
+            norm = math.sqrt(_native.sum_of_squares(gradients.flat, self._loss.new_call()))
             if not math.isfinite(total) or not math.isfinite(norm):
                 what = "a gradient" if math.isfinite(total) else "the loss"
                 raise FloatingPointError(
                     f"{what} is not finite at step {self.n_steps}; no weight has changed"
                 )
-            rule, call = update_rule(self.optimizer, self.n_steps, norm), self._loss.call()
-            position = after(total)._replace(n_steps=self.n_steps + 1)
+            rule, call = update_rule(self.optimizer, self.n_steps, norm), self._loss.new_call()
+            position = next_position(total)._replace(n_steps=self.n_steps + 1)
             try:
                 _native.update_parameters(rule, [each.flat for each in arrays], call)
             finally:
-                # Ctrl-C during the update is raised only after it.
+                # Ctrl-C during the update is raised after it ends, and the step must still count.
                 if call.succeeded:
                     self._position = position
-                    self._changed()
+                    self._parameters_changed()
         return total / sum(example.n_targets for example in examples)
 
     def step(self, tokens: Any, labels: Any = None) -> float:
-        """Update the weights once, and return the mean loss before that.
+        """Updates the weights once, and returns the mean loss from before the update.
 
-        `tokens` is ids, a text or a chat; or a batch of those. Labels align with the tokens, and
-        -100 is ignored.
+        Args:
+            tokens: Token ids, a text or a list of messages; or a batch of those. Without labels,
+                every token after the first is learnt, or in a chat the assistant's turns.
+            labels: A label for each token, `[n_tokens]`; or for a batch, a list of those. They
+                align with the tokens and are shifted inside. A label of -100 is ignored.
         """
         check_open(self)
-        return self._learn(
+        return self._update(
             batch_examples(self.model, self.n_ctx, tokens, labels), lambda total: self._position
         )
 
     def gradients(self, tokens: Any, labels: Any = None) -> dict[str, Floats]:
-        """Of the mean loss, by GGUF name, unclipped. Nothing changes."""
-        with self._turn():
+        """Returns the gradient of the mean loss for each trained weight, before clipping.
+
+        The keys are GGUF names, with ".lora_a" or ".lora_b" added for an adapter, and each array
+        has its weight's shape. `tokens` and `labels` are as in `step`. No weight changes.
+        """
+        with self._locked():
             gradients = self._parameters.zeros()
             self._loss.total(batch_examples(self.model, self.n_ctx, tokens, labels), gradients)
         return dict(gradients)
@@ -191,10 +224,17 @@ class Trainer(Resource[Executor]):
         on_step: Callable[[int, float], object] | None = None,
         progress: Progress = None,
     ) -> float:
-        """Train on every item once, in an order that depends on `seed` and `n_epochs`.
+        """Trains on every item of a dataset once, and returns the mean loss over the labels.
 
-        Returns the mean loss over the labels. After each step it calls `on_step(n_steps, loss)`.
-        An epoch that was stopped goes on where it was, if it is given the same arguments.
+        An epoch that was interrupted resumes if it is given the same data, `batch_size` and `seed`.
+
+        Args:
+            dataset: Items, each a text, token ids, a list of messages or a `(tokens, labels)` pair.
+            batch_size: The number of items in a step.
+            seed: With `n_epochs`, it sets the order in which the items are shuffled.
+            on_step: A function to call with `(n_steps, loss)` after each step.
+            progress: Whether to show a bar, or a function to call with (done, total). None shows a
+                bar for slow work, in a terminal or notebook.
         """
         check_open(self)
         batch_size = arguments.integer("batch_size", batch_size, 1)
@@ -202,43 +242,50 @@ class Trainer(Resource[Executor]):
         if on_step is not None and not callable(on_step):
             raise TypeError("on_step must be a function of (step, loss)")
         examples = dataset_examples(self.model, self.n_ctx, dataset)
-        # NumPy promises that this generator never changes.
+        # NumPy keeps RandomState's numbers the same in every version, and so the order too.
         order = np.random.RandomState([seed, self.n_epochs % 2**32]).permutation(len(examples))
         batches = [order[at : at + batch_size] for at in range(0, len(order), batch_size)]
-        name = digest(examples, batch_size, seed)
-        now = self._position if self._position.epoch_digest == name else Position(epoch_digest=name)
+        digest = epoch_digest(examples, batch_size, seed)
+        resuming = self._position.epoch_digest == digest
+        so_far = self._position if resuming else Position(epoch_digest=digest)
 
-        def after(n_targets: int, total: float) -> Position:
-            nonlocal now
-            now = Position(
-                0,
-                self.n_epochs,
-                name,
-                now.n_batches + 1,
-                now.n_targets + n_targets,
-                now.total_loss + total,
+        def next_position(n_targets: int, total: float) -> Position:
+            # `_update` fills in `n_steps`.
+            nonlocal so_far
+            so_far = Position(
+                n_epochs=self.n_epochs,
+                epoch_digest=digest,
+                n_batches=so_far.n_batches + 1,
+                n_targets=so_far.n_targets + n_targets,
+                total_loss=so_far.total_loss + total,
             )
-            return now if now.n_batches < len(batches) else Position(0, self.n_epochs + 1, name)
+            if so_far.n_batches < len(batches):
+                return so_far
+            return Position(n_epochs=self.n_epochs + 1, epoch_digest=digest)
 
         with reporting(progress, f"Epoch {self.n_epochs + 1}", "step") as report:
-            for batch in batches[min(now.n_batches, len(batches) - 1) :]:
-                report(now.n_batches, len(batches))
+            for batch in batches[min(so_far.n_batches, len(batches) - 1) :]:
+                report(so_far.n_batches, len(batches))
                 chosen = [examples[index] for index in batch]
-                loss = self._learn(chosen, partial(after, sum(each.n_targets for each in chosen)))
+                n_targets = sum(example.n_targets for example in chosen)
+                loss = self._update(chosen, partial(next_position, n_targets))
                 annotate(report, f"loss {loss:.4f}")
                 if on_step is not None:
                     on_step(self.n_steps, loss)
             report(len(batches), len(batches))
-        return now.total_loss / now.n_targets
+        return so_far.total_loss / so_far.n_targets
 
     def evaluate(self, dataset: Iterable[Any], *, progress: Progress = None) -> float:
-        """The mean loss over the labels. Nothing changes."""
+        """Returns the mean loss over the labels of a dataset, without changing any weight.
+
+        `dataset` and `progress` are as in `epoch`.
+        """
         check_open(self)
         examples, totals = dataset_examples(self.model, self.n_ctx, dataset), []
-        groups = list(packed(examples, self.n_ctx))
+        groups = list(pack_examples(examples, self.n_ctx))
         with reporting(progress, "Evaluating", "batch") as report:
             for group in groups:
-                with self._turn():
+                with self._locked():
                     totals.append(self._loss.total(group))
                 report(len(totals), len(groups))
         return math.fsum(totals) / sum(example.n_targets for example in examples)
@@ -246,42 +293,56 @@ class Trainer(Resource[Executor]):
     def save(
         self, path: PathLike, *, quantize: str | None = None, progress: Progress = None
     ) -> None:
-        """Write the trained model as one GGUF file, with any adapter merged in.
+        """Writes the trained model as one GGUF file, with any adapter merged in.
 
-        The weights that have changed are float32, unless `quantize` names a type for the file.
+        Args:
+            path: The file to write.
+            quantize: The type of the whole file, such as "q8_0". With None, the weights that have
+                changed are float32 and the others keep their types.
+            progress: Whether to show a bar, or a function to call with (done, total). None shows a
+                bar for slow work, in a terminal or notebook.
         """
         if quantize is not None:
             quantize = arguments.one_of("quantize", str(quantize).lower(), FILE_TYPES)
-        with self._turn(), reporting(progress, "Saving", "B") as report:
+        with self._locked(), reporting(progress, "Saving", "B") as report:
             changed: dict[str, Callable[[], Floats]]
             if self.lora is None:
                 changed = {name: array.view for name, array in self._parameters.items()}
             else:
                 changed = {
-                    name: partial(merged, self.model, name, factors)
+                    name: partial(merged_weight, self.model, name, factors)
                     for name, factors in handle_of(self.lora).factors().items()
                 }
-            # An adapter changes only one of the two uses of a tied matrix.
-            untied = not self._scales.keys().isdisjoint((EMBEDDINGS, HEAD))
-            write_changed(arguments.path(path), self.model, changed, untied, quantize, report)
+            # An adapter changes the embeddings and the head separately, so they cannot stay tied.
+            untie_head = not self._lora_scales.keys().isdisjoint((EMBEDDINGS, HEAD))
+            write_trained_model(
+                arguments.path(path), self.model, changed, untie_head, quantize, report
+            )
 
     def _checkpoint(self) -> Checkpoint:
         setup = {
             "model": self.model.fingerprint,
             "set of trained weights": {name: list(x.shape) for name, x in self._parameters.items()},
-            "LoRA alpha": self._scales,
+            "LoRA alpha": self._lora_scales,
             "kind of optimizer": len(self._moments),
         }
         return Checkpoint(setup, self._position, [self._parameters, *self._moments])
 
     def save_checkpoint(self, path: PathLike) -> None:
-        """All that `load_checkpoint` needs to go on with the same bits."""
-        with self._turn():
+        """Writes to `path` all that `load_checkpoint` needs to resume with the same bits.
+
+        That is the trained weights, the optimizer's moments, the counts and the place in an epoch.
+        """
+        with self._locked():
             write_checkpoint(arguments.path(path), self._checkpoint())
 
     def load_checkpoint(self, path: PathLike) -> None:
-        """Into a trainer of the same model, weights and kind of optimizer, which keeps its `lr`."""
-        with self._turn():
+        """Restores the state that `save_checkpoint` wrote to `path`.
+
+        The model, trained weights, LoRA alpha and kind of optimizer must match, or it raises
+        StateError and changes nothing. This trainer keeps its own optimizer settings, such as `lr`.
+        """
+        with self._locked():
             _, position, (values, *moments) = read_checkpoint(
                 arguments.path(path), self._checkpoint()
             )
@@ -289,10 +350,10 @@ class Trainer(Resource[Executor]):
                 self._parameters.flat[:] = values.flat
             finally:
                 self._moments, self._position = moments, position
-                self._changed()
+                self._parameters_changed()
 
     def close(self) -> None:
-        """Free its memory. An adapter keeps what it has learnt."""
+        """Frees the trainer's memory. An adapter keeps what it has learnt."""
         self._context.close()
         self._loss.close()
         self._parameters = self._gradients = Parameters({})
