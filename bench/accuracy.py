@@ -1,6 +1,6 @@
-"""Each engine's KL divergence from a float32 run of the same file's weights, and its perplexity.
+"""Measure each engine's perplexity, and its KL divergence from a float32 run of the same weights.
 
-The reference is llama.cpp on a float32 copy of the file, with a float32 cache.
+The reference is llama.cpp on a float32 copy of the file, with a float32 KV cache.
 """
 
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from programs import Engine, run
-from report import OURS, Line
+from report import OURS, Result
 
 import llamacy
 from llamacy.tokenizer import vocabulary_of
@@ -17,14 +17,17 @@ from llamacy.tokenizer import vocabulary_of
 WINDOW = 512
 
 
-def our_figures(model: Path, reference: Path, n_threads: int) -> tuple[float, float]:
-    """From llama-perplexity's file, and by its formula. After the sizes and the tokens, each scored
-    token has a float32 step and least value, and then its log-probabilities in 16-bit steps."""
+def our_kl_and_perplexity(model: Path, reference: Path, n_threads: int) -> tuple[float, float]:
+    """Returns llamacy's mean KL divergence and perplexity, by llama-perplexity's formulas.
+
+    `reference` is the file of `--kl-divergence-base`. It has the sizes, the tokens, and then for
+    each scored token a float32 step, a float32 minimum and its log-probabilities in 16-bit steps.
+    """
     n_vocab, n_windows = np.fromfile(reference, "<i4", 2, offset=12).tolist()
     windows = np.fromfile(reference, "<i4", n_windows * WINDOW, offset=20).reshape(-1, WINDOW)
-    row = np.dtype([("step", "<f4"), ("least", "<f4"), ("steps", "<u2", n_vocab + n_vocab % 2)])
+    row = np.dtype([("step", "<f4"), ("minimum", "<f4"), ("steps", "<u2", n_vocab + n_vocab % 2)])
     rows = np.memmap(reference, row, "r", 20 + windows.nbytes).reshape(n_windows, -1)
-    divergences, surprisals, first = [], [], WINDOW // 2
+    kl_values, surprisals, first = [], [], WINDOW // 2
     with llamacy.Model(model) as opened:
         for tokens, stored in zip(windows, rows, strict=True):
             if vocabulary_of(opened.tokenizer).add_bos:
@@ -33,16 +36,18 @@ def our_figures(model: Path, reference: Path, n_threads: int) -> tuple[float, fl
             ours = llamacy.Context(opened, n_threads=n_threads).decode(batch).logits.astype(float)
             ours -= np.log(np.exp(ours).sum(1, keepdims=True))
             theirs = (
-                stored["steps"][:, :n_vocab] * stored["step"][:, None] + stored["least"][:, None]
+                stored["steps"][:, :n_vocab] * stored["step"][:, None] + stored["minimum"][:, None]
             )
-            divergences.append((np.exp(theirs) * (theirs - ours) * (theirs > -16)).sum(1))
+            # llama-perplexity leaves out the tokens whose log-probability is -16 or less.
+            kl_values.append((np.exp(theirs) * (theirs - ours) * (theirs > -16)).sum(1))
             surprisals.append(-ours[np.arange(len(ours)), tokens[first + 1 :]])
-    return float(np.mean(divergences)), float(np.exp(np.mean(surprisals)))
+    return float(np.mean(kl_values)), float(np.exp(np.mean(surprisals)))
 
 
-def divergences(
+def accuracy_results(
     peers: list[Engine], model: Path, text: Path, n_windows: int, n_threads: int
-) -> list[Line]:
+) -> list[Result]:
+    """Returns every engine's KL divergence and perplexity on `n_windows` windows of `text`."""
     if not peers or peers[0].name != "llama.cpp":
         raise SystemExit("--text needs --llama-bench, with llama-perplexity beside it")
     programs = {peer.name: Path(peer.command[0]).with_name("llama-perplexity") for peer in peers}
@@ -74,7 +79,7 @@ def divergences(
                 *in_float32,
             ]
         )
-        figures = {OURS: our_figures(model, reference, n_threads)}
+        figures = {OURS: our_kl_and_perplexity(model, reference, n_threads)}
         for name, program in programs.items():
             done = run([program, "-m", model, *sizes, "--kl-divergence"])
             kl, ppl = (
@@ -83,7 +88,7 @@ def divergences(
             )
             figures[name] = float(kl), float(ppl)
     return [
-        Line(
+        Result(
             model.stem,
             test,
             n_threads,

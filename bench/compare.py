@@ -8,19 +8,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from accuracy import divergences
+from accuracy import accuracy_results
 from limits import Machine
 from programs import LLAMACY, Engine, Test, ik_llama_cpp, llama_cpp, program_path, run
-from report import Line, plot, save, table
+from report import Result, alternating, plot, save, table
 
 from llamacy.formats.sources import resolve
 
 USUAL_TYPES = ["Q4_0", "Q4_K_M", "Q8_0", "F16"]
-CONTENDING = 0.8
+# A peer's set of flags stays in the rounds while it reaches this fraction of the best peer's rate.
+CONTENDER_FRACTION = 0.8
 
 
-def prepared(name: str, options: argparse.Namespace) -> list[Path]:
-    """In each of the types, by llama-quantize. By default a GGUF file stays as it is."""
+def model_files(name: str, options: argparse.Namespace) -> list[Path]:
+    """Returns a GGUF file of the model in each of `--types`, made with llama-quantize.
+
+    Without `--types`, a GGUF file is used as it is.
+    """
     if name.endswith(".gguf") and not options.types:
         return [Path(name)]
     if not options.llama_bench:
@@ -29,73 +33,72 @@ def prepared(name: str, options: argparse.Namespace) -> list[Path]:
     paths = {kind: options.out / f"{stem}-{kind}.gguf" for kind in kinds}
     for kind, path in paths.items():
         if not path.exists():
-            source, unfinished = (
-                resolve(name, None, None, None).absolute(),
-                path.with_suffix(".partial"),
-            )
-            run(
-                [
-                    options.llama_bench.with_name("llama-quantize"),
-                    source,
-                    unfinished.absolute(),
-                    kind,
-                ]
-            )
+            original = resolve(name, None, None, None).absolute()
+            unfinished = path.with_suffix(".partial")
+            quantizer = options.llama_bench.with_name("llama-quantize")
+            run([quantizer, original, unfinished.absolute(), kind])
             unfinished.replace(path)
     return list(paths.values())
 
 
-def speed(
+def speed_result(
     engines: list[Engine], model: Path, name: str, threads: int, options: argparse.Namespace
-) -> Line:
-    """Every set of flags runs in the first round, and those near the best peer's in the others."""
-    test, line = Test.parse(name, threads), Line(model.stem, name, threads)
+) -> Result:
+    """Measures the tokens a second of each engine in one test, with the engine's best flags.
+
+    Every set of flags runs in the first round. Later rounds leave out the peers' slow ones.
+    """
+    test, result = Test.parse(name, threads), Result(model.stem, name, threads)
     rates: dict[tuple[Engine, int], list[float]] = {
-        (engine, variant): [] for engine in engines for variant in range(len(engine.variants))
+        (engine, flag_set): [] for engine in engines for flag_set in range(len(engine.flag_sets))
     }
-    running = list(rates)
-    for turn in range(options.rounds):
-        for engine, variant in running[:: -1 if turn % 2 else 1]:
-            rate = engine.measure(variant, model, test, options.repetitions, not options.quick)
-            rates[engine, variant].append(rate)
-        best = max((median(rates[each]) for each in running[1:]), default=0)
-        running[1:] = [each for each in running[1:] if median(rates[each]) >= CONTENDING * best]
+    contenders = list(rates)
+    for round_index in range(options.rounds):
+        for engine, flag_set in alternating(contenders, round_index):
+            rate = engine.measure(flag_set, model, test, options.repetitions, not options.quick)
+            rates[engine, flag_set].append(rate)
+        # The first contender is llamacy, which always stays.
+        best = max((median(rates[each]) for each in contenders[1:]), default=0)
+        contenders[1:] = [
+            each for each in contenders[1:] if median(rates[each]) >= CONTENDER_FRACTION * best
+        ]
     for engine in engines:
         own = [each for each in rates if each[0] is engine]
-        chosen = max(own, key=lambda each: (each in running, median(rates[each])))
-        line.values[engine.name] = rates[chosen]
-        line.flags[engine.name] = " ".join(engine.variants[chosen[1]])
-    return line
+        chosen = max(own, key=lambda each: (each in contenders, median(rates[each])))
+        result.values[engine.name] = rates[chosen]
+        result.flags[engine.name] = " ".join(engine.flag_sets[chosen[1]])
+    return result
 
 
-def loading(engines: list[Engine], model: Path, threads: int, rounds: int) -> list[Line]:
-    """Each engine has its best flags for each of the two."""
-    time, memory = lines = [
-        Line(model.stem, name, threads, less_is_better=True)
+def load_results(engines: list[Engine], model: Path, threads: int, rounds: int) -> list[Result]:
+    """Measures the time and the peak memory of loading, each with an engine's best flags for it."""
+    time, memory = results = [
+        Result(model.stem, name, threads, less_is_better=True)
         for name in ("load, ms", "load, peak MB")
     ]
-    for turn in range(rounds):
-        for engine in engines[:: -1 if turn % 2 else 1]:
+    for round_index in range(rounds):
+        for engine in alternating(engines, round_index):
             seconds, peaks = zip(
-                *(engine.load(i, model, threads) for i in range(len(engine.variants))), strict=True
+                *(engine.load(i, model, threads) for i in range(len(engine.flag_sets))), strict=True
             )
             time.values.setdefault(engine.name, []).append(1000 * min(seconds))
             memory.values.setdefault(engine.name, []).append(min(peaks) / 1e6)
-    return lines
+    return results
 
 
-def from_python(model: Path, threads: int, options: argparse.Namespace) -> list[Line]:
-    start, memory, rate = lines = [
-        Line(model.stem, "first token, ms", threads, less_is_better=True),
-        Line(model.stem, "peak memory, MB", threads, less_is_better=True),
-        Line(model.stem, "generate, 128", threads),
+def python_results(model: Path, threads: int, options: argparse.Namespace) -> list[Result]:
+    """Compares llamacy with llama-cpp-python, each in a fresh Python process."""
+    start, memory, rate = results = [
+        Result(model.stem, "first token, ms", threads, less_is_better=True),
+        Result(model.stem, "peak memory, MB", threads, less_is_better=True),
+        Result(model.stem, "generate, 128", threads),
     ]
     runs = [
         ("llamacy", sys.executable, "llamacy"),
         ("llama-cpp-python", options.python, "llama_cpp"),
     ]
-    for turn in range(options.rounds):
-        for name, python, library in runs[:: -1 if turn % 2 else 1]:
+    for round_index in range(options.rounds):
+        for name, python, library in alternating(runs, round_index):
             done = run(
                 [python, Path(__file__).with_name("in_python.py"), library, model, threads, 128]
             )
@@ -103,29 +106,31 @@ def from_python(model: Path, threads: int, options: argparse.Namespace) -> list[
             start.values.setdefault(name, []).append(1000 * (times["first_token"] - done.started))
             memory.values.setdefault(name, []).append(times["peak_bytes"] / 1e6)
             rate.values.setdefault(name, []).append(times["rate"])
-    return lines
+    return results
 
 
-def all_lines(options: argparse.Namespace) -> Iterator[Line]:
+def all_results(options: argparse.Namespace) -> Iterator[Result]:
     engines = [LLAMACY]
     engines += [llama_cpp(options.llama_bench)] if options.llama_bench else []
     engines += [ik_llama_cpp(options.ik_bench)] if options.ik_bench else []
     machine, timed = Machine(), []
-    for model in [path for name in options.models for path in prepared(name, options)]:
+    for model in [path for name in options.models for path in model_files(name, options)]:
         for threads in options.threads:
             for name in options.tests:
                 if name == "load":
-                    yield from loading(engines, model, threads, options.rounds)
+                    yield from load_results(engines, model, threads, options.rounds)
                     continue
-                line = speed(engines, model, name, threads, options)
-                timed.append((line, model, Test.parse(name, threads)))
-                for each, path, test in [] if options.no_limits else timed[::-1]:
-                    each.limit = machine.limit(path, test, measure_again=each is line)
-                yield line
+                result = speed_result(engines, model, name, threads, options)
+                timed.append((result, model, Test.parse(name, threads)))
+                if not options.no_limits:
+                    # Measuring the machine again may raise the limits of earlier results too.
+                    for each, path, test in reversed(timed):
+                        each.limit = machine.limit(path, test, measure_again=each is result)
+                yield result
             if options.python:
-                yield from from_python(model, threads, options)
+                yield from python_results(model, threads, options)
         if options.text:
-            yield from divergences(
+            yield from accuracy_results(
                 engines[1:], model, options.text, options.windows, options.threads[-1]
             )
 
@@ -161,16 +166,16 @@ def main() -> None:
         parser.error("--text needs a file, and --llama-bench with llama-perplexity beside it")
 
     options.out.mkdir(parents=True, exist_ok=True)
-    lines: list[Line] = []
-    for line in all_lines(options):
-        lines.append(line)
-        print(f"measured {line.model} {line.test}", file=sys.stderr)
-        save(lines, options.out)
+    results: list[Result] = []
+    for result in all_results(options):
+        results.append(result)
+        print(f"measured {result.model} {result.test}", file=sys.stderr)
+        save(results, options.out)
     if importlib.util.find_spec("matplotlib"):
-        plot(lines, options.out / "run.png")
+        plot(results, options.out / "run.png")
     else:
         print("there is no plot without matplotlib", file=sys.stderr)
-    print(table(lines), end="")
+    print(table(results), end="")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sentences embedded a second, beside sentence-transformers and llama.cpp."""
+"""Measure embedding speed, in sentences a second, beside sentence-transformers and llama.cpp."""
 
 import argparse
 import re
@@ -9,13 +9,15 @@ from pathlib import Path
 import sentence_transformers
 import torch
 from programs import program_path, run
-from report import OURS, Line, interleave, save, table
+from report import OURS, Result, interleave, save, table
 
 import llamacy
 from llamacy._support.resource import handle_of
 
 
 def rate_of(call: Callable[[list[str]], object], sentences: list[str]) -> Callable[[], float]:
+    """Returns a function that warms `call` up, and then measures its sentences a second."""
+
     def measure() -> float:
         call(sentences[:32])
         start = time.perf_counter()
@@ -26,7 +28,10 @@ def rate_of(call: Callable[[list[str]], object], sentences: list[str]) -> Callab
 
 
 def llama_cpp_rate(options: argparse.Namespace, model: Path, count: int) -> Callable[[], float]:
-    """By its own clock, which leaves out loading, tokenising and printing; with its best flags."""
+    """Returns a function that measures llama-embedding's sentences a second, with its best flags.
+
+    It uses that program's own timer, which leaves out loading, tokenising and printing.
+    """
 
     def measure(flags: list[object]) -> float:
         texts = ["-f", options.out / "sentences.txt", "--embd-output-format", "array", "-lv", 4]
@@ -56,7 +61,7 @@ def main() -> None:
     (options.out / "sentences.txt").write_text("\n".join(sentences), "utf-8")
     torch.set_num_threads(options.threads)
     theirs = sentence_transformers.SentenceTransformer(options.model, device="cpu")
-    lines = []
+    results = []
     for quantize in ("q8_0", None):
         model = llamacy.Model(options.model, quantize=quantize)
         context = llamacy.Context(model, n_threads=options.threads)
@@ -65,14 +70,14 @@ def main() -> None:
             "sentence-transformers": rate_of(theirs.encode, sentences),
             "llama.cpp": llama_cpp_rate(options, handle_of(model).path, len(sentences)),
         }
-        line = Line(
+        result = Result(
             f"{Path(options.model).name} {quantize or 'exact'}",
             f"embed {len(sentences)}",
             options.threads,
         )
-        lines.append(interleave(line, measures, options.rounds))
-    save(lines, options.out)
-    print(table(lines), end="")
+        results.append(interleave(result, measures, options.rounds))
+    save(results, options.out)
+    print(table(results), end="")
 
 
 if __name__ == "__main__":

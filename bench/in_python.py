@@ -1,6 +1,7 @@
-"""From a cold process to text: `in_python.py llamacy|llama_cpp MODEL THREADS TOKENS`.
+"""Time a fresh process's first token, and then its rate of generation.
 
-It runs under either library's own interpreter, and prints its times as JSON.
+Usage: `in_python.py llamacy|llama_cpp MODEL THREADS TOKENS`. It runs under either library's own
+interpreter, and prints its measurements as JSON.
 """
 
 import importlib
@@ -17,16 +18,16 @@ PROMPT = "Once upon a time"
 
 def open_llamacy(library: Any, path: str, threads: int) -> Callable[[int], Iterable[object]]:
     context = library.Context(library.Model(path), n_threads=threads)
-    endless = dict.fromkeys(context.model.tokenizer.eos_ids, float("-inf"))
-    sampling = library.Sampling(temperature=0.8, top_p=0.95, logit_bias=endless, seed=1)
+    never_eos = dict.fromkeys(context.model.tokenizer.eos_ids, float("-inf"))
+    sampling = library.Sampling(temperature=0.8, top_p=0.95, logit_bias=never_eos, seed=1)
     return lambda n: library.generate(context, PROMPT, max_tokens=n, sampling=sampling, stream=True)
 
 
 def open_llama_cpp(library: Any, path: str, threads: int) -> Callable[[int], Iterable[object]]:
     options = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
     model = library.Llama(path, verbose=False, **options)
-    endless = dict.fromkeys((0, model.token_eos()), float("-inf"))
-    sampling = {"temperature": 0.8, "top_p": 0.95, "logit_bias": endless, "seed": 1}
+    never_eos = dict.fromkeys((0, model.token_eos()), float("-inf"))
+    sampling = {"temperature": 0.8, "top_p": 0.95, "logit_bias": never_eos, "seed": 1}
     return lambda n: model(PROMPT, max_tokens=n, stream=True, **sampling)
 
 

@@ -1,7 +1,7 @@
-"""Prompts with a shared start: llamacy, a loop over llama-cpp-python, and batched transformers.
+"""Compare llamacy, llama-cpp-python and batched transformers on prompts with a shared prefix.
 
-Also how llamacy's time and memory grow with the prompts, and what a JSON schema costs. Each
-measurement is a process of its own, which runs this file with --worker.
+It also measures how llamacy's time and memory grow with the prompts, and what a JSON schema costs.
+Each measurement is a process of its own, which runs this file with --worker.
 """
 
 import argparse
@@ -11,13 +11,14 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from in_python import peak_bytes
 from programs import program_path, run
-from report import OURS, Line, interleave, save, table
+from report import OURS, Result, interleave, save, table
 
 N_SHARED, N_OWN, N_NEW = 200, 12, 64
 SCHEMA = {
@@ -36,27 +37,27 @@ Generate = Callable[[list[list[int]]], int]
 
 def open_llamacy(library: Any, source: str, threads: int, **options: Any) -> Generate:
     model = library.Model(source)
-    endless = library.Sampling(logit_bias=dict.fromkeys(model.tokenizer.eos_ids, -np.inf))
+    never_eos = library.Sampling(logit_bias=dict.fromkeys(model.tokenizer.eos_ids, -np.inf))
 
     def generate(prompts: list[list[int]]) -> int:
         context = library.Context(model, n_ctx=32768, n_threads=threads)
-        replies = library.generate(context, prompts, max_tokens=N_NEW, sampling=endless, **options)
+        replies = library.generate(
+            context, prompts, max_tokens=N_NEW, sampling=never_eos, **options
+        )
         return sum(len(reply.tokens) for reply in replies)
 
     return generate
 
 
 def open_llama_cpp(library: Any, source: str, threads: int) -> Generate:
-    """Its `generate` keeps the start that a prompt shares with the one before."""
+    """Loops over the prompts. `Llama.generate` reuses the prefix shared with the previous one."""
     model = library.Llama(
         source, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
     )
 
     def generate(prompts: list[list[int]]) -> int:
         model.reset()
-        return sum(
-            len(list(zip(range(N_NEW), model.generate(p, temp=0), strict=False))) for p in prompts
-        )
+        return sum(len(list(islice(model.generate(p, temp=0), N_NEW))) for p in prompts)
 
     return generate
 
@@ -75,15 +76,24 @@ def open_transformers(library: Any, source: str, threads: int) -> Generate:
     return generate
 
 
-def work(library: str, source: str, threads: int, n_prompts: int, options: dict[str, Any]) -> None:
+OPENERS: dict[str, Callable[..., Generate]] = {
+    "llamacy": open_llamacy,
+    "llama_cpp": open_llama_cpp,
+    "transformers": open_transformers,
+}
+
+
+def run_worker(
+    library: str, source: str, threads: int, n_prompts: int, options: dict[str, Any]
+) -> None:
+    """Times one library on `n_prompts` prompts, and prints its rate and peak memory as JSON."""
     random = np.random.default_rng(0)
     shared = random.integers(100, 30000, N_SHARED).tolist()
     prompts = [shared + random.integers(100, 30000, N_OWN).tolist() for _ in range(n_prompts)]
-    generate = globals()[f"open_{library}"](
-        importlib.import_module(library), source, threads, **options
-    )
+    generate = OPENERS[library](importlib.import_module(library), source, threads, **options)
     if options:
-        generate([shared[:1]])  # a constraint's first use prepares the vocabulary
+        # A constraint's first use prepares the vocabulary, which is not to be timed.
+        generate([shared[:1]])
     start = time.perf_counter()
     n_tokens = generate(prompts)
     seconds = time.perf_counter() - start
@@ -94,7 +104,7 @@ def work(library: str, source: str, threads: int, n_prompts: int, options: dict[
 
 def main() -> None:
     if sys.argv[1:2] == ["--worker"]:
-        work(*json.loads(sys.argv[2]))
+        run_worker(*json.loads(sys.argv[2]))
         return
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a GGUF file")
@@ -117,30 +127,30 @@ def main() -> None:
     def rate(*arguments: Any, **more: Any) -> Callable[[], float]:
         return lambda: measure(*arguments, **more)["rate"]
 
-    ours, line = (
-        (sys.executable, "llamacy", options.model),
-        partial(Line, options.model.stem, n_threads=options.threads),
-    )
+    ours = (sys.executable, "llamacy", options.model)
+    result = partial(Result, options.model.stem, n_threads=options.threads)
     measures = {OURS: rate(*ours, 64)}
     if options.python:
         measures["llama-cpp-python"] = rate(options.python, "llama_cpp", options.model, 64)
     if options.transformers:
         measures["transformers"] = rate(sys.executable, "transformers", options.transformers, 64)
-    lines = [interleave(line("64 prompts"), measures, options.rounds)]
+    results = [interleave(result("64 prompts"), measures, options.rounds)]
     for count in (64, 640) if options.growth else ():
         figures = measure(*ours, count)
-        lines.append(line(f"{count} prompts, alone", values={OURS: [figures["rate"]]}))
-        lines.append(
-            line(f"{count} prompts, peak MB", values={OURS: [figures["peak"]]}, less_is_better=True)
+        results.append(result(f"{count} prompts, alone", values={OURS: [figures["rate"]]}))
+        results.append(
+            result(
+                f"{count} prompts, peak MB", values={OURS: [figures["peak"]]}, less_is_better=True
+            )
         )
     for count in (1, 64) if options.schema else ():
         both = {
             OURS: rate(*ours, count, json_schema=SCHEMA),
             "unconstrained": rate(*ours, count, json_schema=None),
         }
-        lines.append(interleave(line(f"{count} with a schema"), both, options.rounds))
-    save(lines, options.out)
-    print(table(lines), end="")
+        results.append(interleave(result(f"{count} with a schema"), both, options.rounds))
+    save(results, options.out)
+    print(table(results), end="")
 
 
 if __name__ == "__main__":

@@ -9,20 +9,23 @@ import llamacy
 from llamacy import tensor as lt
 from llamacy.gguf import types
 
-# More than any cache holds, as a model's weights are.
+# This is more than any CPU cache holds, so the weights stream from memory as a model's do.
 STREAMED_BYTES = 300_000_000
-MOST_COPIES = 2000
+MAX_COPIES = 2000
 
 
 def random_weight(kind: types.TensorType, rows: int, cols: int) -> lt.QuantizedArray:
-    # Any of these bytes, as part of a float, gives an ordinary number.
+    # Bytes in this range never make a float that is infinite, NaN or subnormal.
     data = np.random.default_rng(0).integers(0x28, 0x38, (rows, kind.row_bytes(cols)), np.uint8)
     return lt.QuantizedArray(kind.name, (rows, cols), data)
 
 
 def best_seconds(weight: lt.QuantizedArray, n_tokens: int, threads: int) -> float:
-    """For one product. Few tokens are bound by memory, so they go through many copies."""
-    copies = min(max(1, STREAMED_BYTES // weight.data.size), MOST_COPIES) if n_tokens <= 32 else 2
+    """Returns the best time of one product of `n_tokens` rows with `weight`.
+
+    With few tokens a product is bound by memory, so it is timed over many copies of the weight.
+    """
+    copies = min(max(1, STREAMED_BYTES // weight.data.size), MAX_COPIES) if n_tokens <= 32 else 2
     with lt.Graph() as graph, lt.Scheduler([lt.Backend("cpu")], n_threads=threads) as scheduler:
         x = graph.input("x", (n_tokens, weight.shape[1]))
         products = [lt.matmul(x, weight) for _ in range(copies)]

@@ -17,7 +17,7 @@ SEQUENCE_DEPTH = 16
 
 
 class Test(NamedTuple):
-    """Written pp512, tg128, tg128@4096 (at that depth) or tg128x8 (sequences at once)."""
+    """A test is pp512, tg128, tg128@4096 (at that depth) or tg128x8 (sequences at once)."""
 
     n_prompt: int
     n_gen: int
@@ -35,20 +35,25 @@ class Test(NamedTuple):
 
 
 class Finished(NamedTuple):
+    """A process's output, and the `time.time()` at which it was started."""
+
     stdout: str
     stderr: str
     started: float
 
 
 def program_path(text: str) -> Path:
-    """Absolute, because Path drops the "./" that keeps a name from being looked for on PATH."""
+    """Checks that `text` names a program, and returns its absolute path.
+
+    A relative Path would lose its "./", and the name would then be looked for on PATH.
+    """
     if not os.access(text, os.X_OK) or os.path.isdir(text):
         raise argparse.ArgumentTypeError(f"{text} is not a program")
     return Path(text).absolute()
 
 
-# A small process of its own, because a child's peak memory starts at its parent's.
-_WATCHER = """
+# This runs as a small process of its own, because a child's peak memory starts at its parent's.
+_TIME_AND_PEAK = """
 import os, sys, time
 quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
 start = time.perf_counter()
@@ -59,9 +64,9 @@ sys.exit(bool(status))
 """
 
 
-def watch(command: Sequence[object]) -> tuple[float, float]:
-    """A program's seconds from start to exit, and its peak bytes."""
-    seconds, peak = run([sys.executable, "-S", "-c", _WATCHER, *command]).stdout.split()
+def time_and_peak(command: Sequence[object]) -> tuple[float, float]:
+    """Runs a program, and returns its seconds from start to exit and its peak bytes."""
+    seconds, peak = run([sys.executable, "-S", "-c", _TIME_AND_PEAK, *command]).stdout.split()
     return float(seconds), float(peak)
 
 
@@ -75,57 +80,49 @@ def run(command: Sequence[object]) -> Finished:
 
 @dataclass(frozen=True)
 class Engine:
-    """A program that takes llama-bench's flags. Each of its `variants` is a set of further ones."""
+    """A program that takes llama-bench's flags. `flag_sets` are the tuning flags to try."""
 
     name: str
     command: tuple[str, ...]
-    sizes: Callable[[Test], Sequence[object]]
+    size_flags: Callable[[Test], Sequence[object]]
     no_warmup: tuple[str, ...] = ("--no-warmup",)
-    variants: tuple[tuple[str, ...], ...] = ((),)
-    # Each variant as llama-batched-bench spells it, if that is a program of its own.
-    batched_variants: tuple[tuple[str, ...], ...] = ()
+    flag_sets: tuple[tuple[str, ...], ...] = ((),)
+    # These are the same sets as llama-batched-bench spells them, if the engine has that program.
+    batched_flag_sets: tuple[tuple[str, ...], ...] = ()
 
-    def load(self, variant: int, model: Path, n_threads: int) -> tuple[float, float]:
-        """Seconds and peak bytes, to start, load the model and compute one token."""
-        sizes = self.sizes(Test(0, 1, 0, 0, n_threads))
-        return watch(
-            [
-                *self.command,
-                "-m",
-                model,
-                "-t",
-                n_threads,
-                *sizes,
-                *self.variants[variant],
-                *self.no_warmup,
-                "-r",
-                1,
-            ]
-        )
+    def load(self, flag_set: int, model: Path, n_threads: int) -> tuple[float, float]:
+        """Returns the seconds and peak bytes to start, load the model and compute one token."""
+        sizes = self.size_flags(Test(0, 1, 0, 0, n_threads))
+        flags = [*sizes, *self.flag_sets[flag_set], *self.no_warmup]
+        return time_and_peak([*self.command, "-m", model, "-t", n_threads, *flags, "-r", 1])
 
     def measure(
-        self, variant: int, model: Path, test: Test, repetitions: int, warm_up: bool
+        self, flag_set: int, model: Path, test: Test, repetitions: int, warm_up: bool
     ) -> float:
-        """Tokens a second."""
+        """Runs a test with one set of flags, and returns its tokens a second."""
         common = ["-m", model, "-t", test.n_threads]
-        if test.n_seq and self.batched_variants:
+        if test.n_seq and self.batched_flag_sets:
             program = Path(self.command[0]).with_name("llama-batched-bench")
             sizes = ["-npp", test.n_depth, "-ntg", test.n_gen, "-npl", test.n_seq]
             n_ctx = test.n_seq * (test.n_depth + test.n_gen + 256)
-            done = run([program, *common, *sizes, "-c", n_ctx, *self.batched_variants[variant]])
+            done = run([program, *common, *sizes, "-c", n_ctx, *self.batched_flag_sets[flag_set]])
             row = re.findall(r"^\|[\d. |]+\|$", done.stdout + done.stderr, re.MULTILINE)[-1]
             return float(row.split("|")[8])
-        flags = [*self.sizes(test), *self.variants[variant], *(() if warm_up else self.no_warmup)]
+        flags = [
+            *self.size_flags(test),
+            *self.flag_sets[flag_set],
+            *(() if warm_up else self.no_warmup),
+        ]
         done = run([*self.command, *common, *flags, "-r", repetitions, "-o", "json"])
         (record,) = json.loads(done.stdout[done.stdout.index("[\n") :])
         return float(record["avg_ts"])
 
 
-def _sizes(test: Test) -> list[object]:
+def _size_flags(test: Test) -> list[object]:
     return ["-p", test.n_prompt, "-n", test.n_gen, "-d", test.n_depth]
 
 
-def _ik_sizes(test: Test) -> list[object]:
+def _ik_size_flags(test: Test) -> list[object]:
     if test.n_depth:
         return ["-p", 0, "-n", 0, "-gp", f"{test.n_depth},{test.n_gen}"]
     return ["-p", test.n_prompt, "-n", test.n_gen]
@@ -134,18 +131,18 @@ def _ik_sizes(test: Test) -> list[object]:
 LLAMACY = Engine(
     "llamacy",
     (sys.executable, "-m", "llamacy", "bench"),
-    lambda test: [*_sizes(test), "-s", test.n_seq or 1],
+    lambda test: [*_size_flags(test), "-s", test.n_seq or 1],
 )
 
 
 def llama_cpp(program: Path) -> Engine:
-    variants = (("-fa", "1"), ("-fa", "0"))
+    flag_sets = (("-fa", "1"), ("-fa", "0"))
     return Engine(
-        "llama.cpp", (str(program),), _sizes, variants=variants, batched_variants=variants
+        "llama.cpp", (str(program),), _size_flags, flag_sets=flag_sets, batched_flag_sets=flag_sets
     )
 
 
 def ik_llama_cpp(program: Path) -> Engine:
-    variants = (("-rtr", "1"), ("-rtr", "0"), ("-rtr", "1", "-fa", "0"))
+    flag_sets = (("-rtr", "1"), ("-rtr", "0"), ("-rtr", "1", "-fa", "0"))
     batched = (("-rtr",), (), ("-rtr", "-fa", "0"))
-    return Engine("ik_llama.cpp", (str(program),), _ik_sizes, ("-w", "0"), variants, batched)
+    return Engine("ik_llama.cpp", (str(program),), _ik_size_flags, ("-w", "0"), flag_sets, batched)

@@ -17,7 +17,7 @@ from llamacy.tensor import QuantizedArray, quantize
 N_VOCAB = 8192
 
 
-class Kind(NamedTuple):
+class Preset(NamedTuple):
     architecture: str
     n_layer: int
     width: int
@@ -28,46 +28,46 @@ class Kind(NamedTuple):
     n_expert: int = 0
 
 
-KINDS = {
-    "dense": Kind("llama", 4, 2048, 8192, 32, 32, 64),
-    "experts": Kind("qwen3moe", 4, 1024, 768, 16, 16, 64, n_expert=32),
-    "gemma3": Kind("gemma3", 6, 1152, 6912, 4, 1, 256),
+PRESETS = {
+    "dense": Preset("llama", 4, 2048, 8192, 32, 32, 64),
+    "experts": Preset("qwen3moe", 4, 1024, 768, 16, 16, 64, n_expert=32),
+    "gemma3": Preset("gemma3", 6, 1152, 6912, 4, 1, 256),
 }
 
 
-def describe(kind: Kind) -> tuple[dict[str, float], dict[str, tuple[int, ...]]]:
+def settings_and_shapes(preset: Preset) -> tuple[dict[str, float], dict[str, tuple[int, ...]]]:
     """Returns a model's settings, and the shapes of the weights of one layer."""
-    width, n_ff, size = kind.width, kind.n_ff, kind.head_size
+    width, n_ff, size = preset.width, preset.n_ff, preset.head_size
     settings = {
         "vocab_size": N_VOCAB,
-        "block_count": kind.n_layer,
+        "block_count": preset.n_layer,
         "context_length": 8192,
         "embedding_length": width,
         "feed_forward_length": n_ff,
-        "attention.head_count": kind.n_head,
-        "attention.head_count_kv": kind.n_kv_head,
+        "attention.head_count": preset.n_head,
+        "attention.head_count_kv": preset.n_kv_head,
         "attention.key_length": size,
         "attention.value_length": size,
         "attention.layer_norm_rms_epsilon": 1e-5,
     }
     layer: dict[str, tuple[int, ...]] = {
-        "attn_q": (kind.n_head * size, width),
-        "attn_k": (kind.n_kv_head * size, width),
-        "attn_v": (kind.n_kv_head * size, width),
-        "attn_output": (width, kind.n_head * size),
+        "attn_q": (preset.n_head * size, width),
+        "attn_k": (preset.n_kv_head * size, width),
+        "attn_v": (preset.n_kv_head * size, width),
+        "attn_output": (width, preset.n_head * size),
         "attn_norm": (width,),
         "ffn_norm": (width,),
     }
-    stack, suffix = ((kind.n_expert,), "_exps") if kind.n_expert else ((), "")
+    stack, suffix = ((preset.n_expert,), "_exps") if preset.n_expert else ((), "")
     for part, matrix in (("gate", (n_ff, width)), ("up", (n_ff, width)), ("down", (width, n_ff))):
         layer[f"ffn_{part}{suffix}"] = (*stack, *matrix)
-    if kind.architecture != "llama":
+    if preset.architecture != "llama":
         layer |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
-    if kind.n_expert:
-        settings |= {"expert_count": kind.n_expert, "expert_used_count": 4}
+    if preset.n_expert:
+        settings |= {"expert_count": preset.n_expert, "expert_used_count": 4}
         settings["expert_feed_forward_length"] = n_ff
-        layer["ffn_gate_inp"] = (kind.n_expert, width)
-    if kind.architecture == "gemma3":
+        layer["ffn_gate_inp"] = (preset.n_expert, width)
+    if preset.architecture == "gemma3":
         settings["attention.sliding_window"] = 512
         layer |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
     return settings, layer
@@ -75,29 +75,30 @@ def describe(kind: Kind) -> tuple[dict[str, float], dict[str, tuple[int, ...]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=KINDS)
+    parser.add_argument("kind", choices=PRESETS)
     parser.add_argument("path", type=Path)
     options = parser.parse_args()
 
-    kind = KINDS[options.kind]
-    name, (settings, layer) = kind.architecture, describe(kind)
+    preset = PRESETS[options.kind]
+    name, (settings, layer) = preset.architecture, settings_and_shapes(preset)
     shapes = {
-        f"blk.{i}.{part}": shape for i in range(kind.n_layer) for part, shape in layer.items()
+        f"blk.{i}.{part}": shape for i in range(preset.n_layer) for part, shape in layer.items()
     }
-    shapes |= {"token_embd": (N_VOCAB, kind.width), "output_norm": (kind.width,)}
+    shapes |= {"token_embd": (N_VOCAB, preset.width), "output_norm": (preset.width,)}
     random = np.random.default_rng(0)
 
-    def make(shape: tuple[int, ...], stored: str, size: float) -> QuantizedArray:
-        values = random.standard_normal(shape, np.float32) * size + (len(shape) == 1)
-        return quantize(values, stored)
+    def make(shape: tuple[int, ...], stored: str, std: float) -> QuantizedArray:
+        # Vectors are the weights of norms, which lie around 1.
+        mean = 1 if len(shape) == 1 else 0
+        return quantize(random.standard_normal(shape, np.float32) * std + mean, stored)
 
     tensors = []
     for part, shape in shapes.items():
         stored = "f32" if len(shape) == 1 or part.endswith("_inp") else "f16"
         # Large embeddings keep tokens apart, so that they choose different experts.
-        size = 1 if part == "token_embd" else 0.02
+        std = 1 if part == "token_embd" else 0.02
         tensors.append(
-            PendingTensor(f"{part}.weight", stored, shape, partial(make, shape, stored, size))
+            PendingTensor(f"{part}.weight", stored, shape, partial(make, shape, stored, std))
         )
     metadata = {"general.architecture": name, "tokenizer.ggml.model": "none"}
     write_gguf(

@@ -5,17 +5,25 @@ import json
 import platform
 import statistics
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from itertools import zip_longest
 from pathlib import Path
+from typing import TypeVar
 
 OURS = "llamacy"
+_Item = TypeVar("_Item")
 
 
 @dataclass
-class Line:
+class Result:
+    """One row of a report: one test of one model, with each engine's measurements.
+
+    Saved runs store these fields by name. `flags` has the flags that each engine ran with, and
+    `limit` is the most that the machine's arithmetic and memory bandwidth allow.
+    """
+
     model: str
     test: str
     n_threads: int
@@ -29,10 +37,11 @@ class Line:
         return statistics.median(self.values[engine])
 
     def advantage(self, ours: float, theirs: float) -> float:
+        """Returns how many times better `ours` is than `theirs`."""
         return theirs / ours if self.less_is_better else ours / theirs
 
     def ratios(self, among: Collection[str] | None = None) -> list[float]:
-        """Round by round, against the better peer. Above 1 is in our favour."""
+        """Returns each round's advantage over the best peer, or the best of those in `among`."""
         peers = [each for each in self.values if each != OURS and (among is None or each in among)]
         rounds = zip_longest(self.values[OURS], *(self.values[peer] for peer in peers))
         return [
@@ -46,27 +55,30 @@ def _row(cells: list[str]) -> str:
     return f"| {' | '.join(cells)} |\n"
 
 
-def table(lines: list[Line]) -> str:
-    engines = list(dict.fromkeys(engine for line in lines for engine in line.values))
+def table(results: list[Result]) -> str:
+    engines = list(dict.fromkeys(engine for result in results for engine in result.values))
     titles = ["Model", "Test", "Threads", *engines, "Ratio to the better", "Of the limit"]
     text = _row(titles) + _row(["---"] * len(titles))
-    for line in lines:
-        ratios, ratio = line.ratios(), ""
+    for result in results:
+        ratios, ratio = result.ratios(), ""
         if ratios:
             spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
             ratio = f"{statistics.median(ratios):.2f}{spread}"
         medians = [
-            f"{line.median(each):.{line.decimals}f}" if each in line.values else ""
+            f"{result.median(each):.{result.decimals}f}" if each in result.values else ""
             for each in engines
         ]
-        share = f"{line.median(OURS) / line.limit:.0%}" if line.limit else ""
-        text += _row([line.model, line.test, str(line.n_threads), *medians, ratio, share])
+        share = f"{result.median(OURS) / result.limit:.0%}" if result.limit else ""
+        text += _row([result.model, result.test, str(result.n_threads), *medians, ratio, share])
     return text
 
 
-def change(earlier: list[Line], later: list[Line]) -> str:
-    """On a noisy machine, the gain against the peers says more than the gain in the rate."""
-    before = {(line.model, line.test, line.n_threads): line for line in earlier}
+def change_table(earlier: list[Result], later: list[Result]) -> str:
+    """Returns a table of the gains from one run to a later one.
+
+    On a noisy machine, the gain against the peers says more than the gain in the rate.
+    """
+    before = {(result.model, result.test, result.n_threads): result for result in earlier}
     titles = ["Model", "Test", "Threads", "Before", "After", "Gain", "Gain against the peers"]
     text = _row(titles) + _row(["---"] * len(titles))
     for new in later:
@@ -83,17 +95,17 @@ def change(earlier: list[Line], later: list[Line]) -> str:
     return text
 
 
-def plot(lines: list[Line], path: Path) -> None:
+def plot(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    lines = [line for line in lines if line.ratios()]
-    figure = Figure((7, 1 + 0.25 * len(lines)), layout="constrained")
+    results = [result for result in results if result.ratios()]
+    figure = Figure((7, 1 + 0.25 * len(results)), layout="constrained")
     axes = figure.subplots()
-    for row, line in enumerate(lines):
-        axes.barh(row, statistics.median(line.ratios()), color="tab:blue")
-        axes.plot(line.ratios(), [row] * len(line.ratios()), "k|")
+    for row, result in enumerate(results):
+        axes.barh(row, statistics.median(result.ratios()), color="tab:blue")
+        axes.plot(result.ratios(), [row] * len(result.ratios()), "k|")
     axes.set_yticks(
-        range(len(lines)), [f"{x.model} {x.test}, {x.n_threads} threads" for x in lines]
+        range(len(results)), [f"{x.model} {x.test}, {x.n_threads} threads" for x in results]
     )
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
@@ -101,37 +113,43 @@ def plot(lines: list[Line], path: Path) -> None:
     figure.savefig(path)
 
 
-def _circumstances() -> str:
-    import llamacy  # not at the top: a peer's interpreter imports this file too
+def _describe_run() -> str:
+    # A peer's interpreter, which lacks llamacy, imports this file too.
+    import llamacy
 
-    described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
-    processor = described.partition("model name\t: ")[2].partition("\n")[0] or platform.machine()
+    cpuinfo = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    processor = cpuinfo.partition("model name\t: ")[2].partition("\n")[0] or platform.machine()
     return (
         f"llamacy {llamacy.__version__} with {llamacy.cpu_info().isa} kernels on {processor}, "
         f"{datetime.now():%Y-%m-%d %H:%M}: {' '.join(sys.argv)}"
     )
 
 
-def save(lines: list[Line], folder: Path) -> None:
+def save(results: list[Result], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "run.json").write_text(
-        json.dumps({"about": _circumstances(), "lines": list(map(asdict, lines))}, indent=1)
+        json.dumps({"about": _describe_run(), "lines": list(map(asdict, results))}, indent=1)
     )
-    (folder / "run.md").write_text(table(lines))
+    (folder / "run.md").write_text(table(results))
 
 
-def interleave(line: Line, measures: Mapping[str, Callable[[], float]], rounds: int) -> Line:
-    """Each round takes the engines in the opposite order to the last."""
-    for turn in range(rounds):
-        for name in list(measures)[:: -1 if turn % 2 else 1]:
-            line.values.setdefault(name, []).append(measures[name]())
-    return line
+def alternating(items: Iterable[_Item], round_index: int) -> list[_Item]:
+    """Returns the items, reversed in odd rounds so that no engine always runs first."""
+    return list(items)[::-1] if round_index % 2 else list(items)
 
 
-def load(path: Path) -> tuple[str, list[Line]]:
-    """A run's circumstances and lines, from its folder or its JSON file."""
+def interleave(result: Result, measures: Mapping[str, Callable[[], float]], rounds: int) -> Result:
+    """Measures each engine once a round, adds the values to `result`, and returns it."""
+    for round_index in range(rounds):
+        for name in alternating(measures, round_index):
+            result.values.setdefault(name, []).append(measures[name]())
+    return result
+
+
+def load(path: Path) -> tuple[str, list[Result]]:
+    """Returns a saved run's description and results, given its folder or its JSON file."""
     run = json.loads((path / "run.json" if path.is_dir() else path).read_text())
-    return run["about"], [Line(**line) for line in run["lines"]]
+    return run["about"], [Result(**result) for result in run["lines"]]
 
 
 def main() -> None:
@@ -139,9 +157,9 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("later", type=Path, nargs="?")
     options = parser.parse_args()
-    abouts, runs = zip(*map(load, filter(None, (options.run, options.later))), strict=True)
-    print(*abouts, sep="\n", file=sys.stderr)
-    print(change(*runs) if options.later else table(*runs), end="")
+    descriptions, runs = zip(*map(load, filter(None, (options.run, options.later))), strict=True)
+    print(*descriptions, sep="\n", file=sys.stderr)
+    print(change_table(*runs) if options.later else table(*runs), end="")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Compare this llamacy with an earlier one, in interleaved rounds on the same files.
 
-The earlier one is installed under an interpreter of its own. Both should have their bytecode.
+The earlier one is installed under an interpreter of its own. Both should have compiled bytecode,
+or compiling will count towards the time to the first token.
 """
 
 import argparse
@@ -12,9 +13,9 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 from programs import program_path, run
-from report import OURS, Line, interleave, save, table
+from report import OURS, Result, interleave, save, table
 
-# Prints the microseconds that a fork takes, among so many.
+# This program forks a sequence many times, and prints the mean microseconds of one fork.
 _FORKS = """
 import sys, time, llamacy
 context, count = llamacy.Context(llamacy.Model(sys.argv[1])), int(sys.argv[2])
@@ -26,7 +27,7 @@ print((time.perf_counter() - started) / count * 1e6)
 """
 
 
-# For each line of input, prints the rate of a prompt, or of so many tokens one by one.
+# For each line of its input, this program prints the tokens a second of prefill or of decode.
 _RATES = """
 import sys, time, llamacy, numpy
 model, (threads, n_tokens, step) = llamacy.Model(sys.argv[1]), map(int, sys.argv[2:])
@@ -40,73 +41,77 @@ for _ in sys.stdin:
         context.decode(tokens[at : at + step])
     print(n_tokens / (time.perf_counter() - started), flush=True)
 """
-_ROUNDS_OF_A_PROCESS = 6
+_ROUNDS_PER_PROCESS = 6
 
 
 def rates(python: Path, *arguments: object) -> Iterator[float]:
-    """Gives a rate for each round.
+    """Yields the tokens a second of each round.
 
-    A process lasts a few rounds, so that the two revisions run within moments of each other. It
-    does not last for all, since where its weights lie in memory changes its speed.
+    A process serves several rounds, so that the two revisions run within moments of each other. It
+    is then replaced, since where its weights lie in memory changes its speed.
     """
     command = [str(each) for each in (python, "-c", _RATES, *arguments)]
     while True:
         with Popen(command, stdin=PIPE, stdout=PIPE, bufsize=0) as process:
             assert process.stdin
             assert process.stdout
-            for _ in range(_ROUNDS_OF_A_PROCESS):
+            for _ in range(_ROUNDS_PER_PROCESS):
                 process.stdin.write(b"\n")
                 yield float(process.stdout.readline())
 
 
-def first_tokens(python: Path, model: Path, threads: int) -> Iterator[float]:
+def first_token_times(python: Path, model: Path, threads: int) -> Iterator[float]:
+    """Yields the milliseconds from the start of a process to its first token, once a round."""
     while True:
         done = run([python, Path(__file__).with_name("in_python.py"), "llamacy", model, threads, 1])
         yield 1000 * (float(json.loads(done.stdout)["first_token"]) - done.started)
 
 
-def forks(python: Path, model: Path, count: int) -> Iterator[float]:
+def fork_times(python: Path, model: Path, count: int) -> Iterator[float]:
     while True:
         yield float(run([python, "-c", _FORKS, model, count]).stdout)
 
 
-def measures(
+def tests_of(
     model: Path, threads: int
-) -> dict[str, tuple[Line, Callable[[Path], Iterator[float]]]]:
-    """Returns each test's empty line, and the function that measures it under an interpreter."""
-    line = partial(Line, model.stem, n_threads=threads)
-    timed = partial(line, less_is_better=True)
+) -> dict[str, tuple[Result, Callable[[Path], Iterator[float]]]]:
+    """Returns each test's empty result, and the function that measures it under an interpreter."""
+    result = partial(Result, model.stem, n_threads=threads)
+    timed = partial(result, less_is_better=True)
     return {
-        "pp512": (line("pp512"), lambda python: rates(python, model, threads, 512, 512)),
-        "tg128": (line("tg128"), lambda python: rates(python, model, threads, 128, 1)),
-        "start": (timed("first token, ms"), partial(first_tokens, model=model, threads=threads)),
+        "pp512": (result("pp512"), lambda python: rates(python, model, threads, 512, 512)),
+        "tg128": (result("tg128"), lambda python: rates(python, model, threads, 128, 1)),
+        "start": (
+            timed("first token, ms"),
+            partial(first_token_times, model=model, threads=threads),
+        ),
         **{
-            f"fork{n}": (timed(f"a fork among {n}, µs"), partial(forks, model=model, count=n))
+            f"fork{n}": (timed(f"a fork among {n}, µs"), partial(fork_times, model=model, count=n))
             for n in (3000, 30000)
         },
     }
 
 
-def lines(options: argparse.Namespace) -> Iterator[Line]:
+def results(options: argparse.Namespace) -> Iterator[Result]:
     pythons = {OURS: Path(sys.executable), "before": options.before}
     for model in options.models:
         for test in options.tests:
-            line, measure = measures(model, options.threads)[test]
+            result, measure = tests_of(model, options.threads)[test]
             each = {name: measure(python).__next__ for name, python in pythons.items()}
-            yield interleave(line, each, options.rounds)
+            yield interleave(result, each, options.rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, nargs="+", help="GGUF files")
     parser.add_argument("--before", type=program_path, required=True, help="the other interpreter")
-    tests = list(measures(Path(), 1))
+    tests = list(tests_of(Path(), 1))
     parser.add_argument("--tests", nargs="+", choices=tests, default=tests[:3])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
-    done = list(lines(options))
+    done = list(results(options))
     save(done, options.out)
     print(table(done), end="")
 

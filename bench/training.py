@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from programs import program_path, run, watch
-from report import OURS, Line, save, table
+from programs import program_path, run, time_and_peak
+from report import OURS, Result, alternating, save, table
 
-N_TOKENS, RANK, ALPHA, RATE = 512, 8, 16, 1e-4
+N_TOKENS, RANK, ALPHA, LEARNING_RATE = 512, 8, 16, 1e-4
 TOKENS = [(17 * index) % 5000 + 100 for index in range(N_TOKENS)]
 
 
@@ -23,7 +23,7 @@ def llamacy_step(model: str, quantize: str, lora: bool, n_threads: int) -> Calla
     base = llamacy.Model(model, quantize=None if quantize == "exact" else quantize)
     adapter = llamacy.LoRA.new(base, rank=RANK, alpha=ALPHA) if lora else None
     trainer = llamacy.Trainer(
-        base, lora=adapter, optimizer=llamacy.AdamW(RATE), n_threads=n_threads
+        base, lora=adapter, optimizer=llamacy.AdamW(LEARNING_RATE), n_threads=n_threads
     )
     return lambda: trainer.step(TOKENS)
 
@@ -40,7 +40,10 @@ def torch_step(model: str, lora: bool, n_threads: int) -> Callable[[], object]:
             network, peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
         )
     trained = [each for each in network.parameters() if each.requires_grad]
-    optimizer, tokens = torch.optim.AdamW(trained, RATE, fused=True), torch.tensor([TOKENS])
+    optimizer, tokens = (
+        torch.optim.AdamW(trained, LEARNING_RATE, fused=True),
+        torch.tensor([TOKENS]),
+    )
 
     def step() -> None:
         network(tokens, labels=tokens, use_cache=False).loss.backward()
@@ -50,8 +53,8 @@ def torch_step(model: str, lora: bool, n_threads: int) -> Callable[[], object]:
     return step
 
 
-def measure_here(engine: str, options: argparse.Namespace) -> None:
-    """The median of the steps after the first."""
+def run_worker(engine: str, options: argparse.Namespace) -> None:
+    """Prints as JSON the median seconds of the steps after the first, and the peak bytes."""
     model, lora, threads = options.model, not options.full, options.threads
     step = (
         torch_step(model, lora, threads)
@@ -70,7 +73,10 @@ def measure_here(engine: str, options: argparse.Namespace) -> None:
 
 
 def llama_finetune(options: argparse.Namespace) -> tuple[float, float]:
-    """What further epochs of one window add to its run. It trains only float32 files."""
+    """Returns the seconds of one step of llama-finetune, and its peak bytes.
+
+    The time is what each further epoch of one window adds to a run. It trains only float32 files.
+    """
     from llamacy.formats.sources import resolve
 
     with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +101,7 @@ def llama_finetune(options: argparse.Namespace) -> tuple[float, float]:
             "off",
         ]
         command += ["-val-split", 0, "-o", Path(folder, "out.gguf"), "-epochs"]
-        (short, _), (long, peak) = (watch([*command, n]) for n in (1, 1 + options.steps))
+        (short, _), (long, peak) = (time_and_peak([*command, n]) for n in (1, 1 + options.steps))
     return (long - short) / options.steps, peak
 
 
@@ -112,40 +118,34 @@ def main() -> None:
     parser.add_argument("--engine", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.engine:
-        return measure_here(options.engine, options)
+        return run_worker(options.engine, options)
 
-    peers = ["PyTorch"] + ["llama-finetune"] * bool(options.full and options.llama_finetune)
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in options.types + peers}
-    # Converting is not a part of training's peak.
+    peers = ["PyTorch"]
+    if options.full and options.llama_finetune:
+        peers.append("llama-finetune")
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in options.types + peers}
+    # Converting each model beforehand keeps that out of training's peak memory.
     for kind in options.types:
-        run(
-            [
-                sys.executable,
-                "-m",
-                "llamacy",
-                "inspect",
-                options.model,
-                *(("-q", kind) if kind != "exact" else ()),
-            ]
-        )
-    for turn in range(options.rounds):
-        for name in list(results)[:: -1 if turn % 2 else 1]:
-            results[name].append(
+        quantize = [] if kind == "exact" else ["-q", kind]
+        run([sys.executable, "-m", "llamacy", "inspect", options.model, *quantize])
+    for round_index in range(options.rounds):
+        for name in alternating(samples, round_index):
+            samples[name].append(
                 llama_finetune(options)
                 if name == "llama-finetune"
                 else json.loads(run([sys.executable, *sys.argv, "--engine", name]).stdout)
             )
-    lines, what = [], "full" if options.full else "LoRA"
+    results, what = [], "full" if options.full else "LoRA"
     for kind in options.types:
         for index, (test, unit) in enumerate(
             ((f"{what} step, ms", 1e-3), (f"{what} peak, MB", 1e6))
         ):
             values = {
-                OURS if name == kind else name: [each[index] / unit for each in results[name]]
+                OURS if name == kind else name: [each[index] / unit for each in samples[name]]
                 for name in (kind, *peers)
             }
-            lines.append(
-                Line(
+            results.append(
+                Result(
                     f"{Path(options.model).name} {kind}",
                     test,
                     options.threads,
@@ -154,8 +154,8 @@ def main() -> None:
                     decimals=0,
                 )
             )
-    save(lines, options.out)
-    print(table(lines), end="")
+    save(results, options.out)
+    print(table(results), end="")
 
 
 if __name__ == "__main__":
