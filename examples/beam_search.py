@@ -1,4 +1,4 @@
-"""Beam search. Each beam is a sequence, and a fork shares its parent's cache."""
+"""Run beam search, with a sequence for each beam. A child shares its parent's KV cache."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ logits = ctx.decode(model.tokenizer.encode("The best way to learn a language is"
 beams, scores = [0], np.zeros(1)
 
 for step in range(STEPS):
+    # The log-probability of each beam with each next token is [n_beams, n_vocab].
     totals = scores[:, None] + logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     best = np.argsort(-totals, axis=None)[:WIDTH]
     parents, tokens = np.unravel_index(best, totals.shape)

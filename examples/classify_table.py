@@ -27,7 +27,8 @@ with llamacy.Model("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="q8_0") as mo
     prompts = EXAMPLES + "Text: " + table.text + "\nTopic:"
     logprobs = llamacy.score(model, prompts, [f" {topic}" for topic in TOPICS])
 
-odds = np.exp(logprobs - logprobs.max(1, keepdims=True))
+# Each row has the topics' probabilities relative to the likeliest, [n_rows, n_topics].
+relative = np.exp(logprobs - logprobs.max(1, keepdims=True))
 table["topic"] = np.array(TOPICS)[logprobs.argmax(1)]
-table["share"] = (1 / odds.sum(1)).round(2)
+table["share"] = (1 / relative.sum(1)).round(2)
 print(table.to_string())

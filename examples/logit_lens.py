@@ -1,4 +1,4 @@
-"""The logit lens: what each layer would predict, were it the last. Needs matplotlib."""
+"""Plot the logit lens: what each layer would predict if it were the last. It needs matplotlib."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -9,12 +9,12 @@ model = llamacy.Model("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="q8_0")
 tokens = model.tokenizer.encode("The Eiffel Tower is in the city of")
 out = llamacy.Context(model).decode(tokens, capture=["layer.*.out"])
 
-logits = model.unembed([rows[-1] for rows in out.activations.values()])
+logits = model.unembed([rows[-1] for rows in out.activations.values()])  # [n_layer, n_vocab]
 probs = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
-finalists = np.argsort(-probs[-1])[:4]
-print("The last layer predicts", [model.tokenizer.decode([token]) for token in finalists])
+top_tokens = np.argsort(-probs[-1])[:4]
+print("The last layer predicts", [model.tokenizer.decode([token]) for token in top_tokens])
 
-for token in finalists:
+for token in top_tokens:
     plt.plot(probs[:, token], marker=".", label=repr(model.tokenizer.decode([token])))
 plt.gca().set(xlabel="layer", ylabel="probability", title=model.tokenizer.decode(tokens) + " ...")
 plt.legend()

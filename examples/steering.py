@@ -1,4 +1,4 @@
-"""Steering with a control vector: the difference between glad and sad texts' activations."""
+"""Steer a model with a control vector: the difference of glad and sad texts' activations."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ ctx = llamacy.Context(model)
 
 
 def mean_activations(words):
-    """[n_layer, n_embd], at the last token of each text."""
+    """Returns each layer's mean output at the texts' last tokens, [n_layer, n_embd]."""
     ctx.memory.clear()
     texts = [model.tokenizer.encode(f"Today I feel so {word}") for word in words]
     out = ctx.decode(llamacy.Batch.from_sequences(texts), capture=["layer.*.out"])

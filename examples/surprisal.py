@@ -10,9 +10,9 @@ SENTENCE = "The horse raced past the barn fell."
 
 with llamacy.Model("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
     ids = model.tokenizer.encode(SENTENCE).tolist()
-    # Each start of the sentence is a prompt, with its next token as the one continuation.
-    starts = [ids[:at] for at in range(1, len(ids))]
-    bits = -llamacy.score(model, starts, [[[token]] for token in ids[1:]])[:, 0] / math.log(2)
+    # Each prefix of the sentence is a prompt, with its next token as the one continuation.
+    prefixes = [ids[:at] for at in range(1, len(ids))]
+    bits = -llamacy.score(model, prefixes, [[[token]] for token in ids[1:]])[:, 0] / math.log(2)
     words = [model.tokenizer.decode([token]) for token in ids[1:]]
 
 for word, surprisal in zip(words, bits, strict=True):

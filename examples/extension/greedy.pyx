@@ -16,7 +16,7 @@ cdef int32_t likeliest(const float[::1] logits) noexcept nogil:
 
 
 def greedy(context, prompt, Py_ssize_t n_new):
-    """Replace the context's sequence 0 with the prompt, and return the `n_new` tokens after it."""
+    """Replaces sequence 0 of `context` with the ids `prompt`, and returns `n_new` more ids."""
     cdef Py_ssize_t start = 0, end = len(prompt), last = end + n_new
     if end == 0 or n_new < 0:
         raise ValueError("the prompt needs a token, and n_new must not be negative")

@@ -1,3 +1,5 @@
+"""Build the example extension, with llamacy's driver headers on the include path."""
+
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
