@@ -145,6 +145,8 @@ lc_status lc_memory_move(lc_context *context, int32_t seq_id, int64_t start, int
 
 lc_status lc_state_size(lc_context *context, int32_t seq_id, size_t *size) {
     LC_TRY(lc_context_enter_to_read(context));
+    // Writing the state will commit the open step, which may free pages.
+    if (!context->params.swa_full) lc_context_end_step(context, true);
     lc_writer measure = {0};
     lc_status status = lc_cache_save(&context->cache, seq_id, &measure);
     *size = measure.used;

@@ -343,8 +343,9 @@ lc_status lc_step_restore(lc_context *context, lc_sequence *sequence, lc_range l
     if (!replay || tokens->n_exact < lacking.end || tokens->adapter_hash != replay->adapter_hash)
         return lc_fail(LC_UNSUPPORTED,
                        "this needs tokens that have left the sliding window, and they cannot be "
-                       "decoded again, because they were patched, moved, given as vectors or "
-                       "decoded under other adapters; a context with swa_full=True keeps them");
+                       "decoded again, because they were patched, moved, given as vectors, or "
+                       "decoded after a gap, under other adapters or without causal attention; "
+                       "decode them with swa_full=True to keep them");
     lc_forward forward = *replay;
     forward.stage = LC_DECODER;
     forward.causal = true;

@@ -340,6 +340,7 @@ class Context(Resource[Executor]):
     def memory_usage(self) -> dict[str, dict[str, int]]:
         """Returns bytes by purpose, and then by backend. The model's contexts share its weights."""
         executor, backends = self._handle, self.scheduler.backends
+        executor.native.commit()  # frees the pages that were kept only to undo the last call
         used, loras = executor.native.used(), [each for each, _ in executor.adapters.loras.values()]
         usage: dict[str, dict[str, int]] = defaultdict(dict)
         for backend in backends:

@@ -1,5 +1,8 @@
 """With swa_full=False, sliding-window layers free their old pages, and nothing else changes."""
 
+import itertools
+import sys
+
 import numpy as np
 import pytest
 
@@ -216,3 +219,56 @@ def test_tasks_on_a_model_free_windows_and_still_share_prefixes(gemma, monkeypat
     assert [r.tokens.tolist() for r in replies] == [r.tokens.tolist() for r in expected]
     assert not any(swa_full for swa_full, _ in steps)
     assert sum(count for _, count in steps) == full.perf.n_eval + full.perf.n_p_eval
+
+
+@pytest.mark.parametrize("branch", [[0, 3], [250, 3]])
+def test_many_branches_along_one_text_decode_it_once(gemma, monkeypatch, branch):
+    """The branches sort before the text's next token in one case, and after it in the other."""
+    from llamacy.runtime.executor import Executor
+
+    prompts = [TOKENS[:length] for length in range(10, len(TOKENS), 10)]
+    full = Context(gemma, n_ctx=9999)
+    expected = llamacy.score(full, prompts, [branch])
+    counts, run = [], Executor.run
+
+    def counting(executor, step):
+        counts.append(len(step.batch.seq_ids))
+        return run(executor, step)
+
+    monkeypatch.setattr(Executor, "run", counting)
+    assert np.array_equal(llamacy.score(gemma, prompts, [branch]), expected)
+    assert sum(counts) <= full.perf.n_eval + full.perf.n_p_eval
+
+
+@pytest.mark.parametrize("swa_full", [False, True])
+def test_an_interrupt_at_any_point_of_a_decode_takes_it_back(gemma, swa_full):
+    """Python raises a Ctrl-C as a function starts, or as a native one returns."""
+    context = Context(gemma, swa_full=swa_full)
+    context.decode(TOKENS)
+    before, batch = context.get_state(), Batch(TOKENS[:100])
+    for n_events in itertools.count():
+        events = itertools.count()
+
+        def interrupt(frame, event, argument, events=events, n_events=n_events):
+            if event in ("call", "c_return") and next(events) == n_events:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            context.decode(batch)
+            break
+        except KeyboardInterrupt:
+            assert context.get_state() == before
+        finally:
+            sys.setprofile(None)
+    assert n_events > 20
+
+
+def test_an_edit_that_lacks_nothing_needs_no_threads(gemma):
+    context, pool = Context(gemma, swa_full=False), llamacy.ThreadPool(1)
+    context.decode(TOKENS)
+    context.attach_threadpool(pool)
+    pool.close()
+    context.memory.remove(0, len(TOKENS) - 3)
+    context.memory.shift(0, 0, None, 1)
+    assert context.memory.positions(0)[-1] == len(TOKENS) - 3

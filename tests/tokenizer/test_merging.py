@@ -84,3 +84,8 @@ def test_no_merge_makes_a_special_token():
 def test_a_merge_that_makes_no_token_is_blamed_on_the_file():
     with pytest.raises(llamacy.ModelFileError, match="a merge makes 'ab'"):
         ours("gpt2", ["a", "b"], pre="gpt-2", merges=["a b"]).encode("ab")
+
+
+def test_tokens_may_be_numpy_strings():
+    tokenizer = ours("gpt2", list(np.array(["a", "b", "ab"])), pre="gpt-2", merges=["a b"])
+    assert tokenizer.encode(np.str_("aba")).tolist() == [2, 0]

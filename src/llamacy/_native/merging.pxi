@@ -98,7 +98,7 @@ cdef class BytePairEncoder:
         cdef int32_t token
         for letter in word:
             token = self.tokens.slot(&letter, 1)[0]
-            if token >= 0:
+            if token >= 0 and not (self.whole_words and token in self.special):
                 ids.append(token)
                 continue
             spelled = [self.byte_tokens[byte] for byte in (<str>letter).encode()]

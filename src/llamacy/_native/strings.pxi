@@ -36,11 +36,12 @@ cdef class StringTable:
     cdef uint64_t seed
 
     def __cinit__(self, tuple strings not None):
-        cdef str string
         cdef int32_t index = 0
         self.strings = strings
         for string in strings:
-            self.longest = max(self.longest, len(string))
+            if not isinstance(string, str):
+                raise errors.ModelFileError(f"the vocabulary has {string!r:.80}, which is no string")
+            self.longest = max(self.longest, len(<str>string))
         # Python's hashes differ from process to process, so no file can be made to collide.
         self.seed = <uint64_t><int64_t>hash("seed")
         self.slots = array("i", [-1]) * (1 << (2 * <object>len(strings)).bit_length())
@@ -48,7 +49,7 @@ cdef class StringTable:
         if self.letters == NULL:
             raise MemoryError
         for string in strings:
-            self.slot(self.letters, spell(string, self.letters, 0))[0] = index
+            self.slot(self.letters, spell(<str>string, self.letters, 0))[0] = index
             index += 1
 
     def __dealloc__(self):

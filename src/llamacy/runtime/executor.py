@@ -63,8 +63,7 @@ class Executor:
         self.task_lock = threading.Lock()
         self.perf: defaultdict[str, Any] = defaultdict(int)
         self.profiles: tuple[OpTimes, ...] = ()
-        self.has_windows = self.definition.declared.state.has("windowed")
-        self.frees_windows = self.has_windows and not params.swa_full
+        self.frees_windows = self.definition.declared.state.has("windowed") and not params.swa_full
         self._adapted_graphs = GraphCache()
         self._pool = new_pool()
         self.scheduler = Scheduler(model.weights.offload.backends, n_threads=params.n_threads)
@@ -235,8 +234,6 @@ class Executor:
             results = self._run_variant(variant, batch, inputs, adapter_hash, call)
             output = _output(step, variant, results)
             self._record_timing(n_tokens, call, started)
-            if self.frees_windows:
-                self.native.commit()
             return output
         except BaseException:
             # Ctrl-C late in a call is raised only here, after the engine has finished.

@@ -1,5 +1,9 @@
 """A context's cached sequences."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
 import numpy as np
 
 from llamacy import _native
@@ -36,10 +40,11 @@ class Memory:
     def _id(self, seq_id: int) -> int:
         return checked_seq_id(self._executor, seq_id)
 
-    def _replay(self) -> _native.Forward | None:
-        """Returns what decodes tokens again, if a window may have freed theirs."""
-        self._executor.check_idle()
-        return self._executor.plain_forward(n_tokens=2) if self._executor.has_windows else None
+    def _edit(self, edit: Callable[[_native.Forward | None], None]) -> None:
+        """Makes an edit, which is given the means to decode only if it lacks freed keys."""
+        with suppress(UnsupportedError):
+            return edit(None)
+        return edit(self._executor.plain_forward(n_tokens=2))
 
     @property
     def n_used(self) -> int:
@@ -73,7 +78,7 @@ class Memory:
         if positions[0] == 0 and stop is None:
             self._native.drop(seq_id)
         else:
-            self._native.remove(seq_id, *positions, self._replay())
+            self._edit(partial(self._native.remove, seq_id, *positions))
 
     def copy(self, src: int, dst: int) -> None:
         """Replaces sequence `dst` with sequence `src`. They share memory until one changes."""
@@ -115,7 +120,7 @@ class Memory:
         if not self._executor.definition.declared.has_rope:
             raise UnsupportedError("only a model with rotary positions can move its tokens")
         seq_id, positions = self._id(seq_id), _positions(start, stop)
-        self._native.move(seq_id, *positions, delta, divisor, self._replay())
+        self._edit(partial(self._native.move, seq_id, *positions, delta, divisor))
 
     def __repr__(self) -> str:
         return f"<llamacy Memory{': closed' if self._native.closed else ''}>"

@@ -11,7 +11,7 @@ the same form for the encoder's output. The engine checks the parts that are onl
 """
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,12 +35,13 @@ class _Stage(NamedTuple):
     tokens: bytes  # in format 2
     entries: NDArray[np.uint8]  # [n_tokens, n_layer, the bytes of a layer]
 
-    def section(self, group: Group) -> list[Any]:
-        """Returns the pieces of a state group's section in format 2."""
+    def append_section(self, group: Group, out: bytearray) -> None:
+        """Writes a state group's section in format 2, a token at a time to save memory."""
         kv_type, _, n_heads, head_size = self.sizes
         kind, n_slots = _native.GROUP_KINDS[group.key.kind], len(group.layers)
-        header = _GROUP.pack(kind, kv_type, n_slots, n_heads, head_size)
-        return [header, b"\1" * len(self.entries), self.entries.take(group.layers, axis=1)]
+        out += _GROUP.pack(kind, kv_type, n_slots, n_heads, head_size) + b"\1" * len(self.entries)
+        for by_layer in self.entries:
+            out += by_layer[group.layers].tobytes()
 
 
 def _read_stage(data: memoryview, n_layer: int) -> _Stage:
@@ -69,8 +70,8 @@ def upgraded(data: memoryview, definition: Definition) -> memoryview:
         decoder = _read_stage(data, n_layer)
     except (struct.error, ValueError):
         raise StateError("the state is damaged") from None
-    parts = [decoder.tokens, encoder.tokens if encoder else _COUNTS.pack(0, 0)]
+    out = bytearray(decoder.tokens + (encoder.tokens if encoder else _COUNTS.pack(0, 0)))
     for group in definition.declared.state.lasting_groups:
         stage = encoder if encoder and group.key.kind == "encoder output" else decoder
-        parts += stage.section(group)
-    return memoryview(b"".join(parts))
+        stage.append_section(group, out)
+    return memoryview(out)

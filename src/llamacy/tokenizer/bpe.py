@@ -36,5 +36,5 @@ def build_encoder(vocabulary: Vocabulary, *, whole_words: bool = False) -> ByteP
     if vocabulary.family == "llama":
         byte_tokens = [tokens.find(f"<0x{byte:02X}>") for byte in range(256)]
         unknown = next(iter(vocabulary.of_kind(TokenType.UNKNOWN).values()), -1)
-    special = set(map(tokens.find, vocabulary.special))
+    special = {tokens.find(str(token)) for token in vocabulary.special}
     return BytePairEncoder(tokens, merges, ranks, special, byte_tokens, unknown, whole_words)
