@@ -6,27 +6,29 @@
 // Defined in graph/run.h.
 typedef struct lc_run lc_run;
 
-// What a scheduler keeps on a backend between runs. The backend grows the last two as it needs.
+// The memory that a scheduler keeps on a backend between runs. The backend itself grows `scratch`
+// and `stream` as it needs.
 typedef struct {
     lc_buffer *arena, *scratch;
     struct lc_stream *stream;
 } lc_workspace;
 
-// WRITE is from the host's memory to the backend's, and READ the reverse.
+// LC_WRITE uploads from the host's memory to the backend's, and LC_READ downloads.
 typedef enum { LC_WRITE, LC_READ, LC_COPY, LC_CLEAR } lc_transfer;
 
-// A device's addresses are pointers that the host must not follow.
+// The functions of a backend. A device's addresses are pointers that the host must not dereference.
 typedef struct {
-    // Aligned to LC_ALIGNMENT. Only the host's memory starts as zeros.
+    // Allocates memory aligned to LC_ALIGNMENT. Only the host's memory starts as zeros.
     lc_status (*allocate)(lc_backend *backend, size_t size, void **memory);
     void (*free)(lc_backend *backend, void *memory, size_t size);
-    // A device moves whole multiples of 16 bytes in its own memory. Only reading waits for the end,
-    // but all later work comes after it.
+    // Copies or clears memory. A device moves whole multiples of 16 bytes in its own memory. Only
+    // LC_READ blocks until the transfer ends, but all later work is ordered after it.
     lc_status (*transfer)(lc_backend *backend, lc_transfer kind, void *to, const void *from,
                           size_t size);
-    // Returns once the work has finished.
+    // Runs a split, and returns once the work has finished.
     lc_status (*run)(lc_backend *backend, const lc_run *run, lc_workspace *workspace);
-    // The host has neither of these.
+    // Tells whether the first `count` transfers have finished. This and free_stream are NULL on the
+    // host.
     lc_status (*transfers_done)(lc_backend *backend, uint64_t count, bool *done);
     void (*free_stream)(lc_backend *backend, struct lc_stream *stream);
 } lc_backend_api;
@@ -45,16 +47,17 @@ typedef struct lc_work {
 void lc_work_begin(lc_backend *backend, lc_work *work);
 void lc_work_end(lc_backend *backend, lc_work *work);
 
-// A backend's own structure starts with this one.
+// The first member of each backend's own structure.
 struct lc_backend {
     lc_object object;
     const lc_backend_api *api;
     bool is_device;
     char description[256];
     atomic_ullong n_transfers;
-    atomic_int locked_in; // 0, or 1 + the fork count of the process that holds the lock on these:
+    // A spin lock on the members below: 0, or 1 + the fork count of the process that holds it.
+    atomic_int lock_state;
     int fork_count;
-    lc_work *unfinished;
+    lc_work *unfinished; // a list of the runs in progress
     uint64_t n_begun;
 };
 
@@ -76,6 +79,7 @@ struct lc_tensor {
 // Checks that the type is supported and the dimensions are in range.
 lc_status lc_shape_check(lc_shape shape);
 
+// Returns a shape's row count, looking it up in `symbols` if it is symbolic.
 static inline int64_t lc_rows(lc_shape shape, const int64_t *symbols) {
     return shape.rows < 0 ? symbols[-1 - shape.rows] : shape.rows;
 }
@@ -84,12 +88,13 @@ static inline size_t lc_dense_size(lc_shape shape, const int64_t *symbols) {
     return (size_t)lc_rows(shape, symbols) * shape.cols * sizeof(float);
 }
 
-// Between GGUF's rows and the packed layout, for a tensor whose data the host can reach.
+// These convert between GGUF's rows and the packed layout, for a tensor in host memory. Unpacking
+// gives dequantised values, and restoring gives GGUF's bytes.
 lc_status lc_pack_tensor(lc_tensor *tensor, const lc_tensor_bytes *bytes, lc_pool *pool,
                          int n_threads);
 void lc_unpack_tensor(const lc_tensor *tensor, void *values);
 lc_status lc_restore_tensor(const lc_tensor *tensor, void *bytes);
 
-// Copies `size` bytes from `offset` within them.
+// Copies `size` of a tensor's GGUF bytes, starting at `offset`, from memory or from the file.
 lc_status lc_tensor_bytes_read(const lc_tensor_bytes *bytes, size_t offset, size_t size,
                                void *into);

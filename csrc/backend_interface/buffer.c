@@ -24,8 +24,8 @@ lc_status lc_buffer_reserve(lc_backend *backend, lc_buffer **buffer, size_t size
     if (*buffer && (*buffer)->size >= size) return LC_OK;
     lc_release(*buffer);
     *buffer = NULL;
-    // Attention's needs creep up with the cache: headroom saves mapping anew every few tokens. It
-    // would hide an overrun from AddressSanitizer.
+    // Attention's scratch grows with the KV cache, so headroom saves reallocating every few tokens.
+    // Sanitised builds go without, as it would hide an overrun.
 #ifndef __SANITIZE_ADDRESS__
     size += size / 8;
 #endif

@@ -9,15 +9,16 @@ struct lc_event {
     atomic_ullong n_begun, n_transfers;
 };
 
-// In a forked child, a lock or a run that was inherited belongs to a thread that is gone.
+// Takes the backend's spin lock. In a forked child, an inherited lock or run belongs to a thread
+// that is gone, and is ignored.
 static void lock(lc_backend *backend) {
     int fork_count = lc_fork_count();
-    while (atomic_exchange(&backend->locked_in, 1 + fork_count) == 1 + fork_count) sched_yield();
+    while (atomic_exchange(&backend->lock_state, 1 + fork_count) == 1 + fork_count) sched_yield();
     if (backend->fork_count != fork_count) backend->unfinished = NULL;
     backend->fork_count = fork_count;
 }
 
-static void unlock(lc_backend *backend) { atomic_store(&backend->locked_in, 0); }
+static void unlock(lc_backend *backend) { atomic_store(&backend->lock_state, 0); }
 
 void lc_work_begin(lc_backend *backend, lc_work *work) {
     lock(backend);

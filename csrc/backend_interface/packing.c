@@ -7,20 +7,20 @@
 #include "base/pool.h"
 #include "quant/types.h"
 
-// A piece is read and packed while it is in the L2 cache.
-enum { PIECE_BYTES = 128 << 10 };
+// A chunk of rows is read and packed while it is in the L2 cache.
+enum { CHUNK_BYTES = 128 << 10 };
 
 typedef struct {
     const lc_tensor *tensor;
     const lc_type *type;
     const lc_tensor_bytes *bytes;
     size_t row_bytes;
-    int64_t piece_rows;
-    uint8_t *staging;
+    int64_t chunk_rows;
+    uint8_t *staging; // [worker][chunk_rows][row_bytes]
     atomic_ullong checksum;
     atomic_int status;
     lc_error error; // errors are kept per thread, so a worker's must be carried to the caller
-} filling;
+} pack_job;
 
 static uint64_t checksum_rows(const uint8_t *rows, size_t row_bytes, int64_t first, int64_t count) {
     uint64_t sum = 0;
@@ -29,12 +29,12 @@ static uint64_t checksum_rows(const uint8_t *rows, size_t row_bytes, int64_t fir
     return sum;
 }
 
-static void fill_pieces(lc_worker *worker, void *data) {
-    filling *f = data;
+static void pack_chunks(lc_worker *worker, void *data) {
+    pack_job *f = data;
     lc_shape shape = f->tensor->shape;
-    uint8_t *rows = f->staging + worker->index * f->piece_rows * f->row_bytes;
-    for (int64_t piece; lc_claim(worker, lc_ceil_div(shape.rows, f->piece_rows), &piece);) {
-        int64_t first = piece * f->piece_rows, count = lc_min(f->piece_rows, shape.rows - first);
+    uint8_t *rows = f->staging + worker->index * f->chunk_rows * f->row_bytes;
+    for (int64_t chunk; lc_claim(worker, lc_ceil_div(shape.rows, f->chunk_rows), &chunk);) {
+        int64_t first = chunk * f->chunk_rows, count = lc_min(f->chunk_rows, shape.rows - first);
         lc_status status =
             lc_tensor_bytes_read(f->bytes, first * f->row_bytes, count * f->row_bytes, rows);
         if (status != LC_OK) {
@@ -57,12 +57,12 @@ lc_status lc_pack_tensor(lc_tensor *tensor, const lc_tensor_bytes *bytes, lc_poo
             checksum_rows(tensor->data, tensor->shape.cols * sizeof(float), 0, tensor->shape.rows);
         return LC_OK;
     }
-    filling f = {tensor, lc_type_find(tensor->shape.type), bytes, .status = LC_OK};
+    pack_job f = {tensor, lc_type_find(tensor->shape.type), bytes, .status = LC_OK};
     f.row_bytes = lc_row_bytes(f.type->format, tensor->shape.cols);
-    f.piece_rows = lc_ceil_div(PIECE_BYTES, f.row_bytes * LC_PANEL) * LC_PANEL;
-    n_threads = lc_min(n_threads, lc_ceil_div(tensor->shape.rows, f.piece_rows));
-    if (!(f.staging = lc_allocate(n_threads * f.piece_rows, f.row_bytes))) return lc_fail_memory();
-    lc_status status = lc_pool_run(pool, n_threads, fill_pieces, NULL, &f);
+    f.chunk_rows = lc_ceil_div(CHUNK_BYTES, f.row_bytes * LC_PANEL) * LC_PANEL;
+    n_threads = lc_min(n_threads, lc_ceil_div(tensor->shape.rows, f.chunk_rows));
+    if (!(f.staging = lc_allocate(n_threads * f.chunk_rows, f.row_bytes))) return lc_fail_memory();
+    lc_status status = lc_pool_run(pool, n_threads, pack_chunks, NULL, &f);
     tensor->checksum = f.checksum;
     free(f.staging);
     return f.status == LC_OK ? status : lc_fail(f.status, "%s", f.error.message);

@@ -66,7 +66,8 @@ static size_t size_of(const lc_tensor *tensor) {
 
 bool lc_tensor_on_device(const lc_tensor *tensor) { return tensor->buffer->backend->is_device; }
 
-// The tensor as the host can reach it: itself, or a copy that close_view frees.
+// Makes a view of the tensor in host memory: its own data, or for a device a copy that close_view
+// frees.
 static lc_status open_view(const lc_tensor *tensor, bool with_contents, lc_tensor *view) {
     *view = (lc_tensor){.data = tensor->data, .shape = tensor->shape};
     if (!lc_tensor_on_device(tensor)) return LC_OK;

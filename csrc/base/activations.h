@@ -1,12 +1,13 @@
-// The activations, as bare lists, so that GLSL can read them too.
+// The activation functions and their constants, as plain macros, so that GLSL can read them too.
 #ifndef LC_ACTIVATIONS_H
 #define LC_ACTIVATIONS_H
 
 #define LC_ACTIVATION_LIST(X)                                                                      \
     X(LC_IDENTITY, 0) X(LC_SILU, 1) X(LC_GELU, 2) X(LC_GELU_TANH, 3) X(LC_RELU, 4) X(LC_TANH, 5)
 
-// Both GELUs are x * sigmoid(x * P(x^2)); highest power first. The fit for the exact one is within
-// 1e-7 of it, and holds up to LC_GELU_LIMIT, where the sigmoid is 0 or 1 already.
+// Both GELUs are x * sigmoid(x * P(x^2)), with P's coefficients listed highest power first. The fit
+// for the exact GELU is within 1e-7 of it. x^2 is clamped to LC_GELU_LIMIT, where the sigmoid is
+// already 0 or 1.
 #define LC_GELU_LIMIT 32.f
 #define LC_GELU_TERMS 7
 #define LC_GELU_COEFFICIENTS                                                                       \

@@ -4,7 +4,7 @@
 #include <sched.h>
 
 #ifdef __linux__
-static bool allow(const lc_affinity *cpus) {
+static bool set_affinity(const lc_affinity *cpus) {
     return sched_setaffinity(0, sizeof *cpus, (const cpu_set_t *)cpus) == 0;
 }
 
@@ -13,10 +13,10 @@ bool lc_pin(int cpu, lc_affinity *previous) {
     if (cpu < 0 || cpu / 64 >= LC_COUNT(one.mask)) return false;
     one.mask[cpu / 64] = UINT64_C(1) << cpu % 64;
     if (previous && sched_getaffinity(0, sizeof *previous, (cpu_set_t *)previous)) return false;
-    return allow(&one);
+    return set_affinity(&one);
 }
 
-void lc_unpin(const lc_affinity *previous) { allow(previous); }
+void lc_unpin(const lc_affinity *previous) { set_affinity(previous); }
 #else
 bool lc_pin(int cpu, lc_affinity *previous) {
     (void)cpu, (void)previous;

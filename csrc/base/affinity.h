@@ -1,4 +1,4 @@
-// Keeping the calling thread on one CPU, where the system allows it.
+// Pinning the calling thread to one CPU, where the system allows it.
 #pragma once
 
 #include "base/base.h"
@@ -7,6 +7,7 @@ typedef struct {
     uint64_t mask[64];
 } lc_affinity;
 
-// Returns whether it worked. `previous`, if set, receives what lc_unpin needs.
+// Pins the calling thread, and returns whether it worked. `previous`, if set, receives the mask for
+// lc_unpin to restore.
 bool lc_pin(int cpu, lc_affinity *previous);
 void lc_unpin(const lc_affinity *previous);

@@ -1,4 +1,4 @@
-// What every part of the engine uses: failures, counted objects, memory and time.
+// What every part of the engine uses: errors, reference counts, memory and time.
 #pragma once
 
 #include <stdatomic.h>
@@ -19,33 +19,34 @@ static inline int64_t lc_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t lc_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static inline int64_t lc_round_up(int64_t a, int64_t b) { return lc_ceil_div(a, b) * b; }
 
-// The address may be past the end of any allocation.
+// Prefetches the cache line `distance` bytes from `base`, which may be outside any allocation.
 LC_INLINE void lc_prefetch_line(const void *base, intptr_t distance) {
     __builtin_prefetch((const void *)((uintptr_t)base + distance));
 }
 
-// Each records a message for lc_last_error() and returns the status.
+// Each of these records a message for lc_last_error() and returns the status.
 lc_status lc_fail(lc_status status, const char *format, ...) __attribute__((format(printf, 2, 3)));
 lc_status lc_fail_memory(void);
 lc_status lc_fail_aborted(void);
 lc_status lc_fail_index(void);
 lc_status lc_fail_full(int64_t needed, int64_t free);
 
-// The first member of every counted object.
+// The first member of every reference-counted object.
 typedef struct {
     atomic_long references;
     lc_kind kind;
     void (*destroy)(void *object);
 } lc_object;
 
-// A zeroed object with one reference, or NULL. `destroy` frees its members, and must accept one
-// that a failed constructor left half built.
+// Allocates a zeroed object with one reference, or returns NULL. `destroy` frees its members, and
+// must accept one that a failed constructor left half built.
 void *lc_object_new(size_t size, lc_kind kind, void (*destroy)(void *object));
 
-// lc_retain, unless the last reference has gone and the object is being destroyed.
+// Adds a reference and returns true, unless the object is already being destroyed.
 bool lc_retain_if_alive(void *object);
 
-// Zeroed heap memory for `count` elements (perhaps none), or NULL. Release it with free().
+// Allocates zeroed heap memory for `count` elements (perhaps none), or returns NULL. Release it
+// with free().
 void *lc_allocate(size_t count, size_t size);
 // Makes *array hold at least `needed` elements, growing *capacity geometrically.
 lc_status lc_grow(void *array, int64_t *capacity, int64_t needed, size_t size);
@@ -55,27 +56,31 @@ typedef struct {
     int64_t first, end;
 } lc_range;
 
-// Zeroed pages straight from the system, so that unmapping returns them at once. Large ranges sit
-// on huge pages where allowed.
+// Maps zeroed pages straight from the system, so that unmapping returns them at once. Large ranges
+// use huge pages where allowed. Returns NULL on failure.
 void *lc_map(size_t size);
 void lc_unmap(void *memory, size_t size);
-// Gives back the whole pages in a part of such a range, whose contents are then unspecified.
+// Returns to the system the whole pages within part of a mapping, whose contents are then
+// unspecified.
 void lc_discard(void *memory, size_t size);
 
-// Hands out aligned pieces of one block. With a NULL base it only measures.
+// A bump allocator, which hands out aligned pieces of one block. With a NULL base it only measures,
+// so the same code can size a block and then lay it out.
 typedef struct {
     char *base;
     size_t used;
-} lc_carver;
+} lc_bump;
 
-static inline void *lc_carve(lc_carver *carver, size_t size) {
-    size_t start = carver->used;
-    carver->used += lc_round_up(size, LC_ALIGNMENT);
-    return carver->base ? carver->base + start : NULL;
+static inline void *lc_bump_alloc(lc_bump *bump, size_t size) {
+    size_t start = bump->used;
+    bump->used += lc_round_up(size, LC_ALIGNMENT);
+    return bump->base ? bump->base + start : NULL;
 }
 
+// Reads a monotonic clock.
 int64_t lc_nanoseconds(void);
-// Changes in a forked child, whose other threads no longer exist.
+// Returns a number that changes in a forked child, where the parent's other threads no longer
+// exist.
 int lc_fork_count(void);
-// Differs between any two live threads.
+// Returns an id for the calling thread, which no other live thread has.
 const void *lc_this_thread(void);

@@ -1,7 +1,8 @@
 #include "base/numbers.h"
 
 void lc_sincos(double angle, double *sine, double *cosine) {
-    // Pi / 2 in two parts. The first has 21 bits, so its product with the quadrant is exact.
+    // Range reduction uses pi / 2 in two parts. The first has 21 bits, so its product with the
+    // quadrant is exact.
     const double high = 0x1.921fbp0, low = 0x1.5110b4611a626p-22, rounder = 0x1.8p52;
     if (!(fabs(angle) < 0x1p32)) {
         *sine = *cosine = NAN;
@@ -16,9 +17,9 @@ void lc_sincos(double angle, double *sine, double *cosine) {
         c = 1 - c * square * (1. / (n * (n - 1)));
     }
     s *= r;
-    const double turned[] = {s, c, -s, -c};
-    *sine = turned[(int64_t)quadrant & 3];
-    *cosine = turned[((int64_t)quadrant + 1) & 3];
+    const double by_quadrant[] = {s, c, -s, -c};
+    *sine = by_quadrant[(int64_t)quadrant & 3];
+    *cosine = by_quadrant[((int64_t)quadrant + 1) & 3];
 }
 
 double lc_log(double x) {
@@ -42,10 +43,11 @@ uint64_t lc_checksum(const void *bytes, size_t size, uint64_t seed) {
             lanes[i] = product ^ product >> 29;
         }
     }
-    for (int i = 0; i < LANES; i++) seed = lc_scramble(seed + 1) + lanes[i];
-    return lc_scramble(seed);
+    for (int i = 0; i < LANES; i++) seed = lc_mix64(seed + 1) + lanes[i];
+    return lc_mix64(seed);
 }
 
+// Rotates each pair (x[i * step], x[i * step + gap]). `table` is [2][pairs]: cosines, then sines.
 LC_INLINE void rotate_pairs(const float *restrict x, const float *restrict table, int64_t pairs,
                             int64_t step, int64_t gap, float *restrict out) {
     for (int64_t i = 0; i < pairs; i++) {
@@ -55,8 +57,8 @@ LC_INLINE void rotate_pairs(const float *restrict x, const float *restrict table
     }
 }
 
-void lc_rotate_head(const float *x, int64_t head_size, const float *table, int64_t width,
-                    bool interleaved, float *out) {
+void lc_rope_head(const float *x, int64_t head_size, const float *table, int64_t width,
+                  bool interleaved, float *out) {
     if (interleaved) rotate_pairs(x, table, width / 2, 2, 1, out);
     else rotate_pairs(x, table, width / 2, 1, width / 2, out);
     if (width < head_size) memcpy(out + width, x + width, (head_size - width) * sizeof(float));

@@ -8,7 +8,7 @@
 #include "base/activations.h"
 #include "base/base.h"
 
-// Sets the default rounding and denormal modes, and returns those to put back with fesetenv.
+// Sets the default rounding and denormal modes, and returns the previous ones for fesetenv.
 static inline fenv_t lc_default_float_modes(void) {
     fenv_t previous;
     fegetenv(&previous);
@@ -37,19 +37,19 @@ LC_INLINE float lc_from_f16(uint16_t bits) {
     return lc_from_bits(sign | ((magnitude << 13) + (exponent_gap << 23)));
 }
 
-// Element `index` of an array of LC_F32, LC_F16 or LC_BF16.
+// Reads element `index` of an array of LC_F32, LC_F16 or LC_BF16.
 LC_INLINE float lc_float_at(int type, const void *array, int64_t index) {
     if (type == LC_F32) return ((const float *)array)[index];
     uint16_t bits = ((const uint16_t *)array)[index];
     return type == LC_F16 ? lc_from_f16(bits) : lc_from_bf16(bits);
 }
 
-// Rounds to nearest, ties to even.
+// Converts to float16, rounding to nearest with ties to even.
 LC_INLINE uint16_t lc_to_f16(float value) {
     uint32_t sign = lc_bits(value) >> 16 & 0x8000, magnitude = lc_bits(value) & 0x7fffffff;
     if (magnitude > 0x7f800000) return sign | 0x7e00;
     if (magnitude >= lc_bits(65520.f)) return sign | 0x7c00;
-    // Floats just above a half are 2^-24 apart, as subnormal halves are.
+    // Floats just above 0.5 are 2^-24 apart, as float16's subnormals are, so the addition rounds.
     if (magnitude < lc_bits(0x1p-14f))
         return sign | (lc_bits(lc_from_bits(magnitude) + 0.5f) - lc_bits(0.5f));
     magnitude += 0xfff + (magnitude >> 13 & 1);
@@ -62,9 +62,9 @@ LC_INLINE uint16_t lc_to_f16(float value) {
 // Below this magnitude a block rounds to zeros: 127 / magnitude could overflow.
 #define LC_SMALLEST_BLOCK 0x1p-120f
 
-// Rounds to codes from -127 to 127, and returns their scale. Compared as an integer a NaN is the
-// largest, and so reaches any result through the scale.
-LC_INLINE float lc_round_to_bytes(const float *restrict x, int count, int8_t *restrict codes) {
+// Quantises x[count] to codes from -127 to 127, and returns their scale. Magnitudes are compared as
+// integers, so a NaN is the largest and propagates through the scale.
+LC_INLINE float lc_quantize_int8(const float *restrict x, int count, int8_t *restrict codes) {
     int32_t largest_bits = 0;
     for (int i = 0; i < count; i++) {
         int32_t bits = lc_bits(x[i]) & 0x7fffffff;
@@ -84,7 +84,7 @@ LC_INLINE float lc_round_to_bytes(const float *restrict x, int count, int8_t *re
 #define LC_LN2_HIGH 0x1.62e43p-1f
 #define LC_LN2_LOW -0x1.05c61p-29f
 enum { LC_EXP_TERMS = 7 };
-// Highest power first; a Chebyshev fit on |r| <= ln(2) / 2.
+// A Chebyshev fit of exp(r) on |r| <= ln(2) / 2, highest power first.
 static const float LC_EXP_POLYNOMIAL[LC_EXP_TERMS] = {
     0.00137514074f, 0.00836891588f, 0.0416695327f, 0.166665182f, 0.499999881f, 1.f, 1.f};
 
@@ -98,6 +98,7 @@ LC_INLINE float lc_exp(float x) {
     return sum * lc_from_bits((lc_bits(rounded) + 127) << 23);
 }
 
+// Wraps lc_exp in a function whose address a kernel table can hold.
 static inline float lc_exp_function(float x) { return lc_exp(x); }
 
 #define LC_ACTIVATION_NAME(name, number) name = number,
@@ -107,20 +108,21 @@ static const float LC_GELU_POLYNOMIAL[LC_GELU_TERMS] = {LC_GELU_COEFFICIENTS};
 static const float LC_GELU_TANH_POLYNOMIAL[2] = {LC_GELU_TANH_COEFFICIENTS};
 
 // SplitMix64's output function: each bit of the result depends on every bit of x.
-LC_INLINE uint64_t lc_scramble(uint64_t x) {
+LC_INLINE uint64_t lc_mix64(uint64_t x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
     x = (x ^ x >> 27) * 0x94d049bb133111ebu;
     return x ^ x >> 31;
 }
 
-// Tells different bytes apart, short of malice. It is part of a stored format: never change it.
+// Hashes some bytes, not cryptographically. It is part of a stored format: never change it.
 uint64_t lc_checksum(const void *bytes, size_t size, uint64_t seed);
 
-// For |angle| < 2^32.
+// Computes the sine and cosine of an angle in radians. Both are NaN unless |angle| < 2^32.
 void lc_sincos(double angle, double *sine, double *cosine);
-// For x > 0.
+// Returns the natural logarithm of x > 0.
 double lc_log(double x);
 
-// Copies one head, rotating its first `width` dimensions by a row of a rope table.
-void lc_rotate_head(const float *x, int64_t head_size, const float *table, int64_t width,
-                    bool interleaved, float *out);
+// Copies one head to `out`, applying RoPE to its first `width` dimensions. `table` is [width]: the
+// cosines and then the sines for the token's position.
+void lc_rope_head(const float *x, int64_t head_size, const float *table, int64_t width,
+                  bool interleaved, float *out);

@@ -22,6 +22,7 @@ static size_t whole_pages(size_t size) {
     return lc_round_up((size ? size : 1) + GUARD_BYTES, getpagesize());
 }
 
+// Maps memory. A large range is mapped with slack and trimmed, so that it starts on a huge page.
 static char *map_pages(size_t size) {
     size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
     char *mapped =

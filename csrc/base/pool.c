@@ -11,22 +11,23 @@
 #include "base/affinity.h"
 #include "base/numbers.h"
 
-// Long enough to bridge the Python between two generated tokens.
-enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 256, LINE = 128 };
+// Threads spin long enough to bridge the Python code between two decode steps.
+enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 256, CACHE_LINE = 128 };
+// A caller that is waiting for the pool checks this often whether it should stop.
 enum { TURN_NANOSECONDS = 10000000 };
 
 // A counter that threads wait on: they spin briefly, then sleep.
 typedef struct {
-    _Alignas(LINE) atomic_uint value;
+    _Alignas(CACHE_LINE) atomic_uint value;
     atomic_int sleepers;
     pthread_mutex_t mutex;
     pthread_cond_t changed;
 } signal_counter;
 
 typedef struct {
-    // Items taken from this thread's share. Phases alternate, so one can be reset while the other
-    // is in use.
-    _Alignas(LINE) atomic_llong taken[2];
+    // The items claimed from this thread's share, in even and in odd phases, so that one counter
+    // can be reset while the other is in use.
+    _Alignas(CACHE_LINE) atomic_llong n_claimed[2];
     signal_counter start;
     struct lc_workers *workers;
     pthread_t thread;
@@ -38,13 +39,13 @@ typedef struct lc_workers {
     const lc_pool *pool;
     pthread_mutex_t turn;
     pthread_cond_t turn_over;
-    const void *caller; // whose turn it is
+    const void *caller; // the thread that has the pool, or NULL
     lc_job *job;        // NULL tells a started thread to exit
     void *data;
     int n_running;
-    atomic_bool crowded;
-    _Alignas(LINE) atomic_int arrived;
-    signal_counter passed;
+    atomic_bool oversubscribed; // there are more threads than CPUs, so waiting threads yield
+    _Alignas(CACHE_LINE) atomic_int arrived; // the threads that have reached the barrier
+    signal_counter generation;               // advances as each barrier opens
     thread_state threads[LC_MAX_THREADS];
 } lc_workers;
 
@@ -73,7 +74,7 @@ static void counter_advance(signal_counter *counter) {
     pthread_mutex_unlock(&counter->mutex);
 }
 
-static void relax(void) {
+static void cpu_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -81,13 +82,15 @@ static void relax(void) {
 #endif
 }
 
+// Waits until the counter differs from `seen`.
 static void counter_wait(signal_counter *counter, unsigned seen, const lc_workers *workers) {
-    int spins =
-        atomic_load_explicit(&workers->crowded, memory_order_relaxed) ? 1 : SPINS_BEFORE_YIELD;
+    int spins = atomic_load_explicit(&workers->oversubscribed, memory_order_relaxed)
+                    ? 1
+                    : SPINS_BEFORE_YIELD;
     for (int64_t deadline = 0;; sched_yield()) {
         for (int i = 0; i < spins; i++) {
             if (atomic_load(&counter->value) != seen) return;
-            relax();
+            cpu_relax();
         }
         int64_t now = lc_nanoseconds();
         if (!deadline) deadline = now + SPIN_NANOSECONDS;
@@ -104,36 +107,38 @@ static void counter_wait(signal_counter *counter, unsigned seen, const lc_worker
 void lc_barrier(lc_worker *worker) {
     lc_workers *workers = worker->workers;
     worker->phase++;
-    worker->exhausted = 0;
+    worker->n_empty_shares = 0;
     worker->next_item = worker->end_item = 0;
-    atomic_store_explicit(&workers->threads[worker->index].taken[worker->phase & 1], 0,
+    atomic_store_explicit(&workers->threads[worker->index].n_claimed[worker->phase & 1], 0,
                           memory_order_relaxed);
-    unsigned seen = atomic_load(&workers->passed.value);
+    unsigned seen = atomic_load(&workers->generation.value);
     if (atomic_fetch_add(&workers->arrived, 1) + 1 < worker->count) {
-        counter_wait(&workers->passed, seen, workers);
+        counter_wait(&workers->generation, seen, workers);
     } else {
         atomic_store_explicit(&workers->arrived, 0, memory_order_relaxed);
-        counter_advance(&workers->passed);
+        counter_advance(&workers->generation);
     }
 }
 
 bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
     while (worker->next_item >= worker->end_item) {
-        // With an item each at most there is none to spare, and looking would cost every pair of
-        // cores a cache miss.
-        if (worker->exhausted == (n_items <= worker->count ? 1 : worker->count)) return false;
-        int owner = (worker->index + worker->exhausted) % worker->count;
+        // With at most one item per worker there is nothing to steal, and looking would cost every
+        // pair of cores a cache miss.
+        if (worker->n_empty_shares == (n_items <= worker->count ? 1 : worker->count)) return false;
+        int owner = (worker->index + worker->n_empty_shares) % worker->count;
         int64_t first = lc_share_start(worker, owner, n_items);
         int64_t end = lc_share_start(worker, owner + 1, n_items);
-        atomic_llong *taken = &worker->workers->threads[owner].taken[worker->phase & 1];
-        int64_t left = end - first - atomic_load_explicit(taken, memory_order_relaxed);
+        atomic_llong *n_claimed = &worker->workers->threads[owner].n_claimed[worker->phase & 1];
+        int64_t left = end - first - atomic_load_explicit(n_claimed, memory_order_relaxed);
         if (left <= 0) {
-            worker->exhausted++;
+            worker->n_empty_shares++;
             continue;
         }
-        // An atomic addition waits for the prefetches in flight, so a long share is taken in runs.
+        // An atomic addition waits for the prefetches in flight, so a long share is claimed several
+        // items at a time.
         int64_t count = owner == worker->index ? lc_ceil_div(left, 4) : 1;
-        worker->next_item = first + atomic_fetch_add_explicit(taken, count, memory_order_relaxed);
+        worker->next_item =
+            first + atomic_fetch_add_explicit(n_claimed, count, memory_order_relaxed);
         worker->end_item = lc_min(worker->next_item + count, end);
     }
     *item = worker->next_item++;
@@ -146,7 +151,7 @@ static void work(lc_workers *workers, int index) {
     lc_barrier(&worker);
 }
 
-static void *serve(void *argument) {
+static void *thread_main(void *argument) {
     thread_state *self = argument;
     lc_workers *workers = self->workers;
     const lc_pool *pool = workers->pool;
@@ -170,7 +175,7 @@ static lc_status start_threads(lc_workers *workers, int n_started) {
         thread_state *next = &workers->threads[workers->n_started];
         next->workers = workers;
         counter_init(&next->start);
-        error = pthread_create(&next->thread, NULL, serve, next);
+        error = pthread_create(&next->thread, NULL, thread_main, next);
         if (error) counter_destroy(&next->start);
         else workers->n_started++;
     }
@@ -186,13 +191,14 @@ static void stop_threads(lc_workers *workers) {
             pthread_join(workers->threads[i].thread, NULL);
             counter_destroy(&workers->threads[i].start);
         }
-        counter_destroy(&workers->passed);
+        counter_destroy(&workers->generation);
         pthread_mutex_destroy(&workers->turn);
         pthread_cond_destroy(&workers->turn_over);
     }
     lc_unmap(workers, sizeof *workers);
 }
 
+// Returns the pool's workers, creating them on first use and after a fork; NULL if out of memory.
 static lc_workers *workers_of_this_process(lc_pool *pool) {
     lc_workers *current = atomic_load(&pool->workers);
     if (current && current->fork_count == lc_fork_count()) return current;
@@ -203,14 +209,14 @@ static lc_workers *workers_of_this_process(lc_pool *pool) {
     fresh->pool = pool;
     pthread_mutex_init(&fresh->turn, NULL);
     pthread_cond_init(&fresh->turn_over, NULL);
-    counter_init(&fresh->passed);
+    counter_init(&fresh->generation);
     // Inherited workers stay mapped: another thread may still be reading their fork count.
     if (atomic_compare_exchange_strong(&pool->workers, &current, fresh)) return fresh;
     stop_threads(fresh);
     return current;
 }
 
-// Waits a little for the pool to be free, and takes it if so. Returns whose turn it is.
+// Waits a little for the pool to be free, and takes it if so. Returns the thread that then has it.
 static const void *try_turn(lc_workers *workers, bool *reentered) {
     pthread_mutex_lock(&workers->turn);
     *reentered = workers->caller == lc_this_thread();
@@ -240,8 +246,8 @@ static void run_job(lc_workers *workers, int n_threads, lc_job *job, void *data)
     workers->job = job;
     workers->data = data;
     workers->n_running = n_threads;
-    atomic_store(&workers->crowded, n_threads > pool->n_cpus);
-    for (int i = 0; i < n_threads; i++) atomic_store(&workers->threads[i].taken[0], 0);
+    atomic_store(&workers->oversubscribed, n_threads > pool->n_cpus);
+    for (int i = 0; i < n_threads; i++) atomic_store(&workers->threads[i].n_claimed[0], 0);
     for (int i = 1; i < n_threads; i++) counter_advance(&workers->threads[i].start);
     lc_affinity callers_cpus;
     bool pinned = pool->n_pinned && lc_pin(pool->pinned[0], &callers_cpus);
@@ -251,7 +257,7 @@ static void run_job(lc_workers *workers, int n_threads, lc_job *job, void *data)
     if (pinned) lc_unpin(&callers_cpus);
 }
 
-lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*give_up)(void *),
+lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*should_stop)(void *),
                       void *data) {
     if (n_threads < 1 || n_threads > LC_MAX_THREADS)
         return lc_fail(LC_BAD_ARGUMENT, "the thread count must be from 1 to %d", LC_MAX_THREADS);
@@ -259,7 +265,7 @@ lc_status lc_pool_run(lc_pool *pool, int n_threads, lc_job *job, bool (*give_up)
     if (!workers) return lc_fail_memory();
     bool reentered;
     while (try_turn(workers, &reentered) != lc_this_thread())
-        if (give_up && give_up(data)) return lc_fail_aborted();
+        if (should_stop && should_stop(data)) return lc_fail_aborted();
     if (reentered) return lc_fail(LC_BUSY, "the thread pool is inside a call of this thread's");
     lc_status status = start_threads(workers, n_threads);
     if (status == LC_OK) run_job(workers, n_threads, job, data);

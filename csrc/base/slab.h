@@ -1,5 +1,5 @@
-// Pieces of one size, cut from a few large mappings. A mapping for each piece would cost a system
-// call each, and would keep small pieces off huge pages.
+// A slab allocator: pieces of one size, cut from a few large mappings. A mapping for each piece
+// would cost a system call each, and would keep small pieces off huge pages.
 #pragma once
 
 #include "base/base.h"
@@ -15,7 +15,7 @@ typedef struct {
     struct lc_slab_block *block;
 } lc_piece;
 
-// The piece is aligned to LC_ALIGNMENT, and its contents are unspecified.
-lc_status lc_slab_take(lc_slab *slab, lc_piece *piece);
-// The memory goes back to the system at once, so a slab with no pieces taken holds nothing.
-void lc_slab_give(lc_slab *slab, lc_piece piece);
+// Allocates a piece that is aligned to LC_ALIGNMENT. Its contents are unspecified.
+lc_status lc_slab_alloc(lc_slab *slab, lc_piece *piece);
+// Frees a piece. Its memory goes back to the system at once, so an empty slab holds nothing.
+void lc_slab_free(lc_slab *slab, lc_piece piece);

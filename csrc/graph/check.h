@@ -3,7 +3,7 @@
 
 #include "graph/graph.h"
 
-// Fills in the node's counts of operands and results, and the shapes of those results.
+// Checks a node, and fills in its counts of operands and results and the shapes of those results.
 lc_status lc_node_check(const lc_graph *graph, lc_node *node, lc_shape results[LC_MAX_RESULTS]);
-// The part of that which is the signature's own. Returns NULL, or what is wrong.
+// Applies the shape rule of the node's signature. Returns NULL, or an error message.
 const char *lc_infer_shapes(const lc_graph *graph, lc_node *node, lc_shape results[LC_MAX_RESULTS]);

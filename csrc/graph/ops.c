@@ -1,7 +1,7 @@
 // The schema as tables, and the check of a node's arguments against them.
 #include "graph/check.h"
 
-// Each signature's fields, such as matmul_fields.
+// This defines an array of fields for each signature, such as matmul_fields.
 #define OPERAND(name, type) {#name, LC_FIELD_##type, false, 0},
 #define OPTIONAL(name, type) {#name, LC_FIELD_##type, true, 0},
 #define OPERANDS(name, type, length) {#name, LC_FIELD_##type, true, length},
@@ -38,7 +38,7 @@ const char *lc_activation_name(int index) {
     return NULL;
 }
 
-// Like the next function, it returns NULL or what is wrong.
+// Returns NULL or an error message, as check_attribute does.
 static const char *check_operand(const lc_graph *graph, const lc_field *field, int value) {
     if (value == LC_ABSENT) return field->optional ? NULL : "is missing";
     if (value < 0 || value >= graph->n_values) return "is not a value of the graph";
@@ -63,16 +63,16 @@ static const char *check_attribute(const lc_field *field, lc_argument argument) 
 
 lc_status lc_node_check(const lc_graph *graph, lc_node *node, lc_shape results[LC_MAX_RESULTS]) {
     if (!is_op(node->op)) return lc_fail(LC_UNSUPPORTED, "there is no op %d", node->op);
-    const char *name = OPS[node->op].name, *fault;
+    const char *name = OPS[node->op].name, *error;
     const lc_argument *argument = node->arguments;
     for (const lc_field *field = OPS[node->op].fields; field->name; field++)
         for (int i = 0; i < lc_max(field->length, 1); i++, argument++) {
             bool is_operand = field->type <= LC_FIELD_MATRIX;
             node->n_operands += is_operand;
-            fault = is_operand ? check_operand(graph, field, argument->integer)
+            error = is_operand ? check_operand(graph, field, argument->integer)
                                : check_attribute(field, *argument);
-            if (fault) return lc_fail(LC_BAD_ARGUMENT, "%s: %s %s", name, field->name, fault);
+            if (error) return lc_fail(LC_BAD_ARGUMENT, "%s: %s %s", name, field->name, error);
         }
-    fault = lc_infer_shapes(graph, node, results);
-    return fault ? lc_fail(LC_BAD_ARGUMENT, "%s: %s", name, fault) : LC_OK;
+    error = lc_infer_shapes(graph, node, results);
+    return error ? lc_fail(LC_BAD_ARGUMENT, "%s: %s", name, error) : LC_OK;
 }

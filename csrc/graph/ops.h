@@ -14,7 +14,7 @@ typedef enum {
 _Static_assert((int)LC_OP_COUNT <= (int)LC_MAX_OPS, "a profile must have room for every op");
 
 // A structure for each signature, such as lc_matmul_op. An operand is the number of its value.
-// Every member is as large as an lc_argument, so the structure lies over a call's arguments.
+// Every member is as large as an lc_argument, so the structure overlays a call's arguments.
 #define OPERAND(name, type) int32_t name;
 #define OPTIONAL(name, type) int32_t name;
 #define OPERANDS(name, type, length) int32_t name[length];
@@ -55,7 +55,7 @@ typedef struct {
     };
 } lc_node;
 
-// The activation that an op with the signature "unary" applies.
+// Returns the activation that an op with the signature "unary" applies.
 static inline lc_activation lc_unary_activation(lc_op op) {
     switch (op) {
     case LC_OP_silu: return LC_SILU;

@@ -13,16 +13,18 @@ typedef struct {
 typedef struct {
     range *ranges;
     int count;
-} occupancy;
+} live_ranges;
 
-static void free_before(occupancy *live, int node) {
+// Frees the ranges whose last use comes before this node.
+static void free_before(live_ranges *live, int node) {
     int kept = 0;
     for (int i = 0; i < live->count; i++)
         if (live->ranges[i].last_use >= node) live->ranges[kept++] = live->ranges[i];
     live->count = kept;
 }
 
-static size_t place(occupancy *live, size_t size, int last_use) {
+// Allocates `size` bytes in the first gap that fits, and returns their offset.
+static size_t place(live_ranges *live, size_t size, int last_use) {
     size_t start = 0;
     int at = 0;
     while (at < live->count && start + size > live->ranges[at].start)
@@ -32,8 +34,10 @@ static size_t place(occupancy *live, size_t size, int last_use) {
     return start;
 }
 
-// A value that both sides need has its place in each from when it is made.
-static lc_status place_value(lc_plan *plan, bool on_device, occupancy *live, int index, int node) {
+// Gives a value its offset in one side's arena. A value that both sides need is live in both from
+// the node that makes it.
+static lc_status place_value(lc_plan *plan, bool on_device, live_ranges *live, int index,
+                             int node) {
     const lc_value *value = &plan->graph->values[index];
     if (!lc_in_arena(value, on_device)) return LC_OK;
     size_t size = lc_round_up(lc_dense_size(value->shape, plan->symbols), LC_ALIGNMENT);
@@ -43,7 +47,7 @@ static lc_status place_value(lc_plan *plan, bool on_device, occupancy *live, int
     return plan->sizes[on_device] > INT64_MAX / 2 ? lc_fail_memory() : LC_OK;
 }
 
-static lc_status place_all(lc_plan *plan, bool on_device, occupancy live) {
+static lc_status place_all(lc_plan *plan, bool on_device, live_ranges live) {
     const lc_graph *graph = plan->graph;
     plan->offsets[on_device] = lc_allocate(graph->n_values, sizeof(size_t));
     if (!plan->offsets[on_device] || !live.ranges) return lc_fail_memory();
@@ -75,7 +79,7 @@ lc_status lc_plan_new(lc_graph *graph, const int64_t symbols[LC_MAX_SYMBOLS], lc
     atomic_store(&graph->frozen, true);
     plan->graph = lc_retain(graph);
     memcpy(plan->symbols, symbols, sizeof plan->symbols);
-    occupancy live = {lc_allocate(graph->n_values, sizeof(range)), 0};
+    live_ranges live = {lc_allocate(graph->n_values, sizeof(range)), 0};
     lc_status status = place_all(plan, false, live);
     if (status == LC_OK) status = place_all(plan, true, live);
     free(live.ranges);

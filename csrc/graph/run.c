@@ -11,16 +11,16 @@ lc_control lc_control_start(const lc_run_options *options, const atomic_bool *ab
     return (lc_control){*options, aborted, next_poll};
 }
 
-static void stay_for_ever(void *unused) {
+static void block_forever(void *unused) {
     (void)unused;
     for (;;) pause();
 }
 
-// An interpreter that is exiting ends a daemon thread as it takes the GIL. The workers are still
-// reading that thread's stack, so it is kept here until the process goes.
-static bool ask(const lc_run_options *options) {
+// Calls the poll function. An interpreter that is exiting ends a daemon thread as it takes the GIL.
+// The workers are still reading that thread's stack, so it is blocked here until the process exits.
+static bool call_poll(const lc_run_options *options) {
     volatile bool stop;
-    pthread_cleanup_push(stay_for_ever, NULL);
+    pthread_cleanup_push(block_forever, NULL);
     stop = options->poll(options->poll_data);
     pthread_cleanup_pop(0);
     return stop;
@@ -28,7 +28,7 @@ static bool ask(const lc_run_options *options) {
 
 bool lc_should_stop(lc_control *control) {
     if (control->options.poll && lc_nanoseconds() >= control->next_poll) {
-        if (ask(&control->options)) return true;
+        if (call_poll(&control->options)) return true;
         control->next_poll = lc_nanoseconds() + POLL_NANOSECONDS;
     }
     return control->aborted && atomic_load_explicit(control->aborted, memory_order_relaxed);

@@ -14,7 +14,8 @@ typedef struct {
 } lc_control;
 
 lc_control lc_control_start(const lc_run_options *options, const atomic_bool *aborted);
-// A backend asks this between ops and within long ones, on the calling thread.
+// Tells whether the call should stop. A backend polls this between ops and within long ones, on the
+// calling thread.
 bool lc_should_stop(lc_control *control);
 
 // One pass over the nodes [first_node, end_node) of a graph. A device uploads the operands that
@@ -25,10 +26,11 @@ struct lc_run {
     const lc_cache_view *cache;
     lc_control *control;
     int first_node, end_node;
-    void *const *addresses, *const *host_addresses; // by value
+    // [n_values] each: every value's address on this backend, and on the host.
+    void *const *addresses, *const *host_addresses;
 };
 
-// A value during a run.
+// A value during a run, with its address and its actual row count.
 typedef struct {
     void *data;
     int type;
@@ -36,14 +38,14 @@ typedef struct {
     int64_t rows, cols;
 } lc_matrix;
 
-// Every member is 0 for LC_ABSENT.
+// Returns a value's address and concrete shape. Every member is 0 for LC_ABSENT.
 static inline lc_matrix lc_value_matrix(const lc_run *run, int value) {
     lc_shape shape = run->graph->values[value].shape;
     return (lc_matrix){run->addresses[value], shape.type, shape.packed,
                        lc_rows(shape, run->symbols), shape.cols};
 }
 
-// The rows of the node's first result; or, if it has none, of the keys that it stores.
+// Returns the row count of the node's first result or, for store_kv, of the keys that it stores.
 static inline int64_t lc_node_rows(const lc_run *run, const lc_node *node) {
     return lc_value_matrix(run, node->n_results ? node->results[0] : node->attention.k).rows;
 }

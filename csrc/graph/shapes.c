@@ -1,5 +1,5 @@
-// A shape rule for each signature of schema.def. The operands' types have been checked already.
-// A rule returns NULL, or what is wrong.
+// A shape rule for each signature of schema.def. The operands' types have been checked already. A
+// rule returns NULL, or an error message.
 #include "graph/check.h"
 
 typedef struct {
@@ -8,17 +8,18 @@ typedef struct {
     lc_shape *results;
 } inference;
 
-// An absent operand has no rows and no columns.
+// Returns an operand's shape. An absent one has no rows and no columns.
 static lc_shape shape(const inference *s, int value) { return s->values[value].shape; }
 
 static bool has_shape(const inference *s, int value, int64_t rows, int64_t cols) {
     return shape(s, value).rows == rows && shape(s, value).cols == cols;
 }
 
-static bool alike(const inference *s, int a, int b) {
+static bool same_shape(const inference *s, int a, int b) {
     return has_shape(s, a, shape(s, b).rows, shape(s, b).cols);
 }
 
+// Appends a float32 result to the node. It returns NULL, so that a rule can end with it.
 static const char *result(inference *s, int64_t rows, int64_t cols) {
     s->results[s->node->n_results++] = (lc_shape){LC_F32, false, rows, cols};
     return NULL;
@@ -28,15 +29,15 @@ static const char *result_like(inference *s, int value) {
     return result(s, shape(s, value).rows, shape(s, value).cols);
 }
 
-#define REQUIRE(condition, fault)                                                                  \
-    if (!(condition)) return fault
+#define REQUIRE(condition, error)                                                                  \
+    if (!(condition)) return error
 #define CHECK(check)                                                                               \
-    for (const char *fault = (check); fault;) return fault
+    for (const char *error = (check); error;) return error
 
-static const char *const UNLIKE_GRADIENT = "the gradient must have the shape of the result";
-static const char *const UNLIKE_RESIDUAL = "the residual must have the shape of the only result";
+static const char *const BAD_GRADIENT_SHAPE = "the gradient must have the shape of the result";
+static const char *const BAD_RESIDUAL_SHAPE = "the residual must have the shape of the only result";
 
-// For a norm, if there is one, over parts of this width.
+// Checks the weight, if there is one, and the epsilon of a norm over parts of this width.
 static const char *check_norm(const inference *s, int weight, int64_t width, float epsilon) {
     REQUIRE(!weight || has_shape(s, weight, 1, width),
             "the norm's weight must be as long as a row");
@@ -69,7 +70,7 @@ static const char *check_scores(const inference *s, int q, int k, float scale, f
 static const char *unary(inference *s, const lc_unary_op *op) { return result_like(s, op->x); }
 
 static const char *binary(inference *s, const lc_binary_op *op) {
-    REQUIRE(alike(s, op->a, op->b) || has_shape(s, op->b, 1, shape(s, op->a).cols),
+    REQUIRE(same_shape(s, op->a, op->b) || has_shape(s, op->b, 1, shape(s, op->a).cols),
             "the second operand must have the first one's shape, or be one row of it");
     return result_like(s, op->a);
 }
@@ -82,7 +83,8 @@ static const char *take_rows(inference *s, const lc_take_rows_op *op) {
 }
 
 static const char *replace_rows(inference *s, const lc_replace_rows_op *op) {
-    REQUIRE(alike(s, op->x, op->replacement) && has_shape(s, op->flags, shape(s, op->x).rows, 1),
+    REQUIRE(same_shape(s, op->x, op->replacement) &&
+                has_shape(s, op->flags, shape(s, op->x).rows, 1),
             "each row needs a replacement and a flag");
     return result_like(s, op->x);
 }
@@ -100,8 +102,8 @@ static const char *norm(inference *s, const lc_norm_op *op) {
     CHECK(s->node->op == LC_OP_rms_norm
               ? check_norm_in_parts(s, op->x, op->weight, op->epsilon)
               : check_norm(s, op->weight, shape(s, op->x).cols, op->epsilon));
-    REQUIRE(!op->bias || alike(s, op->bias, op->weight), "the bias must be as long as a row");
-    REQUIRE(!op->residual || alike(s, op->residual, op->x), UNLIKE_RESIDUAL);
+    REQUIRE(!op->bias || same_shape(s, op->bias, op->weight), "the bias must be as long as a row");
+    REQUIRE(!op->residual || same_shape(s, op->residual, op->x), BAD_RESIDUAL_SHAPE);
     return result_like(s, op->x);
 }
 
@@ -118,13 +120,13 @@ static const char *matmul(inference *s, const lc_matmul_op *op) {
         result(s, x.rows, weight.rows);
     }
     if (op->gated) {
-        REQUIRE(*n_results == 2 && alike(s, op->weight[0], op->weight[1]) && !op->residual,
+        REQUIRE(*n_results == 2 && same_shape(s, op->weight[0], op->weight[1]) && !op->residual,
                 "gating takes two weights of one shape and no residual");
         *n_results = 1;
     }
     REQUIRE(!op->residual ||
                 (*n_results == 1 && has_shape(s, op->residual, x.rows, s->results[0].cols)),
-            UNLIKE_RESIDUAL);
+            BAD_RESIDUAL_SHAPE);
     return check_norm(s, op->norm, x.cols, op->epsilon);
 }
 
@@ -141,11 +143,13 @@ static const char *expert_ffn(inference *s, const lc_expert_ffn_op *op) {
     lc_shape x = shape(s, op->x), down = shape(s, op->down), chosen = shape(s, op->experts);
     int64_t n_experts = down.rows / x.cols;
     REQUIRE(down.rows % x.cols == 0 && n_experts <= LC_MAX_EXPERTS &&
-                has_shape(s, op->gate, n_experts * down.cols, x.cols) && alike(s, op->up, op->gate),
+                has_shape(s, op->gate, n_experts * down.cols, x.cols) &&
+                same_shape(s, op->up, op->gate),
             "the weights must be stacks of matrices, with one for each expert");
-    REQUIRE(chosen.rows == x.rows && chosen.cols <= n_experts && alike(s, op->shares, op->experts),
+    REQUIRE(chosen.rows == x.rows && chosen.cols <= n_experts &&
+                same_shape(s, op->shares, op->experts),
             "each row of x needs a row of experts, with a share for each");
-    REQUIRE(!op->residual || alike(s, op->residual, op->x), UNLIKE_RESIDUAL);
+    REQUIRE(!op->residual || same_shape(s, op->residual, op->x), BAD_RESIDUAL_SHAPE);
     CHECK(check_norm(s, op->norm, x.cols, op->epsilon));
     return result_like(s, op->x);
 }
@@ -153,7 +157,7 @@ static const char *expert_ffn(inference *s, const lc_expert_ffn_op *op) {
 static const char *rope_table(inference *s, const lc_rope_table_op *op) {
     REQUIRE(shape(s, op->positions).cols == 1, "the positions must be a vector of int32");
     REQUIRE(shape(s, op->frequencies).rows == 1, "the frequencies must be a vector");
-    REQUIRE(!op->divisors || alike(s, op->divisors, op->frequencies),
+    REQUIRE(!op->divisors || same_shape(s, op->divisors, op->frequencies),
             "each frequency needs a divisor");
     return result(s, shape(s, op->positions).rows, 2 * shape(s, op->frequencies).cols);
 }
@@ -166,7 +170,7 @@ static const char *rope(inference *s, const lc_rope_op *op) {
 static const char *attention(inference *s, const lc_attention_op *op) {
     bool attends = s->node->op == LC_OP_attention;
     REQUIRE(attends ? op->q : op->k && !op->q, "attention needs queries, and store_kv only keys");
-    REQUIRE(alike(s, op->k, op->v), "keys and values must have one shape");
+    REQUIRE(same_shape(s, op->k, op->v), "keys and values must have one shape");
     if (op->k) CHECK(check_heads(s, op->k, op->table, op->head_size));
     CHECK(check_norm(s, op->k_norm, op->head_size, op->epsilon));
     if (!attends) return NULL;
@@ -203,25 +207,26 @@ static const char *cross_entropy(inference *s, const lc_cross_entropy_op *op) {
     REQUIRE(has_shape(s, op->labels, rows, 1), "each row of logits needs an int32 label");
     if (s->node->op == LC_OP_cross_entropy)
         return op->gradient ? "only the backward op takes a gradient" : result(s, rows, 1);
-    return alike(s, op->gradient, op->labels) ? result_like(s, op->logits) : UNLIKE_GRADIENT;
+    return same_shape(s, op->gradient, op->labels) ? result_like(s, op->logits)
+                                                   : BAD_GRADIENT_SHAPE;
 }
 
 static const char *activation_backward(inference *s, const lc_activation_backward_op *op) {
     REQUIRE(op->activation != LC_IDENTITY, "the activation is missing");
-    REQUIRE(alike(s, op->gradient, op->x) && (!op->factor || alike(s, op->factor, op->x)),
-            UNLIKE_GRADIENT);
+    REQUIRE(same_shape(s, op->gradient, op->x) && (!op->factor || same_shape(s, op->factor, op->x)),
+            BAD_GRADIENT_SHAPE);
     return result_like(s, op->x);
 }
 
 static const char *norm_backward(inference *s, const lc_norm_backward_op *op) {
-    REQUIRE(alike(s, op->gradient, op->x), UNLIKE_GRADIENT);
+    REQUIRE(same_shape(s, op->gradient, op->x), BAD_GRADIENT_SHAPE);
     CHECK(check_norm_in_parts(s, op->x, op->weight, op->epsilon));
     return result_like(s, op->x);
 }
 
 static const char *attention_backward(inference *s, const lc_attention_backward_op *op) {
-    REQUIRE(alike(s, op->gradient, op->q), UNLIKE_GRADIENT);
-    REQUIRE(alike(s, op->k, op->v), "keys and values must have one shape");
+    REQUIRE(same_shape(s, op->gradient, op->q), BAD_GRADIENT_SHAPE);
+    REQUIRE(same_shape(s, op->k, op->v), "keys and values must have one shape");
     CHECK(check_heads(s, op->k, LC_ABSENT, op->head_size));
     CHECK(check_scores(s, op->q, op->k, op->scale, op->cap));
     result_like(s, op->q);
@@ -248,7 +253,7 @@ static const char *join(inference *s, const lc_join_op *op) {
 static const char *add_rows(inference *s, const lc_add_rows_op *op) {
     lc_shape indices = shape(s, op->indices);
     REQUIRE(indices.cols == 1 && has_shape(s, op->x, indices.rows, shape(s, op->table).cols),
-            UNLIKE_GRADIENT);
+            BAD_GRADIENT_SHAPE);
     return result_like(s, op->table);
 }
 

@@ -1,9 +1,10 @@
-// GGUF's types with blocks of 32 weights. Each block starts with a float16 scale.
+// Readers for GGUF's types with blocks of 32 weights. Each block starts with a float16 scale.
 #pragma once
 
 #include "quant/pack.h"
 
-// Sixteen bytes: the low nibbles are the first half of the block, the high nibbles the second.
+// Reads 32 codes from 16 bytes: the low nibbles are the block's first half, and the high nibbles
+// its second.
 LC_INLINE void read_nibbles(const uint8_t *bytes, uint32_t *quads) {
     for (int q = 0; q < LC_QUADS; q++)
         quads[q] = lc_byte_bits(lc_word_at(bytes, q % 4), q / 4 * 4, 4);
@@ -21,7 +22,7 @@ LC_INLINE void read_Q4_1(const uint8_t *block, lc_fields *fields) {
     read_nibbles(block + 4, fields->quads);
 }
 
-// A 32-bit word holds each weight's fifth bit, ahead of the nibbles.
+// Reads 32 five-bit codes: a 32-bit word with each one's top bit, and then the nibbles.
 LC_INLINE void read_five_bits(const uint8_t *bytes, uint32_t *quads) {
     read_nibbles(bytes + 4, quads);
     uint32_t fifth = lc_word_at(bytes, 0);
@@ -40,7 +41,7 @@ LC_INLINE void read_Q5_1(const uint8_t *block, lc_fields *fields) {
     read_five_bits(block + 4, fields->quads);
 }
 
-// Signed bytes, which become unsigned codes.
+// Q8_0 stores signed bytes, which become unsigned codes by adding 128.
 LC_INLINE void read_Q8_0(const uint8_t *block, lc_fields *fields) {
     fields->halves = block;
     for (int q = 0; q < LC_QUADS; q++)

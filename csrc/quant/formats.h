@@ -1,4 +1,5 @@
-// The tuned types and their scalings. These are bare lists, so that GLSL can read them too.
+// The tuned tensor types, which have kernels of their own, and the ways in which they store scales.
+// These are plain macros, so that GLSL can read them too.
 #ifndef LC_FORMATS_H
 #define LC_FORMATS_H
 
@@ -18,10 +19,13 @@
     X(IQ4_XS, 23, 4, LC_SHORT_SCALES, true)
 
 // A weight is scale * code - min if the type has mins, else scale * (code - 2^(bits - 1)).
-// "Factors" are float16, one for a unit's scales and one for its mins. A group is the part of a
-// block that has a scale of its own.
 //
-// X(name, number, weights in a unit, its halves, its words, groups in a block, mins)
+// A unit is one GGUF block (a K type's super-block), and a block is 32 weights. A group is the part
+// of a block that has a scale of its own. "Factors" are the float16 super-block scales, one for a
+// unit's scales and one for its mins.
+//
+// X(name, number, weights in a unit, float16s and 32-bit words in its header, groups in a block,
+// mins)
 #define LC_SCALING_LIST(X)                                                                         \
     /* No codes: the elements are the weights. */                                                  \
     X(LC_FLOATS, 0, 1, 0, 0, 1, false)                                                             \
@@ -37,13 +41,14 @@
     X(LC_SCALES_AND_MINS, 5, 256, 2, 3, 1, true)                                                   \
     /* An 8-bit signed scale each half block, times a factor. */                                   \
     X(LC_HALF_SCALES, 6, 256, 1, 4, 2, false)                                                      \
-    /* The same with 6 bits. */                                                                    \
+    /* A 6-bit signed scale each half block, times a factor. */                                    \
     X(LC_SHORT_HALF_SCALES, 7, 256, 1, 3, 2, false)                                                \
     /* A 4-bit scale and min each half block, times factors. */                                    \
     X(LC_HALF_SCALES_AND_MINS, 8, 256, 2, 4, 2, true)                                              \
     /* A float32 scale each half block. */                                                         \
     X(LC_FLOAT_HALF_SCALES, 9, 32, 0, 2, 2, false)
 
+// The 16 levels of IQ4_NL and IQ4_XS, plus 128.
 #define LC_NONLINEAR_LIST 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
 
 #endif

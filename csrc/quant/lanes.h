@@ -1,5 +1,6 @@
-// Reading the GGUF blocks of LANES neighbouring rows of an opaque panel, and writing them to an
-// LC_WIDE one. The includer defines LANES, and may define vi_permute_table for short tables.
+// Helpers for decoding the opaque types, with a row in each vector lane. They read the GGUF blocks
+// of LANES neighbouring rows of a panel, and write to an LC_WIDE panel. The includer defines LANES,
+// and may define vi_permute_table for short codebooks.
 #pragma once
 
 #include "quant/pack.h"
@@ -7,10 +8,11 @@
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef float floats __attribute__((vector_size(4 * LANES)));
 
+// One GGUF block of each of LANES rows, and the LC_WIDE panel to decode them into.
 typedef struct {
     const uint8_t *unit;
     int lane, n_entries; // the first row, and the codebook's length
-    int length, size;    // of a block, in weights and in bytes
+    int length, size;    // the weights and the bytes in a block
     const uint16_t *codebook;
     uint32_t *wide;
 } blocks;
@@ -29,7 +31,7 @@ LC_INLINE words stored_word(blocks b, int offset) {
     return word;
 }
 
-// `count` bits, up to 32, from bit `first` of what follows the block's byte `offset`.
+// Reads `count` bits, up to 32, starting `first` bits after the block's byte `offset`.
 LC_INLINE words bits_at(blocks b, int offset, int first, int count) {
     words bits = {0};
     first += 8 * offset;
@@ -43,24 +45,24 @@ LC_INLINE words bits_at(blocks b, int offset, int first, int count) {
     return bits & UINT32_MAX >> (32 - count);
 }
 
-// Element `index` of an array of `width`-bit numbers.
+// Reads element `index` of an array of `width`-bit numbers that starts at byte `offset`.
 LC_INLINE words element(blocks b, int offset, int width, int index) {
     return bits_at(b, offset, index * width, width);
 }
 
-// Up to 64 places in the codebook, two to a word, which look_up replaces by what is there.
+// Up to 64 codebook indices for each row, two to a word, which look_up replaces by their entries.
 typedef union {
     words pairs[32];
     uint16_t each[64 * LANES];
 } entries;
 
-LC_INLINE void set_place(entries *e, int index, words place) {
-    e->pairs[index / 2] = index % 2 ? e->pairs[index / 2] | place << 16 : place;
+LC_INLINE void set_codebook_index(entries *e, int index, words codebook_index) {
+    e->pairs[index / 2] = index % 2 ? e->pairs[index / 2] | codebook_index << 16 : codebook_index;
 }
 
 LC_INLINE void look_up(blocks b, entries *e, int count) {
-#ifdef MOST_PERMUTED
-    if (b.n_entries <= MOST_PERMUTED) {
+#ifdef MAX_PERMUTED_ENTRIES
+    if (b.n_entries <= MAX_PERMUTED_ENTRIES) {
 #pragma GCC unroll 1
         for (int i = 0; i < count / 2; i++)
             e->pairs[i] = (words)vi_permute_table(b.codebook, b.n_entries, (vi)e->pairs[i]);
@@ -76,13 +78,14 @@ LC_INLINE void look_up(blocks b, entries *e, int count) {
     }
 }
 
-// An entry's four nibbles, one at the bottom of each byte. The bits above them are not cleared.
+// Returns an entry's four nibbles, one at the bottom of each byte. The bits above them are not
+// cleared.
 LC_INLINE words nibbles_of(const entries *e, int index) {
     words entry = index % 2 ? e->pairs[index / 2] >> 16 : e->pairs[index / 2] & 0xffff;
     return entry | entry << 12;
 }
 
-// For numbers below 2^31.
+// Converts numbers below 2^31 to floats.
 LC_INLINE floats to_floats(words x) {
     typedef int32_t integers __attribute__((vector_size(4 * LANES)));
     return __builtin_convertvector((integers)x, floats);
@@ -90,7 +93,7 @@ LC_INLINE floats to_floats(words x) {
 
 #define CHOOSE(condition, yes, no) (((words)(condition) & (yes)) | (~(words)(condition) & (no)))
 
-// As lc_from_f16.
+// Converts float16 to float32, as lc_from_f16 does.
 LC_INLINE floats from_halves(words bits) {
     words magnitude = bits & 0x7fff, gap = CHOOSE(magnitude >= 0x7c00, 255 - 31, 127 - 15);
     words small = (words)(to_floats(magnitude) * 0x1p-24f);
@@ -98,13 +101,14 @@ LC_INLINE floats from_halves(words bits) {
                     CHOOSE(magnitude < 0x400, small, (magnitude << 13) + (gap << 23)));
 }
 
-// The scale of the index-th sixteen weights.
+// Writes the scale of the index-th sixteen weights.
 LC_INLINE void put_scale(blocks b, int index, floats scale) {
     memcpy(b.wide + (index / 2 * LC_WIDE_WORDS + index % 2) * LC_PANEL + b.lane, &scale,
            sizeof scale);
 }
 
-// Each quad fetches its share of later blocks, a line at most, so that reading overlaps decoding.
+// Prefetches one quad's share of later blocks, a cache line at most, so that reading overlaps
+// decoding.
 LC_INLINE void prefetch_for_quad(blocks b, int index) {
     enum { LINE = 64, AHEAD = 8 << 10 };
     const int share = lc_ceil_div(b.size * LANES, b.length / 4);
@@ -112,7 +116,7 @@ LC_INLINE void prefetch_for_quad(blocks b, int index) {
     if (line < (index + 1) * share) lc_prefetch_line(b.unit, AHEAD + b.lane * b.size + line);
 }
 
-// The codes of the index-th four weights.
+// Writes the codes of the index-th four weights.
 LC_INLINE void put_quad(blocks b, int index, words codes) {
     prefetch_for_quad(b, index);
     memcpy(b.wide + (index / LC_QUADS * LC_WIDE_WORDS + 2 + index % LC_QUADS) * LC_PANEL + b.lane,

@@ -5,30 +5,30 @@
 
 #define ONES LC_EACH_BYTE(1)
 
-// Byte i of the result is bit i of that half of a byte.
+// Spreads the low (half 0) or high (half 1) nibble of `byte`: its bit i becomes byte i.
 LC_INLINE words spread_bits(words byte, int half) {
     byte |= byte << 7;
     return (byte | byte << 14) >> 4 * half & ONES;
 }
 
-// Each byte of `negative` is 0 or 1.
+// Returns four codes, each 128 plus or minus its magnitude. Each byte of `negative` is 0 or 1.
 LC_INLINE words with_signs(words magnitudes, words negative) {
     return (magnitudes ^ (128 * ONES - negative)) + negative;
 }
 
-// The eighth sign makes the number of negative ones even.
+// Extends seven sign bits with an eighth, which makes the number of negative signs even.
 LC_INLINE words eight_signs(words seven) {
     words parity = seven ^ seven >> 4;
     parity ^= parity >> 2;
     return seven | ((parity ^ parity >> 1) & 1) << 7;
 }
 
-// Half of the levels, from 0 to 2, in an entry for eight weights.
+// Returns the first or last four levels, from 0 to 2, of a codebook entry for eight weights.
 LC_INLINE words levels_of(const entries *e, int index, int half) {
     return nibbles_of(e, index) >> 2 * half & 3 * ONES;
 }
 
-// The index-th eight weights of a 2-bit type, whose levels stand for 8, 25 and 43.
+// Writes the index-th eight weights of an IQ2 type, whose levels stand for 8, 25 and 43.
 LC_INLINE void put_two_bit_eight(blocks b, const entries *e, int index, words signs) {
     for_each (half, 2) {
         words levels = levels_of(e, index, half);
@@ -40,7 +40,7 @@ LC_INLINE void put_two_bit_eight(blocks b, const entries *e, int index, words si
 
 LC_INLINE floats half_at(blocks b, int offset) { return from_halves(bits_at(b, offset, 0, 16)); }
 
-LC_INLINE floats and_a_half(words x) { return 0.5f + to_floats(x); }
+LC_INLINE floats plus_half(words x) { return 0.5f + to_floats(x); }
 
 LC_INLINE floats odd(words x) { return to_floats(2 * x + 1); }
 
@@ -48,37 +48,37 @@ LC_INLINE floats odd(words x) { return to_floats(2 * x + 1); }
 
 DECODER(IQ2_XXS) {
     floats factor = half_at(b, 0);
-    for_each (g, 16) put_scale(b, g, factor * and_a_half(bits_at(b, 9 + g / 2 * 8, 4, 4)) * 0.25f);
+    for_each (g, 16) put_scale(b, g, factor * plus_half(bits_at(b, 9 + g / 2 * 8, 4, 4)) * 0.25f);
     entries e;
-    for_each (i, 32) set_place(&e, i, element(b, 2 + i / 4 * 8, 8, i % 4));
+    for_each (i, 32) set_codebook_index(&e, i, element(b, 2 + i / 4 * 8, 8, i % 4));
     look_up(b, &e, 32);
     for_each (i, 32) put_two_bit_eight(b, &e, i, eight_signs(element(b, 6 + i / 4 * 8, 7, i % 4)));
 }
 
 DECODER(IQ2_XS) {
     floats factor = half_at(b, 0);
-    for_each (g, 16) put_scale(b, g, factor * and_a_half(element(b, 66, 4, g)) * 0.25f);
+    for_each (g, 16) put_scale(b, g, factor * plus_half(element(b, 66, 4, g)) * 0.25f);
     entries e;
-    for_each (i, 32) set_place(&e, i, bits_at(b, 2 + 2 * i, 0, 9));
+    for_each (i, 32) set_codebook_index(&e, i, bits_at(b, 2 + 2 * i, 0, 9));
     look_up(b, &e, 32);
     for_each (i, 32) put_two_bit_eight(b, &e, i, eight_signs(bits_at(b, 2 + 2 * i, 9, 7)));
 }
 
 DECODER(IQ2_S) {
     floats factor = half_at(b, 0);
-    for_each (g, 16) put_scale(b, g, factor * and_a_half(element(b, 74, 4, g)) * 0.25f);
+    for_each (g, 16) put_scale(b, g, factor * plus_half(element(b, 74, 4, g)) * 0.25f);
     entries e;
-    for_each (i, 32) set_place(&e, i, element(b, 2, 8, i) | element(b, 66, 2, i) << 8);
+    for_each (i, 32) set_codebook_index(&e, i, element(b, 2, 8, i) | element(b, 66, 2, i) << 8);
     look_up(b, &e, 32);
     for_each (i, 32) put_two_bit_eight(b, &e, i, element(b, 34, 8, i));
 }
 
-// The levels stand for 4, 12 and so on to 52, and then 62.
+// IQ3_XXS's levels stand for 4, 12 and so on to 52, and then 62.
 DECODER(IQ3_XXS) {
     floats factor = half_at(b, 0);
-    for_each (g, 16) put_scale(b, g, factor * and_a_half(bits_at(b, 69 + g / 2 * 4, 4, 4)) * 0.5f);
+    for_each (g, 16) put_scale(b, g, factor * plus_half(bits_at(b, 69 + g / 2 * 4, 4, 4)) * 0.5f);
     entries e;
-    for_each (q, 64) set_place(&e, q, element(b, 2, 8, q));
+    for_each (q, 64) set_codebook_index(&e, q, element(b, 2, 8, q));
     look_up(b, &e, 64);
     for_each (q, 64) {
         words signs = eight_signs(element(b, 66 + q / 8 * 4, 7, q / 2 % 4));
@@ -91,7 +91,7 @@ DECODER(IQ3_S) {
     floats factor = half_at(b, 0);
     for_each (g, 16) put_scale(b, g, factor * odd(element(b, 106, 4, g / 2)));
     entries e;
-    for_each (q, 64) set_place(&e, q, element(b, 2, 8, q) | element(b, 66, 1, q) << 8);
+    for_each (q, 64) set_codebook_index(&e, q, element(b, 2, 8, q) | element(b, 66, 1, q) << 8);
     look_up(b, &e, 64);
     for_each (q, 64)
         put_quad(b, q,
@@ -99,8 +99,9 @@ DECODER(IQ3_S) {
                             spread_bits(element(b, 74, 8, q / 2), q % 2)));
 }
 
-// -1, 0 or 1, and then an eighth more or less: in eighths.
-LC_INLINE void put_nudged_eight(blocks b, const entries *e, int index, words down) {
+// Writes the index-th eight weights of an IQ1 type, in units of 1/8. Each is -1, 0 or 1, plus 1/8,
+// or minus 1/8 if `down`.
+LC_INLINE void put_one_bit_eight(blocks b, const entries *e, int index, words down) {
     for_each (half, 2)
         put_quad(b, 2 * index + half,
                  levels_of(e, index, half) * 8 + 121 * ONES - (-down & 2 * ONES));
@@ -111,25 +112,25 @@ DECODER(IQ1_S) {
     for_each (g, 16) put_scale(b, g, factor * odd(bits_at(b, 34 + g / 2 * 2, 12, 3)) / 8);
     entries e;
     for_each (i, 32)
-        set_place(&e, i, element(b, 2, 8, i) | element(b, 34 + i / 4 * 2, 3, i % 4) << 8);
+        set_codebook_index(&e, i, element(b, 2, 8, i) | element(b, 34 + i / 4 * 2, 3, i % 4) << 8);
     look_up(b, &e, 32);
-    for_each (i, 32) put_nudged_eight(b, &e, i, bits_at(b, 34 + i / 4 * 2, 15, 1));
+    for_each (i, 32) put_one_bit_eight(b, &e, i, bits_at(b, 34 + i / 4 * 2, 15, 1));
 }
 
-// The factor is spread over the top nibbles of the four halves that hold the scales.
+// IQ1_M's factor is spread over the top nibbles of the four 16-bit words that hold the scales.
 DECODER(IQ1_M) {
     words bits = {0};
     for_each (i, 4) bits |= bits_at(b, 48 + 2 * i, 12, 4) << 4 * i;
     floats factor = from_halves(bits);
     for_each (g, 16) put_scale(b, g, factor * odd(element(b, 48 + g / 4 * 2, 3, g % 4)) / 8);
     entries e;
-    for_each (i, 32) set_place(&e, i, element(b, 0, 8, i) | bits_at(b, 32, 4 * i, 3) << 8);
+    for_each (i, 32) set_codebook_index(&e, i, element(b, 0, 8, i) | bits_at(b, 32, 4 * i, 3) << 8);
     look_up(b, &e, 32);
-    for_each (i, 32) put_nudged_eight(b, &e, i, bits_at(b, 32, 4 * i + 3, 1));
+    for_each (i, 32) put_one_bit_eight(b, &e, i, bits_at(b, 32, 4 * i + 3, 1));
 }
 
-// Codes from 0 to 3 that stand for -1 to 2. They are spread over the byte, as products take every
-// type's codes to be: bunched around 128, their sums would lose digits to the offset.
+// Ternary codes from 0 to 3 stand for -1 to 2. They are spread over the byte's range, as the
+// kernels assume of every type: bunched around 128, their sums would lose digits to the offset.
 enum { TERNARY_STEP = 32 };
 
 LC_INLINE words ternary(words codes) {
@@ -141,8 +142,8 @@ LC_INLINE void put_ternary_scales(blocks b, int offset, int count) {
     for_each (g, count) put_scale(b, g, scale);
 }
 
-// A byte is a fraction whose digits in base 3 are weights. The index-th four bytes hold the quads
-// that are `step` apart from `first`.
+// Decodes the index-th four bytes of TQ1_0, each a fraction whose digits in base 3 are weights.
+// They hold `n_digits` quads, `step` apart from quad `first`.
 LC_INLINE void put_digits(blocks b, int index, int n_digits, int first, int step) {
     const uint32_t every_other = 0x00ff00ff;
     words even = element(b, 0, 32, index), odd = even >> 8;
@@ -166,21 +167,23 @@ DECODER(TQ2_0) {
         put_quad(b, q, ternary(element(b, 0, 32, q / 32 * 8 + q % 8) >> q / 8 % 4 * 2 & 3 * ONES));
 }
 
-// Twice the 4-bit floats in the low nibbles: 0, 1, 2, 3, 4, 6, 8 or 12, and a sign.
-LC_INLINE words small_floats(words nibbles) {
+// Returns codes for twice the FP4 values in the low nibbles: 0, 1, 2, 3, 4, 6, 8 or 12, with a
+// sign.
+LC_INLINE words fp4_codes(words nibbles) {
     words beyond = (nibbles & 3 * ONES) + (nibbles & nibbles << 1 & 2 * ONES);
     return with_signs((nibbles & 7 * ONES) + (beyond & (nibbles >> 2 & ONES) * 7),
                       nibbles >> 3 & ONES);
 }
 
-// The scale is 2^(byte - 127), which is halved here.
+// MXFP4's scale is 2^(byte - 127). It is halved here, as the codes are doubled.
 DECODER(MXFP4) {
     words byte = element(b, 0, 8, 0);
     for_each (g, 2) put_scale(b, g, (floats)CHOOSE(byte < 2, (byte + 1) << 21, (byte - 1) << 23));
-    for_each (q, 8) put_quad(b, q, small_floats(element(b, 1, 32, q % 4) >> q / 4 * 4));
+    for_each (q, 8) put_quad(b, q, fp4_codes(element(b, 1, 32, q % 4) >> q / 4 * 4));
 }
 
-// A scale has 4 bits of exponent and 3 of fraction, and is halved here. Its NaN counts as zero.
+// NVFP4's scale has 4 bits of exponent and 3 of fraction, and is halved likewise. Its NaN counts as
+// zero.
 DECODER(NVFP4) {
     for_each (g, 4) {
         words byte = element(b, 0, 8, g), bits = byte & 127;
@@ -189,7 +192,7 @@ DECODER(NVFP4) {
         put_scale(b, g, (floats)CHOOSE(byte == 0x7f, 0, scale));
     }
     for_each (q, 16)
-        put_quad(b, q, small_floats(element(b, 4, 32, q / 4 * 2 + q % 2) >> q / 2 % 2 * 4));
+        put_quad(b, q, fp4_codes(element(b, 4, 32, q / 4 * 2 + q % 2) >> q / 2 % 2 * 4));
 }
 
 DECODER(Q1_0) {
@@ -214,7 +217,8 @@ DECODER(Q2_0) {
     }
 LC_OPAQUE_TYPES(WIDENER)
 
-// The first `cols` weights of rows [first, end) of a panel, to the same rows of an LC_WIDE panel.
+// Decodes the first `cols` weights of rows [first, end) of a panel into the same rows of an LC_WIDE
+// panel.
 LC_INLINE void widen_rows(const lc_type *type, const uint8_t *panel, int first, int end,
                           int64_t cols, uint8_t *wide) {
     const uint16_t *codebook = lc_type_codebook(type);

@@ -1,4 +1,4 @@
-// What a type's row packer is made of. The type supplies only the reading of one GGUF block.
+// Packing a row of a tuned type into a panel. A type supplies only the reader for one GGUF block.
 #pragma once
 
 #include <string.h>
@@ -9,8 +9,8 @@
 
 // One GGUF block, in a form common to all types.
 typedef struct {
-    const uint8_t *halves, *words;
-    uint32_t quads[LC_MAX_UNIT / 4];
+    const uint8_t *halves, *words;   // its float16 factors, and its bit-packed scales
+    uint32_t quads[LC_MAX_UNIT / 4]; // its codes, a byte each
 } lc_fields;
 
 LC_INLINE uint32_t lc_word_at(const uint8_t *bytes, int index) {
@@ -19,11 +19,12 @@ LC_INLINE uint32_t lc_word_at(const uint8_t *bytes, int index) {
     return word;
 }
 
-// Bits [first, first + count) of each byte, moved down to bit 0.
+// Returns bits [first, first + count) of each byte, moved down to bit 0.
 LC_INLINE uint32_t lc_byte_bits(uint32_t word, int first, int count) {
     return word >> first & LC_EACH_BYTE((1u << count) - 1);
 }
 
+// Packs one block's quads[LC_QUADS] into `bits` planes, which are LC_PANEL words apart.
 LC_INLINE void lc_pack_block(int bits, const uint32_t *quads, uint32_t *planes) {
     uint32_t packed[8] = {0};
 #pragma GCC unroll 8
@@ -39,6 +40,7 @@ LC_INLINE void lc_pack_block(int bits, const uint32_t *quads, uint32_t *planes) 
     for (int plane = 0; plane < bits; plane++) planes[plane * LC_PANEL] = packed[plane];
 }
 
+// Packs one GGUF row of `cols` weights into lane `lane` of a panel.
 LC_INLINE void lc_pack_units(lc_format format, void read(const uint8_t *, lc_fields *),
                              const uint8_t *row, int64_t cols, uint8_t *panel, int lane) {
     for (int64_t left = cols / lc_unit_length(format); left > 0; left--) {

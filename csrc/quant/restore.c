@@ -1,4 +1,4 @@
-// From the packed layout back to GGUF's bytes.
+// Converting the packed layout back to GGUF's bytes.
 //
 // Packing only moves bits, and inverts some. So no type needs a writer: packing one bit at a time
 // shows where each goes, and restoring runs those moves backwards.
@@ -9,21 +9,22 @@
 
 enum { MAX_UNIT_BYTES = 256 };
 
-// The bits `mask` of a block's byte `byte` stand `shift` bits higher in the packed unit's byte
-// `offset + lane * stride`.
+// One move that packing makes: the bits `mask` of a GGUF block's byte `byte` end up `shift` bits
+// higher in the packed unit's byte `offset + lane * stride`.
 typedef struct {
     int byte, mask, shift, offset, stride;
 } move;
 
+// The moves of one type. `blank` is a packed unit of zeros, and `probed` the same with one bit set.
 typedef struct {
     const lc_type *type;
     _Alignas(uint32_t) uint8_t blank[MAX_UNIT_BYTES * LC_PANEL], probed[MAX_UNIT_BYTES * LC_PANEL];
     move moves[MAX_UNIT_BYTES * 8];
     int n_moves;
-} tracer;
+} bit_map;
 
-// The number of the packed bit that holds the block's bit `bit`.
-static int follow(tracer *t, int bit, int lane) {
+// Returns the index of the packed bit that holds the GGUF block's bit `bit`.
+static int find_packed_bit(bit_map *t, int bit, int lane) {
     uint8_t block[MAX_UNIT_BYTES] = {0};
     block[bit / 8] = 1 << bit % 8;
     memcpy(t->probed, t->blank, lc_unit_bytes(t->type->format) * LC_PANEL);
@@ -34,26 +35,26 @@ static int follow(tracer *t, int bit, int lane) {
     return 8 * at + __builtin_ctz(t->probed[at] ^ t->blank[at]);
 }
 
-static void trace(tracer *t) {
+static void find_moves(bit_map *t) {
     const uint8_t zeros[MAX_UNIT_BYTES] = {0};
     for (int lane = 0; lane < LC_PANEL; lane++)
         t->type->pack_row(t->type, zeros, lc_unit_length(t->type->format), t->blank, lane);
     move *last = NULL;
     for (int bit = 0; bit < 8 * lc_unit_bytes(t->type->format); bit++) {
-        int to = follow(t, bit, 0), shift = to % 8 - bit % 8;
+        int to = find_packed_bit(t, bit, 0), shift = to % 8 - bit % 8;
         if (!last || last->byte != bit / 8 || last->offset != to / 8 || last->shift != shift)
             *(last = &t->moves[t->n_moves++]) =
-                (move){bit / 8, 0, shift, to / 8, (follow(t, bit, 1) - to) / 8};
+                (move){bit / 8, 0, shift, to / 8, (find_packed_bit(t, bit, 1) - to) / 8};
         last->mask |= 1 << bit % 8;
     }
 }
 
 lc_status lc_restore_rows(const lc_type *type, const uint8_t *matrix, int64_t rows, int64_t cols,
                           uint8_t *out) {
-    tracer *t = lc_allocate(1, sizeof *t);
+    bit_map *t = lc_allocate(1, sizeof *t);
     if (!t) return lc_fail_memory();
     t->type = type;
-    trace(t);
+    find_moves(t);
     size_t row_bytes = lc_row_bytes(type->format, cols), step = lc_unit_bytes(type->format);
     memset(out, 0, rows * row_bytes);
     for (int64_t row = 0; row < rows; row++) {

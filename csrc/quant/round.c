@@ -1,4 +1,4 @@
-// Rounding floats to Q4_K, Q5_K and Q6_K.
+// Quantising floats to Q4_K, Q5_K and Q6_K.
 //
 // Each group tries a range of step sizes, fits its scale to the codes of each by weighted least
 // squares, and keeps the best. The ranges and weights are those of llama-quantize, so that files
@@ -8,13 +8,14 @@
 
 enum { BLOCKS = LC_MAX_UNIT / LC_BLOCK, HALF = LC_BLOCK / 2, HALVES = 2 * BLOCKS };
 
-// NaN gives `least`.
-LC_INLINE float nearest(float x, float least, float most) {
+// Rounds to the nearest integer and clamps it to [low, high]. NaN gives `low`.
+LC_INLINE float nearest(float x, float low, float high) {
     x = (x + LC_ROUNDER) - LC_ROUNDER;
-    x = x > least ? x : least;
-    return x < most ? x : most;
+    x = x > low ? x : low;
+    return x < high ? x : high;
 }
 
+// Stores a value as float16, and returns what it rounded to.
 static float put_half(uint8_t *at, float value) {
     uint16_t bits = lc_to_f16(value);
     memcpy(at, &bits, sizeof bits);
@@ -23,16 +24,18 @@ static float put_half(uint8_t *at, float value) {
 
 // ---- With mins: a value is scale * code + base, with base <= 0 ----
 
+// The blocks of one unit, transposed so that a block is a vector lane.
 typedef struct {
     float x[LC_BLOCK][BLOCKS], weight[LC_BLOCK][BLOCKS], code[LC_BLOCK][BLOCKS];
     float total_weight[BLOCKS], total_x[BLOCKS], largest[BLOCKS];
 } blocks;
 
+// A scale and a base for each block, and the weighted squared error that they leave.
 typedef struct {
     float scale[BLOCKS], base[BLOCKS], error[BLOCKS];
-} lines;
+} line_fits;
 
-static void load_blocks(const float *x, blocks *u, lines *start) {
+static void load_blocks(const float *x, blocks *u, line_fits *start) {
     for (int b = 0; b < BLOCKS; b++, x += LC_BLOCK) {
         float squares = 0;
         u->total_weight[b] = u->total_x[b] = start->base[b] = 0;
@@ -48,7 +51,8 @@ static void load_blocks(const float *x, blocks *u, lines *start) {
     }
 }
 
-// Spreads each block's range over `steps` steps, and gives the step.
+// Quantises each block by dividing its range into `steps` steps, and writes the step sizes to
+// step[BLOCKS].
 static void choose_codes(blocks *restrict u, const float *restrict base, float steps, float top,
                          float *restrict step) {
     float inverse[BLOCKS];
@@ -58,16 +62,16 @@ static void choose_codes(blocks *restrict u, const float *restrict base, float s
             u->code[i][b] = nearest(inverse[b] * (u->x[i][b] - base[b]), 0, top);
 }
 
-static void measure(const blocks *restrict u, lines *restrict fit) {
+static void measure_error(const blocks *restrict u, line_fits *restrict fit) {
     memset(fit->error, 0, sizeof fit->error);
     for (int i = 0; i < LC_BLOCK; i++)
         for (int b = 0; b < BLOCKS; b++) {
-            float miss = fit->scale[b] * u->code[i][b] + fit->base[b] - u->x[i][b];
-            fit->error[b] += u->weight[i][b] * (miss * miss);
+            float residual = fit->scale[b] * u->code[i][b] + fit->base[b] - u->x[i][b];
+            fit->error[b] += u->weight[i][b] * (residual * residual);
         }
 }
 
-static void regress(const blocks *restrict u, lines *restrict fit) {
+static void fit_least_squares(const blocks *restrict u, line_fits *restrict fit) {
     float codes[BLOCKS] = {0}, squares[BLOCKS] = {0}, products[BLOCKS] = {0};
     for (int i = 0; i < LC_BLOCK; i++)
         for (int b = 0; b < BLOCKS; b++) {
@@ -85,17 +89,17 @@ static void regress(const blocks *restrict u, lines *restrict fit) {
     }
 }
 
-static void search_lines(const float *x, int bits, lines *best) {
+static void search_fits(const float *x, int bits, line_fits *best) {
     const float top = (1 << bits) - 1, fewest = bits == 4 ? -1 : -0.5f;
     blocks u;
     load_blocks(x, &u, best);
     choose_codes(&u, best->base, top, top, best->scale);
-    measure(&u, best);
+    measure_error(&u, best);
     for (int attempt = 0; attempt <= (bits == 4 ? 20 : 15); attempt++) {
-        lines fit;
+        line_fits fit;
         choose_codes(&u, best->base, fewest + 0.1f * attempt + top, top, fit.scale);
-        regress(&u, &fit);
-        measure(&u, &fit);
+        fit_least_squares(&u, &fit);
+        measure_error(&u, &fit);
         for (int b = 0; b < BLOCKS; b++) {
             if (!(fit.error[b] < best->error[b])) continue;
             best->scale[b] = fit.scale[b];
@@ -105,7 +109,8 @@ static void search_lines(const float *x, int bits, lines *best) {
     }
 }
 
-// Stores the scales (part 0) or the mins (part 1) in six bits, and leaves what they have become.
+// Stores the scales (part 0) or the mins (part 1) in six bits each, and replaces `values` by what
+// they rounded to.
 static void put_six_bits(float *values, int part, uint8_t *block) {
     float largest = 0;
     for (int b = 0; b < BLOCKS; b++) largest = values[b] > largest ? values[b] : largest;
@@ -119,9 +124,9 @@ static void put_six_bits(float *values, int part, uint8_t *block) {
 }
 
 static void round_with_mins(const float *x, int bits, uint8_t *block) {
-    lines best;
+    line_fits best;
     float mins[BLOCKS];
-    search_lines(x, bits, &best);
+    search_fits(x, bits, &best);
     for (int b = 0; b < BLOCKS; b++) mins[b] = -best.base[b];
     put_six_bits(best.scale, 0, block);
     put_six_bits(mins, 1, block);
@@ -136,7 +141,7 @@ static void round_with_mins(const float *x, int bits, uint8_t *block) {
 
 // ---- Q6_K: a value is scale * code, with codes from -32 to 31 ----
 
-static float extreme(const float *x, int count) {
+static float signed_absmax(const float *x, int count) {
     float found = 0;
     for (int i = 0; i < count; i++) found = fabsf(x[i]) > fabsf(found) ? x[i] : found;
     return found;
@@ -146,7 +151,7 @@ static void search_scales(const float *values, float *scales) {
     float x[HALF][HALVES], extremes[HALVES], explained[HALVES] = {0};
     for (int g = 0; g < HALVES; g++) {
         for (int i = 0; i < HALF; i++) x[i][g] = values[g * HALF + i];
-        extremes[g] = extreme(values + g * HALF, HALF);
+        extremes[g] = signed_absmax(values + g * HALF, HALF);
         scales[g] = 0;
     }
     for (int attempt = -9; attempt <= 9; attempt++) {
@@ -166,10 +171,11 @@ static void search_scales(const float *values, float *scales) {
     }
 }
 
-static void round_six_bits(const float *x, uint8_t *block) {
+static void round_q6_k(const float *x, uint8_t *block) {
     float scales[HALVES];
     search_scales(x, scales);
-    float inverse = -128 / extreme(scales, HALVES), factor = put_half(block + 208, 1 / inverse);
+    float inverse = -128 / signed_absmax(scales, HALVES),
+          factor = put_half(block + 208, 1 / inverse);
     for (int g = 0; g < HALVES; g++) {
         int scale = nearest(inverse * scales[g], -128, 127), b = g / 2;
         block[192 + g] = scale;
@@ -194,7 +200,7 @@ lc_status lc_round_to_type(int id, lc_span values, lc_span out) {
         const float *x = (const float *)values.data + at;
         uint8_t *block = (uint8_t *)out.data + lc_row_bytes(format, at);
         if (lc_has_mins(format)) round_with_mins(x, format.bits, block);
-        else round_six_bits(x, block);
+        else round_q6_k(x, block);
     }
     fesetenv(&callers);
     return LC_OK;

@@ -42,7 +42,7 @@ LC_TUNED_TYPES(TUNED_FUNCTION)
 static const lc_type TYPES[] = {FLOAT_TYPES(FLOAT_ROW) LC_TUNED_TYPES(TUNED_ROW)
                                     LC_OPAQUE_TYPES(OPAQUE_ROW)};
 
-// Set once, and kept until the process ends.
+// Each type's codebook is set once, and kept until the process ends.
 static _Atomic(uint16_t *) codebooks[LC_COUNT(TYPES)];
 
 const lc_type *lc_type_find(int id) {

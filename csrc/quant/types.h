@@ -3,7 +3,8 @@
 // A matrix is cut into panels of LC_PANEL rows, the last filled up with zeros. Within a panel the
 // same element of every row is stored together, so that a row is a vector lane.
 //
-// A panel of floats is [column][row]. A quantised panel is a run of units, one for each GGUF block:
+// A panel of floats is [column][row]. A quantised panel is a series of units, one for each GGUF
+// block:
 //
 //   uint16_t halves[n_halves][LC_PANEL]         the float16 factors
 //   uint32_t words[n_words][LC_PANEL]           the bit-packed scales of a K type
@@ -26,6 +27,7 @@
 
 enum { LC_PANEL = 32, LC_BLOCK = 32, LC_QUADS = LC_BLOCK / 4, LC_MAX_UNIT = 256 };
 
+// The opaque types are the rarer ones, which have a decoder and no kernels of their own.
 // X(name, GGUF's number, weights in a unit, its bytes, entries in its codebook)
 #define LC_OPAQUE_TYPES(X)                                                                         \
     X(IQ2_XXS, 16, 256, 66, 256)                                                                   \
@@ -58,13 +60,14 @@ static const struct {
 typedef struct {
     int bits;
     lc_scaling scaling;
-    bool nonlinear; // the stored bits pick an 8-bit code out of LC_NONLINEAR_CODES
-    int opaque_length, opaque_bytes;
+    bool nonlinear;                  // the stored bits pick an 8-bit code out of LC_NONLINEAR_CODES
+    int opaque_length, opaque_bytes; // the weights and bytes in a unit of an opaque type
 } lc_format;
 
 #define LC_FORMAT(b, s, n) ((lc_format){.bits = b, .scaling = s, .nonlinear = n})
 
-// Holds any opaque type's weights exactly.
+// LC_WIDE has 8-bit codes and a float32 scale for each 16, which holds any opaque type's weights
+// exactly.
 enum { LC_TYPE_WIDE = -1, LC_WIDE_WORDS = 2 + LC_QUADS };
 #define LC_WIDE LC_FORMAT(8, LC_FLOAT_HALF_SCALES, false)
 
@@ -99,26 +102,26 @@ typedef struct lc_type {
     size_t codebook_size;
 } lc_type;
 
-// NULL if there is no such type.
+// Returns the type with this GGUF number, or NULL if there is none.
 const lc_type *lc_type_find(int id);
-// NULL until lc_set_codebook has given it.
+// Returns the type's codebook, or NULL until lc_set_codebook has given it.
 const uint16_t *lc_type_codebook(const lc_type *type);
 
-// One row's share of a unit, spelled out. Scales and mins are per group.
+// One row of a unit, unpacked: a code for each weight, and a scale and a min for each group.
 typedef struct {
     uint8_t codes[LC_MAX_UNIT];
     float scales[2 * LC_MAX_UNIT / LC_BLOCK], mins[2 * LC_MAX_UNIT / LC_BLOCK];
 } lc_unit;
 
 void lc_unpack_unit(lc_format format, const uint8_t *unit, int lane, lc_unit *unpacked);
-// The first `cols` weights of one row of a quantised panel.
+// Dequantises the first `cols` weights of one row of a panel.
 void lc_dequantize_lane(lc_format format, const uint8_t *panel, int lane, int64_t cols,
                         float *values);
 // Dequantises one row of a packed matrix.
 void lc_unpack_row(const lc_type *type, const uint8_t *matrix, int64_t row, int64_t cols,
                    float *values);
-// An opaque panel as LC_WIDE, a row at a time.
+// Decodes the first `cols` columns of an opaque panel to LC_WIDE, a row at a time.
 void lc_widen_panel(const lc_type *type, const uint8_t *panel, int64_t cols, uint8_t *wide);
-// The GGUF rows that were packed.
+// Converts a packed matrix back to the GGUF rows that it was made from.
 lc_status lc_restore_rows(const lc_type *type, const uint8_t *matrix, int64_t rows, int64_t cols,
                           uint8_t *out);

@@ -18,8 +18,9 @@ static void unpack_codes(lc_format format, const uint32_t *planes, uint8_t *code
     for (int i = 0; format.nonlinear && i < LC_BLOCK; i++) codes[i] = LC_NONLINEAR_CODES[codes[i]];
 }
 
-// The first four values have six bits of `own` each. The last four have a nibble of `shared`, and
-// above it the two bits that the first four leave over.
+// Extracts one of the eight scales or mins of Q4_K and Q5_K. The first four have six bits of `own`
+// each. The last four have a nibble of `shared`, and above it the two bits that the first four
+// leave over.
 static int six_bit_value(uint32_t own, uint32_t shared, int index) {
     uint32_t four = index < 4 ? lc_byte_bits(own, 0, 6)
                               : lc_byte_bits(shared, 0, 4) | lc_byte_bits(own, 6, 2) << 4;

@@ -66,7 +66,8 @@ lc_status lc_context_leave(lc_context *context, lc_status status) {
     return status;
 }
 
-// If the context is busy, the call that it is inside has committed the step already.
+// Ends the open step if this thread ran it. If the context is busy, the call that it is inside has
+// committed the step already.
 static void end_own_step(lc_context *context, bool commit) {
     if (enter(context, QUICK_USE) != LC_OK) return;
     if (context->opener == lc_this_thread()) lc_context_end_step(context, commit);

@@ -9,11 +9,11 @@ struct lc_context {
     lc_scheduler *scheduler;
     lc_context_params params;
     lc_cache cache;
-    lc_sequence *open;  // a list of the sequences of the step that can still be taken back
-    const void *opener; // the thread that made it
-    atomic_int use;     // see context.c
+    lc_sequence *open;  // a list of the sequences of the step that can still be undone
+    const void *opener; // the thread that ran that step
+    atomic_int use;     // whether a quick or a long call is in progress; see context.c
     atomic_bool aborted;
-    _Atomic(const void *) caller; // tells threads apart
+    _Atomic(const void *) caller; // the thread that is inside a call, or NULL
     atomic_int callers_fork_count;
 };
 
@@ -35,5 +35,5 @@ lc_status lc_context_enter(lc_context *context);
 lc_status lc_context_enter_to_read(lc_context *context);
 lc_status lc_context_leave(lc_context *context, lc_status status);
 
-// Commits the open step, or else takes it back.
+// Commits the open step, or else undoes it.
 void lc_context_end_step(lc_context *context, bool commit);

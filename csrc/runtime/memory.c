@@ -7,7 +7,7 @@ static lc_sequence *find(const lc_context *context, int32_t seq_id) {
     return lc_table_find(&context->cache.sequences, seq_id);
 }
 
-// ---- Looking ----
+// ---- Queries ----
 
 lc_status lc_memory_used(lc_context *context, lc_usage *usage) {
     LC_TRY(lc_context_enter_to_read(context));

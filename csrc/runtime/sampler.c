@@ -1,15 +1,16 @@
-// Choosing a token from logits.
+// Sampling a token from logits. A token's weight is its unnormalised probability, which is 1 for
+// the likeliest.
 #include <fenv.h>
 #include <stdlib.h>
 
 #include "backends/cpu/kernels/kernels.h"
 #include "base/numbers.h"
 
-// Sums of many weights are kept in doubles, over runs that a float sums accurately.
-enum { RUN = 128 };
+// Weights are summed as floats in chunks this short, and the chunks' sums as doubles, for accuracy.
+enum { SUM_CHUNK = 128 };
 
-// A weight's bits above the token's id inverted, so that a larger key is a likelier token, and
-// of two equally likely ones the earlier.
+// A sort key with a weight's bits above the token's inverted id, so that a larger key is a likelier
+// token and, of two equally likely ones, the earlier.
 typedef uint64_t candidate;
 
 static candidate candidate_of(float weight, int32_t token) {
@@ -25,22 +26,22 @@ struct lc_sampler {
     int n_vocab;
     void *memory;
     int32_t *bias_tokens;
-    float *biases, *scores;
-    float *run_totals; // of the weights of each RUN tokens
-    bool *penalised;
+    float *biases, *scores; // `scores` is [n_vocab]: the adjusted logits, and then the weights
+    float *chunk_sums;      // the sum of the weights of each SUM_CHUNK tokens
+    bool *penalised;        // [n_vocab], all false between calls
     candidate *candidates;
     int n_candidates;
 };
 
 static size_t lay_out(lc_sampler *s, void *base) {
-    lc_carver carver = {base, 0};
-    s->bias_tokens = lc_carve(&carver, s->settings.n_biases * sizeof(int32_t));
-    s->biases = lc_carve(&carver, s->settings.n_biases * sizeof(float));
-    s->scores = lc_carve(&carver, s->n_vocab * sizeof(float));
-    s->run_totals = lc_carve(&carver, lc_ceil_div(s->n_vocab, RUN) * sizeof(float));
-    s->penalised = lc_carve(&carver, s->n_vocab * sizeof(bool));
-    s->candidates = lc_carve(&carver, (s->n_vocab + (size_t)1) * sizeof(candidate));
-    return carver.used;
+    lc_bump bump = {base, 0};
+    s->bias_tokens = lc_bump_alloc(&bump, s->settings.n_biases * sizeof(int32_t));
+    s->biases = lc_bump_alloc(&bump, s->settings.n_biases * sizeof(float));
+    s->scores = lc_bump_alloc(&bump, s->n_vocab * sizeof(float));
+    s->chunk_sums = lc_bump_alloc(&bump, lc_ceil_div(s->n_vocab, SUM_CHUNK) * sizeof(float));
+    s->penalised = lc_bump_alloc(&bump, s->n_vocab * sizeof(bool));
+    s->candidates = lc_bump_alloc(&bump, (s->n_vocab + (size_t)1) * sizeof(candidate));
+    return bump.used;
 }
 
 static lc_status check_tokens(const int32_t *tokens, int64_t count, int n_vocab) {
@@ -80,17 +81,18 @@ lc_status lc_sampler_new(const lc_sampling *settings, int n_vocab, lc_sampler **
     return LC_OK;
 }
 
-static void adjust_scores(lc_sampler *s, const lc_choice *choice) {
-    memcpy(s->scores, choice->logits, s->n_vocab * sizeof(float));
+// Copies the logits to `scores`, and applies the biases and the repetition penalty.
+static void adjust_scores(lc_sampler *s, const lc_sampler_input *input) {
+    memcpy(s->scores, input->logits, s->n_vocab * sizeof(float));
     for (int i = 0; i < s->settings.n_biases; i++) s->scores[s->bias_tokens[i]] += s->biases[i];
     float penalty = s->settings.repeat_penalty;
-    for (int64_t i = 0; i < choice->n_recent; i++) {
-        int32_t token = choice->recent[i];
+    for (int64_t i = 0; i < input->n_recent; i++) {
+        int32_t token = input->recent[i];
         float score = s->scores[token];
         if (!s->penalised[token]) s->scores[token] = score > 0 ? score / penalty : score * penalty;
         s->penalised[token] = true;
     }
-    for (int64_t i = 0; i < choice->n_recent; i++) s->penalised[choice->recent[i]] = false;
+    for (int64_t i = 0; i < input->n_recent; i++) s->penalised[input->recent[i]] = false;
 }
 
 static double sum_weights(const candidate *candidates, int count) {
@@ -99,9 +101,9 @@ static double sum_weights(const candidate *candidates, int count) {
     return sum;
 }
 
-// Keeps the fewest likeliest candidates whose count, or else whose weight, reaches `goal`.
-// A quickselect: nothing is sorted.
-static void keep_likeliest(lc_sampler *s, bool by_count, double goal) {
+// Keeps the fewest likeliest candidates whose count, or else whose weight, reaches `goal`. It is a
+// quickselect, so nothing is sorted.
+static void keep_top(lc_sampler *s, bool by_count, double goal) {
     candidate *all = s->candidates;
     int low = 0, high = s->n_candidates; // all below `low` stay, and the cut is in (low, high]
     for (uint64_t random = 1; high - low > 1;) {
@@ -122,59 +124,62 @@ static void keep_likeliest(lc_sampler *s, bool by_count, double goal) {
     s->n_candidates = high;
 }
 
-static void gather_candidates(lc_sampler *s, float least) {
+// Makes a candidate of each token whose weight is at least `min_weight`, in order of id.
+static void gather_candidates(lc_sampler *s, float min_weight) {
     int count = 0;
-    for (int first = 0; first < s->n_vocab; first += RUN) {
-        if (s->run_totals[first / RUN] < least) continue;
-        for (int token = first; token < lc_min(first + RUN, s->n_vocab); token++) {
+    for (int first = 0; first < s->n_vocab; first += SUM_CHUNK) {
+        if (s->chunk_sums[first / SUM_CHUNK] < min_weight) continue;
+        for (int token = first; token < lc_min(first + SUM_CHUNK, s->n_vocab); token++) {
             s->candidates[count] = candidate_of(s->scores[token], token);
-            count += s->scores[token] >= least;
+            count += s->scores[token] >= min_weight;
         }
     }
     s->n_candidates = count;
 }
 
-// Most of a vocabulary is far too unlikely to matter. So the bar is lowered in steps, until enough
-// tokens are over it to reach the goal.
-static void gather_likeliest(lc_sampler *s, bool by_count, double goal, float least) {
-    for (float bar = 0x1p-8f;; bar = bar > 0x1p-20f ? bar / 16 : 0) {
-        gather_candidates(s, fmaxf(bar, least));
-        if (bar <= least ||
+// Gathers the top-k or top-p candidates. Most of a vocabulary is far too unlikely to matter, so a
+// threshold is lowered in steps until enough tokens pass it to reach the goal.
+static void gather_top(lc_sampler *s, bool by_count, double goal, float min_weight) {
+    for (float threshold = 0x1p-8f;; threshold = threshold > 0x1p-20f ? threshold / 16 : 0) {
+        gather_candidates(s, fmaxf(threshold, min_weight));
+        if (threshold <= min_weight ||
             (by_count ? s->n_candidates : sum_weights(s->candidates, s->n_candidates)) >= goal)
             break;
     }
-    keep_likeliest(s, by_count, goal);
+    keep_top(s, by_count, goal);
 }
 
+// Leaves the candidates that pass top-k, top-p and min-p. `total` is the sum of all the weights.
 static void filter(lc_sampler *s, double total) {
     const lc_sampling *settings = &s->settings;
-    // The likeliest token weighs 1, so this is just under min-p's own bar.
-    float least = fmaxf(0.99 * settings->min_p, 0x1p-126f);
+    // The likeliest token weighs 1, so this is just under min-p's own threshold.
+    float min_weight = fmaxf(0.99 * settings->min_p, 0x1p-126f);
     if (settings->top_k > 0 && settings->top_k < s->n_vocab) {
-        gather_likeliest(s, true, settings->top_k, 0x1p-126f);
+        gather_top(s, true, settings->top_k, 0x1p-126f);
         if (settings->top_p < 1)
-            keep_likeliest(s, false, settings->top_p * sum_weights(s->candidates, s->n_candidates));
+            keep_top(s, false, settings->top_p * sum_weights(s->candidates, s->n_candidates));
     } else if (settings->top_p < 1) {
-        gather_likeliest(s, false, settings->top_p * total, least);
+        gather_top(s, false, settings->top_p * total, min_weight);
     } else {
-        gather_candidates(s, least);
+        gather_candidates(s, min_weight);
     }
-    // In order of id, so that a draw does not depend on how the candidates were found.
-    candidate weakest = UINT64_MAX;
+    // The survivors are gathered again in order of id, so that a draw does not depend on how the
+    // candidates were found.
+    candidate cutoff = UINT64_MAX;
     for (int i = 0; i < s->n_candidates; i++)
-        if (s->candidates[i] < weakest && weight_of(s->candidates[i]) >= settings->min_p)
-            weakest = s->candidates[i];
-    gather_candidates(s, weight_of(weakest));
+        if (s->candidates[i] < cutoff && weight_of(s->candidates[i]) >= settings->min_p)
+            cutoff = s->candidates[i];
+    gather_candidates(s, weight_of(cutoff));
     int kept = 0;
     for (int i = 0; i < s->n_candidates; i++)
-        if (s->candidates[i] >= weakest) s->candidates[kept++] = s->candidates[i];
+        if (s->candidates[i] >= cutoff) s->candidates[kept++] = s->candidates[i];
     s->n_candidates = kept;
 }
 
-// Leaves at least one candidate.
-static lc_status find_candidates(lc_sampler *s, const lc_choice *choice) {
-    LC_TRY(check_tokens(choice->recent, choice->n_recent, s->n_vocab));
-    adjust_scores(s, choice);
+// Finds the tokens that may be drawn, with their weights. There is at least one.
+static lc_status find_candidates(lc_sampler *s, const lc_sampler_input *input) {
+    LC_TRY(check_tokens(input->recent, input->n_recent, s->n_vocab));
+    adjust_scores(s, input);
     float best = s->kernels->maximum(s->scores, s->n_vocab);
     bool greedy = s->settings.temperature < 0x1p-126f;
     int first_best = 0;
@@ -183,9 +188,9 @@ static lc_status find_candidates(lc_sampler *s, const lc_choice *choice) {
     // Greedy choices sum the weights too, because the sum is what shows a NaN.
     float scale = greedy ? 1 : 1 / s->settings.temperature;
     double total = 0;
-    for (int i = 0; i < s->n_vocab; i += RUN)
-        total += s->run_totals[i / RUN] = s->kernels->exponentials(
-            s->scores + i, lc_min(RUN, s->n_vocab - i), best, scale, s->scores + i);
+    for (int i = 0; i < s->n_vocab; i += SUM_CHUNK)
+        total += s->chunk_sums[i / SUM_CHUNK] = s->kernels->exponentials(
+            s->scores + i, lc_min(SUM_CHUNK, s->n_vocab - i), best, scale, s->scores + i);
     if (!(total >= 1))
         return lc_fail(LC_BAD_ARGUMENT, "cannot sample: the logits hold NaN or infinity, or every "
                                         "token is ruled out");
@@ -198,12 +203,12 @@ static lc_status find_candidates(lc_sampler *s, const lc_choice *choice) {
     return LC_OK;
 }
 
-lc_status lc_sampler_draw(lc_sampler *s, const lc_choice *choice, uint64_t seed, uint64_t step,
-                          int32_t *token) {
+lc_status lc_sampler_draw(lc_sampler *s, const lc_sampler_input *input, uint64_t seed,
+                          uint64_t step, int32_t *token) {
     fenv_t callers = lc_default_float_modes();
-    lc_status status = find_candidates(s, choice);
+    lc_status status = find_candidates(s, input);
     if (status == LC_OK) {
-        uint64_t random = lc_scramble(lc_scramble(seed) + (step + 1) * 0x9e3779b97f4a7c15u);
+        uint64_t random = lc_mix64(lc_mix64(seed) + (step + 1) * 0x9e3779b97f4a7c15u);
         double left = (random >> 11) * 0x1p-53 * sum_weights(s->candidates, s->n_candidates);
         int i = 0;
         while (i + 1 < s->n_candidates && (left -= weight_of(s->candidates[i])) >= 0) i++;
@@ -213,9 +218,9 @@ lc_status lc_sampler_draw(lc_sampler *s, const lc_choice *choice, uint64_t seed,
     return status;
 }
 
-lc_status lc_sampler_probs(lc_sampler *s, const lc_choice *choice, float *probs) {
+lc_status lc_sampler_probs(lc_sampler *s, const lc_sampler_input *input, float *probs) {
     fenv_t callers = lc_default_float_modes();
-    lc_status status = find_candidates(s, choice);
+    lc_status status = find_candidates(s, input);
     if (status == LC_OK) {
         double total = sum_weights(s->candidates, s->n_candidates);
         memset(probs, 0, s->n_vocab * sizeof(float));
@@ -231,10 +236,11 @@ lc_status lc_log_sum_exp(const float *logits, int64_t n_rows, int64_t n_cols, do
     LC_TRY(lc_kernels_select(&kernels));
     fenv_t callers = lc_default_float_modes();
     for (int64_t row = 0; row < n_rows; row++, logits += n_cols) {
-        float best = kernels->maximum(logits, n_cols), weights[RUN];
+        float best = kernels->maximum(logits, n_cols), weights[SUM_CHUNK];
         double total = 0;
-        for (int64_t i = 0; i < n_cols; i += RUN)
-            total += kernels->exponentials(logits + i, lc_min(RUN, n_cols - i), best, 1, weights);
+        for (int64_t i = 0; i < n_cols; i += SUM_CHUNK)
+            total +=
+                kernels->exponentials(logits + i, lc_min(SUM_CHUNK, n_cols - i), best, 1, weights);
         results[row] = total >= 1 ? best + lc_log(total) : NAN;
     }
     fesetenv(&callers);

@@ -58,6 +58,7 @@ static lc_status check_device(const lc_scheduler *scheduler, const lc_graph *gra
     return LC_OK;
 }
 
+// Plans the graph for these symbols, unless the latest plan fits, and reserves the arenas.
 static lc_status prepare(lc_scheduler *scheduler, lc_graph *graph, const int64_t *symbols) {
     lc_plan *old = scheduler->plan;
     if (!old || old->graph != graph || memcmp(old->symbols, symbols, sizeof old->symbols) != 0) {
@@ -71,6 +72,7 @@ static lc_status prepare(lc_scheduler *scheduler, lc_graph *graph, const int64_t
     return LC_OK;
 }
 
+// Fills in every value's address on each side.
 static lc_status bind(lc_scheduler *scheduler, const lc_bindings *bindings) {
     const lc_plan *plan = scheduler->plan;
     const lc_graph *graph = plan->graph;
@@ -98,7 +100,7 @@ static lc_status bind(lc_scheduler *scheduler, const lc_bindings *bindings) {
     return LC_OK;
 }
 
-// A split is a run of nodes on one side.
+// Runs each split, which is a series of consecutive nodes on one side, on its backend.
 static lc_status run_splits(lc_scheduler *scheduler, lc_run run) {
     const lc_graph *graph = run.graph;
     for (; run.first_node < graph->n_nodes; run.first_node = run.end_node) {

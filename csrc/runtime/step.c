@@ -34,17 +34,17 @@ typedef struct {
 } step;
 
 static size_t lay_out(step *s, void *base) {
-    lc_carver carver = {base, 0};
+    lc_bump bump = {base, 0};
     int64_t n_tokens = s->batch->n_tokens;
     int64_t n_ports = s->forward->graph->n_inputs + s->forward->graph->n_outputs;
-    s->placements = lc_carve(&carver, n_tokens * sizeof(placement));
-    s->tokens = lc_carve(&carver, n_tokens * sizeof(int32_t));
-    s->positions = lc_carve(&carver, n_tokens * sizeof(int32_t));
-    s->wanted_rows = lc_carve(&carver, n_tokens * sizeof(int32_t));
-    s->runs = lc_carve(&carver, n_tokens * sizeof(lc_query_run));
-    s->ports = lc_carve(&carver, n_ports * sizeof(port));
-    s->slices = lc_carve(&carver, n_ports * sizeof(lc_span));
-    return carver.used;
+    s->placements = lc_bump_alloc(&bump, n_tokens * sizeof(placement));
+    s->tokens = lc_bump_alloc(&bump, n_tokens * sizeof(int32_t));
+    s->positions = lc_bump_alloc(&bump, n_tokens * sizeof(int32_t));
+    s->wanted_rows = lc_bump_alloc(&bump, n_tokens * sizeof(int32_t));
+    s->runs = lc_bump_alloc(&bump, n_tokens * sizeof(lc_query_run));
+    s->ports = lc_bump_alloc(&bump, n_ports * sizeof(port));
+    s->slices = lc_bump_alloc(&bump, n_ports * sizeof(lc_span));
+    return bump.used;
 }
 
 // ---- Checks ----
@@ -138,8 +138,9 @@ static lc_status choose_position(step *s, const lc_sequence *sequence, int64_t i
     return LC_OK;
 }
 
-// What the tokens' state can be made again from; or 0. An encoder always takes a sequence whole,
-// but a decoder without causal attention gives what no start of the sequence would.
+// Returns the adapter hash under which the tokens' ids would reproduce their state, or 0 if none
+// would. An encoder always takes a sequence whole, but a decoder without causal attention gives
+// state that no prefix of the sequence would.
 static uint64_t reproducing_hash(const step *s) {
     bool reproducible = s->batch->tokens && (s->forward->causal || s->forward->stage == LC_ENCODER);
     return reproducible ? s->forward->adapter_hash : 0;
@@ -149,7 +150,7 @@ static lc_status append_token(step *s, int64_t i) {
     lc_cache *cache = &s->context->cache;
     lc_stage stage = s->forward->stage;
     lc_sequence *sequence;
-    LC_TRY(lc_cache_open(cache, s->table, s->batch->seq_ids[i], &sequence));
+    LC_TRY(lc_cache_find_or_add(cache, s->table, s->batch->seq_ids[i], &sequence));
     lc_tokens *tokens = &sequence->tokens[stage];
     int64_t index = tokens->length;
     s->tokens[i] = s->batch->tokens ? s->batch->tokens[i] : -1;
@@ -178,7 +179,8 @@ static lc_status append_token(step *s, int64_t i) {
 
 // ---- Micro-batches ----
 
-// An encoder's micro-batch, or one without causal attention, goes on until its sequences are whole.
+// Returns the size of the micro-batch that starts at token `first`. An encoder's, or one without
+// causal attention, grows until its sequences are whole.
 static int64_t micro_batch_size(const step *s, int64_t first) {
     lc_stage stage = s->forward->stage;
     int64_t size = 0, n_unfinished = 0;
@@ -263,7 +265,8 @@ static lc_status run_micro_batches(step *s) {
     return LC_OK;
 }
 
-// After a failure, the caller aborts the open sequences or discards their table.
+// Appends the batch's tokens and runs them. After a failure, the caller aborts the open sequences
+// or discards their table.
 static lc_status run(step *s) {
     if (s->forward->n_inputs != s->forward->graph->n_inputs - LC_MODEL_INPUTS)
         return lc_fail(LC_BAD_ARGUMENT, "the graph has other inputs");
@@ -318,8 +321,8 @@ lc_status lc_context_step(lc_context *context, const lc_forward *forward, const 
     return lc_context_leave(context, forward->stage == LC_DECODER ? decode(&s) : encode(&s));
 }
 
-// Works on a copy, with id 0. The sequence takes only what it lacks, so it goes on sharing the
-// rest.
+// Decodes the lacking tokens again in a fork, with id 0. The sequence takes only what it lacks, so
+// it goes on sharing the rest.
 static lc_status replay_into(lc_context *context, lc_sequence *sequence, lc_range lacking,
                              const lc_forward *replay, lc_table *staged) {
     lc_cache *cache = &context->cache;

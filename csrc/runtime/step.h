@@ -3,6 +3,6 @@
 
 #include "runtime/context.h"
 
-// Decodes the sequence's start again, so that its groups hold these tokens, which they had freed.
+// Restores the freed state of the `lacking` tokens, by decoding the sequence's start again.
 lc_status lc_step_restore(lc_context *context, lc_sequence *sequence, lc_range lacking,
                           const lc_forward *replay);

@@ -24,7 +24,7 @@ void lc_cache_destroy(lc_cache *cache) {
 
 // ---- Whole sequences ----
 
-lc_status lc_cache_open(lc_cache *cache, lc_table *table, int32_t id, lc_sequence **result) {
+lc_status lc_cache_find_or_add(lc_cache *cache, lc_table *table, int32_t id, lc_sequence **result) {
     if ((*result = lc_table_find(table, id))) return LC_OK;
     LC_TRY(lc_table_reserve(table, 1));
     lc_sequence *sequence =
@@ -38,7 +38,7 @@ lc_status lc_cache_open(lc_cache *cache, lc_table *table, int32_t id, lc_sequenc
 
 lc_status lc_cache_fork(lc_cache *cache, const lc_sequence *from, lc_table *staged, int32_t id) {
     lc_sequence *copy;
-    LC_TRY(lc_cache_open(cache, staged, id, &copy));
+    LC_TRY(lc_cache_find_or_add(cache, staged, id, &copy));
     if (!from) return LC_OK;
     for (lc_stage stage = 0; stage < LC_STAGES; stage++)
         LC_TRY(lc_tokens_fork(&from->tokens[stage], &cache->cells[stage], &copy->tokens[stage]));
@@ -50,7 +50,7 @@ lc_status lc_cache_fork(lc_cache *cache, const lc_sequence *from, lc_table *stag
 
 void lc_cache_drop(lc_cache *cache, lc_table *table, lc_sequence *sequence) {
     if (!sequence) return;
-    lc_table_take(table, sequence);
+    lc_table_remove(table, sequence);
     for_groups (group, cache) group->api->abort(group, sequence, 0);
     for (lc_stage stage = 0; stage < LC_STAGES; stage++)
         lc_tokens_free(&sequence->tokens[stage], &cache->cells[stage]);
@@ -75,7 +75,7 @@ lc_status lc_cache_install(lc_cache *cache, lc_table *staged, bool alone) {
     if (alone) lc_cache_keep(cache, -1);
     for (lc_sequence *sequence; (sequence = staged->first);) {
         lc_cache_drop(cache, table, lc_table_find(table, sequence->id));
-        lc_table_take(staged, sequence);
+        lc_table_remove(staged, sequence);
         lc_table_add(table, sequence);
         lc_cache_drop_if_empty(cache, table, sequence);
     }
@@ -132,7 +132,7 @@ void lc_cache_abort(lc_cache *cache, lc_sequence *sequence) {
 }
 
 int64_t lc_cache_rewind(lc_cache *cache, lc_sequence *sequence, int64_t length) {
-    // One group may go back further than another had, and then that one must follow.
+    // A group may have to go back further than it was asked, and then the others must follow.
     for (int64_t asked = -1; length != asked;) {
         asked = length;
         for_groups_of (group, cache, LC_DECODER)

@@ -8,7 +8,7 @@ void lc_vector_encode(const lc_page_layout *layout, const float *x, char *encode
     for (int d = 0; layout->type == LC_F16 && d < size; d++)
         memcpy(encoded + 2 * d, &(uint16_t){lc_to_f16(x[d])}, 2);
     for (int d = 0; layout->type == LC_Q8_0 && d < size; d += LC_BLOCK) {
-        float scale = lc_round_to_bytes(x + d, lc_min(LC_BLOCK, size - d), (int8_t *)encoded + d);
+        float scale = lc_quantize_int8(x + d, lc_min(LC_BLOCK, size - d), (int8_t *)encoded + d);
         memcpy(encoded + size + d / LC_BLOCK * sizeof scale, &scale, sizeof scale);
     }
 }
@@ -28,15 +28,16 @@ void lc_vector_decode(const lc_page_layout *layout, const char *encoded, float *
     }
 }
 
-LC_INLINE void exchange(bool writing, char *cached, char *plain, size_t size) {
+// Copies into the page if `writing`, and otherwise out of it.
+LC_INLINE void copy_bytes(bool writing, char *cached, char *plain, size_t size) {
     memcpy(writing ? cached : plain, writing ? plain : cached, size);
 }
 
-// Between `count` elements side by side and one token's column of a panel.
-LC_INLINE void exchange_column(bool writing, char *panel, int token, char *plain, int count,
-                               size_t size) {
+// Copies between `count` contiguous elements and one token's column of a panel.
+LC_INLINE void copy_column(bool writing, char *panel, int token, char *plain, int count,
+                           size_t size) {
     for (int i = 0; i < count; i++)
-        exchange(writing, panel + (i * LC_PAGE + token) * size, plain + i * size, size);
+        copy_bytes(writing, panel + (i * LC_PAGE + token) * size, plain + i * size, size);
 }
 
 LC_INLINE void transfer(bool writing, size_t element, const lc_page_layout *layout, char *head,
@@ -45,12 +46,12 @@ LC_INLINE void transfer(bool writing, size_t element, const lc_page_layout *layo
     char *value = entry + lc_entry_size(layout) / 2, *values = head + lc_values_start(layout);
     char *key_scales = head + lc_key_scales_start(layout);
     char *value_scales = head + lc_value_scales_start(layout);
-    exchange_column(writing, head, token, entry, size, element);
+    copy_column(writing, head, token, entry, size, element);
     for (int d = 0; d < size; d += LC_PANEL)
-        exchange(writing, values + (d * LC_PAGE + token * LC_PANEL) * element, value + d * element,
-                 lc_min(LC_PANEL, size - d) * element);
-    exchange_column(writing, key_scales, token, entry + size * element, n_scales, sizeof(float));
-    exchange_column(writing, value_scales, token, value + size * element, n_scales, sizeof(float));
+        copy_bytes(writing, values + (d * LC_PAGE + token * LC_PANEL) * element,
+                   value + d * element, lc_min(LC_PANEL, size - d) * element);
+    copy_column(writing, key_scales, token, entry + size * element, n_scales, sizeof(float));
+    copy_column(writing, value_scales, token, value + size * element, n_scales, sizeof(float));
 }
 
 LC_INLINE void transfer_entry(bool writing, const lc_page_layout *layout,

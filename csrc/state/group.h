@@ -6,7 +6,7 @@
 
 #include "state/stream.h"
 
-// A change to the decoder's tokens at some indices: they go, or else each position becomes
+// A change to a range of the decoder's tokens: they are removed, or else each position becomes
 // (position + delta) / divisor.
 typedef struct {
     lc_range tokens;
@@ -14,6 +14,7 @@ typedef struct {
     int64_t delta, divisor;
 } lc_edit;
 
+// Returns the position that token i will have after the edit.
 static inline int64_t lc_moved_position(const lc_edit *edit, const lc_tokens *tokens, int64_t i) {
     bool moves = !edit->removes && i >= edit->tokens.first && i < edit->tokens.end;
     return moves ? (tokens->positions[i] + edit->delta) / edit->divisor : tokens->positions[i];
@@ -22,13 +23,13 @@ static inline int64_t lc_moved_position(const lc_edit *edit, const lc_tokens *to
 typedef struct lc_group lc_group;
 
 typedef struct {
-    lc_stage stage; // whose tokens it has state for
-    bool lasts;     // beyond the step that wrote it
+    lc_stage stage; // the stage whose tokens it has state for
+    bool lasts;     // whether its state outlives the step that wrote it
 
     // Makes writable room for these tokens, which follow those that it has.
     lc_status (*reserve)(lc_group *group, lc_sequence *sequence, lc_range tokens);
-    // At least `length` tokens have run. Frees what is not needed to go on from there, or from
-    // where the sequence may go back to.
+    // Frees the state that is not needed to continue after `length` tokens, or from any length that
+    // the sequence may rewind to. At least `length` tokens have run.
     void (*commit)(lc_group *group, lc_sequence *sequence, int64_t length);
     // Returns to `length`, where the open step began. With 0, it frees the sequence's whole part.
     void (*abort)(lc_group *group, lc_sequence *sequence, int64_t length);
@@ -37,17 +38,17 @@ typedef struct {
     // Goes back to the greatest length that it can go on from, up to `length`, and returns that.
     int64_t (*rewind)(lc_group *group, lc_sequence *sequence, int64_t length);
     lc_status (*save)(const lc_group *group, const lc_listing *listing, lc_writer *writer);
-    // The listed sequences are new, and have only their tokens.
+    // Loads the state of the listed sequences, which are new and have only their tokens.
     lc_status (*load)(lc_group *group, const lc_listing *listing, lc_reader *reader);
     void (*add_bytes)(const lc_group *group, lc_bytes *bytes);
 
-    // The tokens whose state it would need after the edit, and has freed.
+    // Returns the tokens whose state the group has freed, but would need after the edit.
     lc_range (*lacks)(const lc_group *group, const lc_sequence *sequence, const lc_edit *edit);
     // Takes the state that it has freed from a copy of the sequence's start, decoded again.
     lc_status (*restore)(lc_group *group, lc_sequence *sequence, const lc_sequence *replayed);
-    // Takes the memory for an edit. The sequence reads the same afterwards.
+    // Allocates the memory for an edit, without changing what the sequence holds.
     lc_status (*prepare_edit)(lc_group *group, lc_sequence *sequence, const lc_edit *edit);
-    // It comes before the tokens themselves change, and fails only if a device is lost.
+    // Applies an edit, before the list of tokens changes. It fails only if a device is lost.
     lc_status (*apply_edit)(lc_group *group, lc_sequence *sequence, const lc_edit *edit);
     // Makes the sequences, from `first` on, share what they have in common, and frees spare memory.
     lc_status (*defrag)(lc_group *group, lc_sequence *first);
@@ -56,18 +57,18 @@ typedef struct {
 
 struct lc_group {
     const lc_group_api *api;
-    int index; // of its part in each sequence
+    int index; // the index of its part in each sequence
     lc_group_kind kind;
     lc_page_pool pool;
     int window;
-    bool frees_window; // whether it frees the pages that have left that
-    float *frequencies;
+    bool frees_window;  // whether it frees the pages that have left the window
+    float *frequencies; // [n_pairs]; see lc_group_params
     int n_pairs;
     bool interleaved;
-    char *scratch; // for edits
+    char *scratch; // working memory for edits
 };
 
-// After a failure the group holds nothing. `device` may be NULL.
+// Initialises a group, which holds nothing after a failure. `device` may be NULL.
 lc_status lc_group_init(lc_group *group, int index, const lc_group_params *params,
                         lc_backend *device, bool swa_full);
 

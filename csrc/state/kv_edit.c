@@ -1,5 +1,5 @@
-// Changing keys and values that are cached: closing a gap, rotating to new positions, refilling a
-// window, and sharing pages again.
+// Editing the KV cache: closing a gap, rotating keys to new positions, refilling a sliding window,
+// and sharing pages again.
 #include <stdlib.h>
 
 #include "base/numbers.h"
@@ -7,43 +7,43 @@
 
 // The group's scratch memory.
 typedef struct {
-    float *tables, *key, *rotated; // a RoPE table for each token of a page
+    float *tables, *key, *rotated; // `tables` is [LC_PAGE][2 * n_pairs], a RoPE row for each token
     char *entry;
 } workspace;
 
-static workspace carve(const lc_group *group, lc_carver *carver) {
+static workspace lay_out(const lc_group *group, lc_bump *bump) {
     const lc_page_layout *layout = &group->pool.layout;
     workspace w;
-    w.tables = lc_carve(carver, LC_PAGE * 2 * group->n_pairs * sizeof(float));
-    w.key = lc_carve(carver, layout->head_size * sizeof(float));
-    w.rotated = lc_carve(carver, layout->head_size * sizeof(float));
-    w.entry = lc_carve(carver, lc_entry_size(layout));
+    w.tables = lc_bump_alloc(bump, LC_PAGE * 2 * group->n_pairs * sizeof(float));
+    w.key = lc_bump_alloc(bump, layout->head_size * sizeof(float));
+    w.rotated = lc_bump_alloc(bump, layout->head_size * sizeof(float));
+    w.entry = lc_bump_alloc(bump, lc_entry_size(layout));
     return w;
 }
 
 size_t lc_kv_scratch_size(const lc_group *group) {
-    lc_carver carver = {0};
-    carve(group, &carver);
-    return carver.used;
+    lc_bump bump = {0};
+    lay_out(group, &bump);
+    return bump.used;
 }
 
 static workspace workspace_of(const lc_group *group) {
-    return carve(group, &(lc_carver){group->scratch, 0});
+    return lay_out(group, &(lc_bump){group->scratch, 0});
 }
 
 // ---- Copying tokens ----
 
-// Owns each page that copy_tokens will change.
+// Makes writable each page that copy_tokens will change.
 static lc_status prepare_copy(lc_group *group, const lc_page_table *from, lc_range tokens,
                               lc_page_table *to, int64_t shift) {
     for (int64_t i = tokens.first; i < tokens.end; i++)
         if (lc_pages_hold(from, i) || lc_pages_hold(to, i + shift))
-            LC_TRY(lc_page_own(&group->pool, &to->pages[(i + shift) / LC_PAGE]));
+            LC_TRY(lc_page_make_writable(&group->pool, &to->pages[(i + shift) / LC_PAGE]));
     return LC_OK;
 }
 
-// Token i + shift of `to` becomes token i of `from`, held or not. Within one table, tokens may
-// only go down.
+// Copies each token i of `from` to token i + shift of `to`, along with whether it is held. Within
+// one table, `shift` must not be positive.
 static lc_status copy_tokens(lc_group *group, const lc_page_table *from, lc_range tokens,
                              lc_page_table *to, int64_t shift) {
     const lc_page_layout *layout = &group->pool.layout;
@@ -60,8 +60,8 @@ static lc_status copy_tokens(lc_group *group, const lc_page_table *from, lc_rang
     for (int64_t i = tokens.first; i < tokens.end; i++)
         if (lc_pages_hold(from, i) != lc_pages_hold(to, i + shift))
             to->pages[(i + shift) / LC_PAGE]->held ^= lc_token_bit(i + shift);
-    LC_TRY(lc_pages_finish(&group->pool, to, targets, true));
-    return lc_pages_finish(&group->pool, from, tokens, false);
+    LC_TRY(lc_pages_end_download(&group->pool, to, targets, true));
+    return lc_pages_end_download(&group->pool, from, tokens, false);
 }
 
 lc_status lc_kv_restore(lc_group *group, lc_sequence *sequence, const lc_sequence *replayed) {
@@ -80,7 +80,8 @@ lc_status lc_kv_restore(lc_group *group, lc_sequence *sequence, const lc_sequenc
 
 // ---- Rotating keys ----
 
-// Each of the two angles is rounded as decoding rounds it.
+// Fills the RoPE row that moves a key from one position to another. Each of the two angles is
+// rounded to a float, as decoding rounds it.
 static void fill_rope_table(const lc_group *group, int32_t from, int32_t to, float *table) {
     for (int i = 0; i < group->n_pairs; i++) {
         float before = (float)from * group->frequencies[i];
@@ -92,7 +93,7 @@ static void fill_rope_table(const lc_group *group, int32_t from, int32_t to, flo
     }
 }
 
-// For at most LC_PAGE tokens.
+// Rotates the keys of at most LC_PAGE tokens to their new positions.
 static void rotate_some(const lc_group *group, const lc_sequence *sequence, const lc_edit *edit,
                         lc_range some) {
     const lc_page_layout *layout = &group->pool.layout;
@@ -109,8 +110,8 @@ static void rotate_some(const lc_group *group, const lc_sequence *sequence, cons
             if (!lc_pages_hold(table, i)) continue;
             lc_entry_read(layout, table, offset, i, w.entry);
             lc_vector_decode(layout, w.entry, w.key);
-            lc_rotate_head(w.key, layout->head_size, w.tables + (i - some.first) * width, width,
-                           group->interleaved, w.rotated);
+            lc_rope_head(w.key, layout->head_size, w.tables + (i - some.first) * width, width,
+                         group->interleaved, w.rotated);
             lc_vector_encode(layout, w.rotated, w.entry);
             lc_entry_write(layout, table, offset, i, w.entry);
         }
@@ -123,7 +124,7 @@ static lc_status rotate_keys(lc_group *group, lc_sequence *sequence, const lc_ed
     for (int64_t at = edit->tokens.first; at < edit->tokens.end; at += LC_PAGE)
         rotate_some(group, sequence, edit, (lc_range){at, lc_min(at + LC_PAGE, edit->tokens.end)});
     fesetenv(&callers_modes);
-    return lc_pages_finish(&group->pool, table, edit->tokens, true);
+    return lc_pages_end_download(&group->pool, table, edit->tokens, true);
 }
 
 // ---- Edits ----
@@ -166,13 +167,15 @@ static int compare_uses(const void *first, const void *second) {
     return order ? order : a->count - b->count;
 }
 
-static bool can_stand_for(page_use longer, page_use use) {
+// Tells whether the page of `longer` holds all that `use` needs from its own.
+static bool can_replace(page_use longer, page_use use) {
     uint32_t needed = (*use.page)->held & UINT32_MAX >> (LC_PAGE - use.count);
     return use.count <= longer.count && !(needed & ~(*longer.page)->held) &&
            memcmp(use.cells, longer.cells, use.count * sizeof(int32_t)) == 0;
 }
 
-// Pages never have gaps. What can be wasted is a copy whose own tokens have since been removed.
+// Makes sequences share equal pages. Pages never have gaps, so the only waste is a copied page
+// whose own tokens have since been removed.
 lc_status lc_kv_defrag(lc_group *group, lc_sequence *first) {
     lc_pages_free_spare(&group->pool);
     int64_t n_uses = 0;
@@ -189,10 +192,10 @@ lc_status lc_kv_defrag(lc_group *group, lc_sequence *first) {
                 uses[n_uses++] = (page_use){&table->pages[n], tokens->cells + n * LC_PAGE,
                                             lc_min(LC_PAGE, tokens->length - n * LC_PAGE)};
     }
-    // In this order, a use that another one begins with stands just before such a one.
+    // After sorting, a use that is a prefix of others stands just before one of them.
     qsort(uses, n_uses, sizeof *uses, compare_uses);
     for (int64_t i = n_uses - 2; i >= 0; i--)
-        if (can_stand_for(uses[i + 1], uses[i]))
+        if (can_replace(uses[i + 1], uses[i]))
             lc_page_replace(&group->pool, uses[i].page, *uses[i + 1].page);
     free(uses);
     return LC_OK;

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 enum {
-    // A window keeps so many tokens more than it sees, so that taking back a few costs nothing.
+    // A window keeps this many extra tokens, so that rewinding by a few needs no replay.
     REWIND_MARGIN = 16,
     // Fresh scratch pages for each batch of short texts would cost a tenth of its time.
     SPARE_SCRATCH_BYTES = 32 << 20,
@@ -15,7 +15,7 @@ static lc_status reserve(lc_group *group, lc_sequence *sequence, lc_range tokens
     LC_TRY(lc_pages_extend(table, tokens.end));
     for (int64_t i = tokens.first; i < tokens.end; i++) {
         lc_page **page = &table->pages[i / LC_PAGE];
-        LC_TRY(lc_page_own(&group->pool, page));
+        LC_TRY(lc_page_make_writable(&group->pool, page));
         (*page)->held |= lc_token_bit(i);
     }
     return LC_OK;
@@ -77,8 +77,8 @@ static lc_range lacks_nothing(const lc_group *group, const lc_sequence *sequence
 
 static const lc_edit NO_EDIT = {.removes = true};
 
-// Of the first `length` tokens, the first that the next one could see after the edit. The last is
-// always counted, so that the page on which the sequence goes on is there.
+// Returns the first token, among the first `length`, that the next one could see after the edit.
+// The last is always included, so that the page on which the sequence continues is kept.
 static int64_t window_start(const lc_group *group, const lc_tokens *tokens, int64_t length,
                             const lc_edit *edit) {
     if (length <= 0) return 0;
@@ -92,7 +92,7 @@ static int64_t window_start(const lc_group *group, const lc_tokens *tokens, int6
     return low;
 }
 
-static lc_range needed_to_go_on(const lc_group *group, const lc_tokens *tokens, int64_t length) {
+static lc_range needed_to_continue(const lc_group *group, const lc_tokens *tokens, int64_t length) {
     return (lc_range){window_start(group, tokens, length - REWIND_MARGIN, &NO_EDIT), length};
 }
 
@@ -101,11 +101,12 @@ lc_kept_tokens lc_kv_kept(const lc_group *group, const lc_sequence *sequence, in
     const lc_tokens *tokens = lc_group_tokens(group, sequence);
     lc_kept_tokens kept = {0};
     // Tokens after `length` may have run too, in the same micro-batch.
-    int64_t first = lc_min(needed_to_go_on(group, tokens, length).first, sequence->keep_from);
+    int64_t first = lc_min(needed_to_continue(group, tokens, length).first, sequence->keep_from);
     kept.ranges[kept.count++] = (lc_range){first, tokens->length};
-    kept.ranges[kept.count++] = needed_to_go_on(group, tokens, tokens->length - sequence->n_open);
+    kept.ranges[kept.count++] =
+        needed_to_continue(group, tokens, tokens->length - sequence->n_open);
     for (int i = 0; i < sequence->n_checkpoints; i++)
-        kept.ranges[kept.count++] = needed_to_go_on(group, tokens, sequence->checkpoints[i]);
+        kept.ranges[kept.count++] = needed_to_continue(group, tokens, sequence->checkpoints[i]);
     return kept;
 }
 
@@ -125,7 +126,8 @@ static void keep_window(lc_group *group, lc_sequence *sequence, int64_t length) 
             lc_page_replace(&group->pool, &table->pages[n], NULL);
 }
 
-// From the first to the last token that the window at `length` needs and does not hold.
+// Returns the range from the first to the last token that the window at `length` needs and has
+// freed.
 static lc_range freed_in_window(const lc_group *group, const lc_sequence *sequence, int64_t length,
                                 const lc_edit *edit) {
     const lc_page_table *table = &sequence->parts[group->index];

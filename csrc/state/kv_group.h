@@ -11,8 +11,9 @@ typedef struct {
 
 // ---- kv_group.c ----
 
-// For when the first `length` tokens have run.
+// Returns the tokens that the group must keep once the first `length` have run.
 lc_kept_tokens lc_kv_kept(const lc_group *group, const lc_sequence *sequence, int64_t length);
+// Tells whether any of those tokens is on the page with this number.
 bool lc_kv_keeps_page(const lc_kept_tokens *kept, int64_t number);
 
 // ---- kv_edit.c ----

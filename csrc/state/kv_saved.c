@@ -24,8 +24,8 @@ static size_t record_size(const lc_page_layout *layout) {
 // What is known of a distinct token.
 typedef struct {
     bool stored;
-    uint32_t record; // among the stored ones
-    // The latest place where it was met.
+    uint32_t record; // its index among the stored tokens
+    // The last sequence in which the token was found, and its index there.
     const lc_sequence *sequence;
     int64_t index;
 } token_info;
@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     const lc_group *group;
     const lc_listing *listing;
-    token_info *infos; // by number
+    token_info *infos; // [listing->n_tokens], by the tokens' numbers
 } section;
 
 static token_info *info_of(const section *s, const lc_sequence *sequence, int64_t index) {
@@ -54,7 +54,8 @@ static lc_range tokens_on_page(const section *s, const lc_sequence *sequence, in
 
 // ---- Saving ----
 
-// Writes the tokens for which this is the latest place.
+// Writes the records of one page's tokens. A shared token is written by the last sequence that
+// holds it.
 static lc_status save_page(const section *s, const lc_sequence *sequence, int64_t number,
                            char *records) {
     const lc_page_pool *pool = &s->group->pool;
@@ -71,7 +72,7 @@ static lc_status save_page(const section *s, const lc_sequence *sequence, int64_
             entry += lc_entry_size(layout);
         }
     }
-    return lc_pages_finish(pool, table, tokens, false);
+    return lc_pages_end_download(pool, table, tokens, false);
 }
 
 static lc_status save_section(const section *s, lc_writer *writer) {
@@ -102,7 +103,7 @@ lc_status lc_kv_save(const lc_group *group, const lc_listing *listing, lc_writer
 
 // ---- Loading ----
 
-// A page that an earlier sequence has for these very tokens, or NULL.
+// Returns the page that an earlier sequence has for these very tokens, or NULL.
 static lc_page *find_shared_page(const section *s, const lc_sequence *sequence, lc_range tokens) {
     const token_info *last = info_of(s, sequence, tokens.end - 1);
     if (!last->sequence || last->index != tokens.end - 1) return NULL;
@@ -124,7 +125,7 @@ static lc_status load_page(const section *s, lc_page_pool *pool, lc_sequence *se
         info->sequence = sequence;
         info->index = i;
         if (shared || !info->stored) continue;
-        LC_TRY(lc_page_own(pool, &table->pages[number]));
+        LC_TRY(lc_page_make_writable(pool, &table->pages[number]));
         table->pages[number]->held |= lc_token_bit(i);
         const char *entry = records + info->record * record_size(layout);
         for (size_t offset = 0; offset < lc_page_size(layout); offset += lc_head_bytes(layout)) {
@@ -132,7 +133,7 @@ static lc_status load_page(const section *s, lc_page_pool *pool, lc_sequence *se
             entry += lc_entry_size(layout);
         }
     }
-    return lc_pages_finish(pool, table, tokens, !shared);
+    return lc_pages_end_download(pool, table, tokens, !shared);
 }
 
 static lc_status load_sequence(const section *s, lc_page_pool *pool, lc_sequence *sequence,
@@ -165,7 +166,7 @@ static lc_status load_section(const section *s, lc_page_pool *pool, lc_reader *r
     LC_TRY(check_header(s->group, reader));
     LC_TRY(lc_read_array(reader, s->listing->n_tokens, 1, &flags));
     for (uint32_t n = 0; n < s->listing->n_tokens; n++) {
-        // Only a window can do without a token.
+        // Only a windowed group may leave a token's state out.
         if (flags[n] != 1 && (flags[n] != 0 || !s->group->window)) return lc_fail_damaged();
         s->infos[n].stored = flags[n];
     }

@@ -4,7 +4,7 @@
 #include <string.h>
 
 static void free_page(lc_page_pool *pool, lc_page *page) {
-    if (page->memory.data) lc_slab_give(&pool->slab, page->memory);
+    if (page->memory.data) lc_slab_free(&pool->slab, page->memory);
     if (page->device_part)
         pool->device->api->free(pool->device, page->device_part,
                                 lc_device_part_size(&pool->layout));
@@ -14,7 +14,7 @@ static void free_page(lc_page_pool *pool, lc_page *page) {
 static lc_status allocate_page(lc_page_pool *pool, lc_page **result) {
     lc_page *page = lc_allocate(1, sizeof *page);
     if (!page) return lc_fail_memory();
-    lc_status status = lc_slab_take(&pool->slab, &page->memory);
+    lc_status status = lc_slab_alloc(&pool->slab, &page->memory);
     if (status == LC_OK && pool->device)
         status = pool->device->api->allocate(pool->device, lc_device_part_size(&pool->layout),
                                              &page->device_part);
@@ -60,7 +60,7 @@ void lc_page_replace(lc_page_pool *pool, lc_page **page, lc_page *other) {
     *page = other;
 }
 
-lc_status lc_page_own(lc_page_pool *pool, lc_page **page) {
+lc_status lc_page_make_writable(lc_page_pool *pool, lc_page **page) {
     lc_page *shared = *page, *copy = NULL;
     if (!shared) return take_page(pool, page);
     if (shared->references == 1) return LC_OK;
@@ -100,8 +100,8 @@ lc_status lc_pages_download(const lc_page_pool *pool, const lc_page_table *table
     return LC_OK;
 }
 
-lc_status lc_pages_finish(const lc_page_pool *pool, const lc_page_table *table, lc_range tokens,
-                          bool changed) {
+lc_status lc_pages_end_download(const lc_page_pool *pool, const lc_page_table *table,
+                                lc_range tokens, bool changed) {
     size_t start = lc_device_part_start(&pool->layout), size = lc_device_part_size(&pool->layout);
     for (int64_t n = tokens.first / LC_PAGE; pool->device && n * LC_PAGE < tokens.end; n++) {
         const lc_page *page = table->pages[n];

@@ -118,7 +118,7 @@ typedef struct {
 // A distinct token that has been loaded.
 typedef struct {
     int32_t cell;
-    const lc_tokens *latest_list;
+    const lc_tokens *latest_list; // the last sequence's tokens that it was added to
 } loaded_token;
 
 // One stage's part of the bytes, as it is loaded.
@@ -155,7 +155,8 @@ static lc_status check_room(const loader *l, const stage_part *part) {
     return part->header.n_tokens <= free ? LC_OK : lc_fail_full(part->header.n_tokens, free);
 }
 
-// Positions must not fall, and no token may come twice in a sequence.
+// Loads a sequence's next token. Positions must not fall, and no token may come twice in a
+// sequence.
 static lc_status load_token(loader *l, stage_part *part, lc_tokens *tokens) {
     uint32_t number;
     LC_TRY(lc_read(&part->sequences, &number, sizeof number));
@@ -175,7 +176,8 @@ static lc_status load_token(loader *l, stage_part *part, lc_tokens *tokens) {
     return LC_OK;
 }
 
-// Exact tokens may be decoded again, so they must be what a decode call would have taken.
+// Checks a stored `n_exact`. Exact tokens may be decoded again, so they must be valid input to a
+// step.
 static bool can_be_exact(const lc_tokens *tokens, uint32_t n_exact) {
     if (n_exact > tokens->length) return false;
     for (int64_t i = 0; i < n_exact; i++)
@@ -194,7 +196,7 @@ static lc_status load_sequences(loader *l, stage_part *part) {
         if (id > l->options.last_id)
             return lc_fail(LC_BAD_STATE, "the state has sequence %d, beyond n_seq_max", id);
         lc_sequence **sequence = &listing->sequences[listing->n_sequences++];
-        LC_TRY(lc_cache_open(l->cache, &l->staged, id, sequence));
+        LC_TRY(lc_cache_find_or_add(l->cache, &l->staged, id, sequence));
         lc_tokens *tokens = &(*sequence)->tokens[part->stage];
         while (tokens->length < header.length) LC_TRY(load_token(l, part, tokens));
         if (!can_be_exact(tokens, header.n_exact)) return lc_fail_damaged();

@@ -11,12 +11,12 @@ typedef struct lc_sequence {
     lc_tokens tokens[LC_STAGES];
 
     // A group that frees state keeps enough for the decoder to go back to each of these.
-    int64_t n_open;                          // so many tokens at the end are of an open step
-    int64_t checkpoints[LC_MAX_CHECKPOINTS]; // lengths, in rising order
+    int64_t n_open;                          // the tokens at the end that an open step added
+    int64_t checkpoints[LC_MAX_CHECKPOINTS]; // the lengths that it can rewind to, ascending
     int n_checkpoints;
     int64_t keep_from; // nothing is freed from this index on
 
     struct lc_sequence *next, **link, *next_in_bucket; // see table.h
-    struct lc_sequence *next_open;                     // the others of its open step
-    lc_page_table parts[];                             // by group
+    struct lc_sequence *next_open;                     // the next sequence of its open step
+    lc_page_table parts[];                             // [n_groups]
 } lc_sequence;

@@ -5,7 +5,7 @@
 
 #include "state/sequence.h"
 
-// With no `base` it only measures.
+// Appends bytes to `base`. If that is NULL, it only measures them.
 typedef struct {
     char *base;
     size_t used;
@@ -31,7 +31,7 @@ static inline lc_status lc_fail_damaged(void) {
     return lc_fail(LC_BAD_STATE, "the state is damaged");
 }
 
-// Passes over an array, which need not be aligned, and gives where it starts.
+// Skips over an array, which need not be aligned, and sets *start to its first byte.
 static inline lc_status lc_read_array(lc_reader *reader, size_t count, size_t size,
                                       const char **start) {
     *start = reader->at;
@@ -53,6 +53,6 @@ static inline lc_status lc_read(lc_reader *reader, void *into, size_t size) {
 typedef struct {
     lc_sequence **sequences;
     int64_t n_sequences;
-    uint32_t *numbers; // by cell
+    uint32_t *numbers; // each token's number, indexed by its cell
     uint32_t n_tokens;
 } lc_listing;

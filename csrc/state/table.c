@@ -5,7 +5,7 @@
 #include "base/numbers.h"
 
 static lc_sequence **bucket_of(const lc_table *table, int32_t id) {
-    return &table->buckets[lc_scramble(id) & (table->n_buckets - 1)];
+    return &table->buckets[lc_mix64(id) & (table->n_buckets - 1)];
 }
 
 static void put_in_bucket(lc_table *table, lc_sequence *sequence) {
@@ -40,7 +40,7 @@ void lc_table_add(lc_table *table, lc_sequence *sequence) {
     table->count++;
 }
 
-void lc_table_take(lc_table *table, lc_sequence *sequence) {
+void lc_table_remove(lc_table *table, lc_sequence *sequence) {
     lc_sequence **link = bucket_of(table, sequence->id);
     while (*link != sequence) link = &(*link)->next_in_bucket;
     *link = sequence->next_in_bucket;

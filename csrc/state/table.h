@@ -1,4 +1,4 @@
-// Sequences by id. Finding, adding or taking one costs the same however many there are.
+// A hash table of sequences, by id.
 #pragma once
 
 #include "state/sequence.h"
@@ -10,10 +10,10 @@ typedef struct {
     int64_t n_buckets; // 0 or a power of two
 } lc_table;
 
-// NULL if there is none.
+// Returns the sequence with this id, or NULL.
 lc_sequence *lc_table_find(const lc_table *table, int32_t id);
-// Makes room to add so many more.
+// Makes room to add `count` more sequences.
 lc_status lc_table_reserve(lc_table *table, int64_t count);
-// There must be room, and no sequence with its id.
+// Adds a sequence. There must be room, and no sequence with its id.
 void lc_table_add(lc_table *table, lc_sequence *sequence);
-void lc_table_take(lc_table *table, lc_sequence *sequence);
+void lc_table_remove(lc_table *table, lc_sequence *sequence);

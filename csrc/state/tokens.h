@@ -7,8 +7,8 @@
 // in use are the distinct tokens.
 typedef struct {
     int64_t quota, n_used;
-    int32_t
-        *entries; // a cell in use holds its count of sequences, and a free one the next free one
+    // A cell in use holds its reference count, and a free one the index of the next free one.
+    int32_t *entries;
     int64_t n_entries, capacity;
     int32_t first_free;
 } lc_cells;
@@ -17,14 +17,14 @@ typedef struct {
     int64_t length, capacity;
     int64_t n_exact; // see lc_sequence_info
     uint64_t adapter_hash;
-    int32_t *ids, *positions, *cells; // positions never fall
+    int32_t *ids, *positions, *cells; // [length] each; positions never fall
 } lc_tokens;
 
 // Adds a token in a new cell. The caller checks the quota.
 lc_status lc_tokens_append(lc_tokens *tokens, lc_cells *cells, int32_t id, int32_t position);
-// Makes the token at `index` the same one as that in `cell`.
+// Makes the token at `index` share `cell`, and releases its own.
 void lc_tokens_share(lc_tokens *tokens, lc_cells *cells, int64_t index, int32_t cell);
-// Fills an empty list with the very tokens of another.
+// Fills an empty list with the tokens of another, sharing their cells.
 lc_status lc_tokens_fork(const lc_tokens *from, lc_cells *cells, lc_tokens *to);
 // Drops some tokens, and closes the gap.
 void lc_tokens_remove(lc_tokens *tokens, lc_cells *cells, lc_range range);
@@ -37,5 +37,5 @@ lc_status lc_tokens_prepare_unshare(const lc_tokens *tokens, lc_cells *cells, lc
 // Gives each token in the range a cell of its own.
 void lc_tokens_unshare(lc_tokens *tokens, lc_cells *cells, lc_range range);
 
-// The index of the first token whose position is at least `position`.
+// Returns the index of the first token whose position is at least `position`.
 int64_t lc_tokens_search(const lc_tokens *tokens, int64_t position);

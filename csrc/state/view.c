@@ -1,6 +1,7 @@
 #include "state/view.h"
 
-lc_range lc_own_keys_seen(const lc_cache_view *view, int window, const lc_query_run *run, int t) {
+lc_range lc_visible_self_keys(const lc_cache_view *view, int window, const lc_query_run *run,
+                              int t) {
     const lc_tokens *tokens = &run->sequence->tokens[view->stage];
     int64_t own = run->first_index + t, position = tokens->positions[own];
     return (lc_range){window ? lc_tokens_search(tokens, position - window + 1) : 0,
@@ -29,6 +30,8 @@ static bool fits_group(const lc_run *run, const lc_node *node) {
     return sizes_fit && slot_fits && window_fits && stage_fits;
 }
 
+// Tells whether attention_backward can run: it needs whole causal sequences, each in consecutive
+// rows.
 static bool can_go_backward(const lc_run *run, const lc_node *node) {
     const lc_cache_view *view = run->cache;
     if (!view || view->stage != LC_ENCODER || !view->causal ||

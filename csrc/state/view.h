@@ -4,11 +4,11 @@
 #include "graph/run.h"
 #include "state/group.h"
 
-// Consecutive rows of a micro-batch that are consecutive tokens of one sequence.
 enum { LC_MAX_QUERY_RUN = 24 };
+// Consecutive rows of a micro-batch that are consecutive tokens of one sequence.
 typedef struct {
     const lc_sequence *sequence;
-    int64_t first_index;
+    int64_t first_index; // the index of its first token in the sequence
     int first_row, n_rows;
 } lc_query_run;
 
@@ -19,17 +19,19 @@ struct lc_cache_view {
     bool causal;
     const lc_query_run *runs;
     int n_runs, n_tokens;
-    bool one_run_each; // no run attends to what another one writes
+    bool one_run_each; // each sequence has one query run, so none reads what another writes
 };
 
-// The tokens, by index, that a run's token `t` sees among those of its own stage.
-lc_range lc_own_keys_seen(const lc_cache_view *view, int window, const lc_query_run *run, int t);
+// Returns the indices of the keys that token `t` of a query run sees in self-attention.
+lc_range lc_visible_self_keys(const lc_cache_view *view, int window, const lc_query_run *run,
+                              int t);
 
-// The same for an attention op, whose group may have the encoder's tokens.
-static inline lc_range lc_keys_seen(const lc_cache_view *view, const lc_attention_op *op,
-                                    const lc_query_run *run, int t) {
+// Returns the indices of the keys that token `t` of a query run sees in an attention op. In
+// cross-attention those are all the encoder's tokens.
+static inline lc_range lc_visible_keys(const lc_cache_view *view, const lc_attention_op *op,
+                                       const lc_query_run *run, int t) {
     const lc_group *group = &view->groups[op->group];
-    if (group->api->stage == view->stage) return lc_own_keys_seen(view, op->window, run, t);
+    if (group->api->stage == view->stage) return lc_visible_self_keys(view, op->window, run, t);
     return (lc_range){0, lc_group_tokens(group, run->sequence)->length};
 }
 

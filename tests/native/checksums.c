@@ -7,7 +7,7 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "graph/ops.h"
 
-enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, MOST_TOKENS = 150 };
+enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, MAX_TOKENS = 150 };
 
 static lc_backend *backend;
 static lc_pool *pool;
@@ -21,7 +21,7 @@ static void must(lc_status status) {
 
 static uint64_t noise(void) {
     static uint64_t counter;
-    return lc_scramble(++counter);
+    return lc_mix64(++counter);
 }
 
 static float small_float(void) { return (int16_t)noise() * 0x1p-18f; }
@@ -47,7 +47,7 @@ static int vector(int length, float around) {
     return constant((lc_shape){LC_F32, false, 1, length}, values, length * sizeof(float));
 }
 
-// Random bytes, but for the floats among them.
+// Fills one GGUF block with random bytes, except for its floats, which get small finite values.
 static void fill_unit(const lc_type *type, uint8_t *unit) {
     lc_format format = type->format;
     for (int i = 0; i < lc_unit_bytes(format); i++) unit[i] = noise();
@@ -106,7 +106,7 @@ static int layer(int x, int table, int index, int type) {
     return OP(layer_norm, norm, sum, norm, .bias = norm, .epsilon = 1e-5);
 }
 
-// A layer of each tensor type. Returns how many.
+// Builds a model with a layer of each tensor type, and returns the number of layers.
 static int build_model(void) {
     int inputs[LC_MODEL_INPUTS], n_layers = 0;
     must(lc_graph_new(&graph));
@@ -127,10 +127,10 @@ static int build_model(void) {
 }
 
 static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_threads) {
-    static float logits[MOST_TOKENS][VOCABULARY];
-    int32_t tokens[MOST_TOKENS], seq_ids[MOST_TOKENS] = {0}, drawn;
-    bool wanted[MOST_TOKENS] = {0};
-    for (int i = 0; i < MOST_TOKENS; i++) tokens[i] = lc_scramble(i) % VOCABULARY;
+    static float logits[MAX_TOKENS][VOCABULARY];
+    int32_t tokens[MAX_TOKENS], seq_ids[MAX_TOKENS] = {0}, drawn;
+    bool wanted[MAX_TOKENS] = {0};
+    for (int i = 0; i < MAX_TOKENS; i++) tokens[i] = lc_mix64(i) % VOCABULARY;
     lc_scheduler *scheduler;
     lc_context *context;
     lc_sampler *sampler;
@@ -138,7 +138,7 @@ static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_
     lc_group_params group = {LC_GROUP_PAGED,      kv_type,
                              .n_slots = n_layers, .n_host_slots = n_layers,
                              .n_heads = KV_HEADS, .head_size = HEAD};
-    lc_context_params params = {VOCABULARY, MOST_TOKENS, .n_ubatch = n_ubatch};
+    lc_context_params params = {VOCABULARY, MAX_TOKENS, .n_ubatch = n_ubatch};
     must(lc_context_new(scheduler, &params, &group, 1, &context));
     lc_forward forward = {graph, LC_DECODER, .causal = true,
                           .options = {.pool = pool, .n_threads = n_threads}};
@@ -147,7 +147,8 @@ static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_
                          &(lc_span){logits, n_tokens * sizeof *logits}, 1));
     must(lc_sampler_new(&(lc_sampling){.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9},
                         VOCABULARY, &sampler));
-    must(lc_sampler_draw(sampler, &(lc_choice){.logits = logits[n_tokens - 1]}, 1, 0, &drawn));
+    must(lc_sampler_draw(sampler, &(lc_sampler_input){.logits = logits[n_tokens - 1]}, 1, 0,
+                         &drawn));
     for (int i = 0; i < VOCABULARY; i++)
         must(isfinite(logits[n_tokens - 1][i]) ? LC_OK : LC_BAD_STATE);
     printf("%016" PRIx64 " %d\n", lc_checksum(logits, sizeof logits, 0), drawn);
@@ -156,7 +157,7 @@ static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_
     lc_release(scheduler);
 }
 
-// Random bytes of each opaque type, through a random codebook.
+// Prints a checksum of each opaque type's decoding of random bytes, with a random codebook.
 static void report_decoders(void) {
     static uint64_t bytes[LC_MAX_UNIT * LC_PANEL / 8], codebook[1024];
     static uint32_t wide[LC_MAX_UNIT / LC_BLOCK * LC_WIDE_WORDS * LC_PANEL];
@@ -175,7 +176,7 @@ static void report_decoders(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 4 || atoi(argv[1]) > MOST_TOKENS)
+    if (argc != 4 || atoi(argv[1]) > MAX_TOKENS)
         return fprintf(stderr, "usage: checksums N_TOKENS N_UBATCH N_THREADS\n"), 2;
     must(lc_backend_open("cpu", &backend));
     must(lc_pool_new(1, NULL, 0, &pool));

@@ -3,8 +3,10 @@
 
 #include "backends/backends.h"
 
-// With fewer rows, reading the clock for each item of work would show in the speed.
-enum { SLOW_ROWS = 16 };
+// Only ops with at least this many rows poll for a stop within the op. With fewer, reading the
+// clock for each work item would show in the speed.
+enum { LONG_RUNNING_ROWS = 16 };
+// A work item of a row-wise op has at least this many floats, which amortises claiming it.
 enum { CLAIMED_FLOATS = 2048 };
 
 typedef struct {
@@ -48,6 +50,7 @@ static const struct {
     [LC_OP_add_rows] = {lc_cpu_add_rows, NULL},
 };
 
+// Returns the most scratch memory that any node of the run needs.
 static size_t scratch_size(const lc_backend *backend, const lc_run *run) {
     lc_worker worker = {.count = run->control->options.n_threads};
     lc_task task = {run, NULL, ((const cpu_backend *)backend)->kernels, .worker = &worker};
@@ -70,7 +73,7 @@ static void poll(const lc_task *task) {
 }
 
 bool lc_task_stopping(const lc_task *task) {
-    if (task->slow) poll(task);
+    if (task->long_running) poll(task);
     return stopping(task);
 }
 
@@ -87,6 +90,7 @@ bool lc_task_claim_rows(const lc_task *task, int64_t *row, int64_t *end) {
     return true;
 }
 
+// The job of each worker: runs every node's driver, with a barrier after each.
 static void walk(lc_worker *worker, void *data) {
     lc_pass *pass = data;
     lc_task task = {pass->run, NULL, pass->kernels, worker, .pass = pass};
@@ -95,7 +99,7 @@ static void walk(lc_worker *worker, void *data) {
         task.node = &pass->run->graph->nodes[n];
         int64_t rows = lc_node_rows(pass->run, task.node);
         if (rows == 0) continue;
-        task.slow = rows >= SLOW_ROWS;
+        task.long_running = rows >= LONG_RUNNING_ROWS;
         int64_t start = profile ? lc_nanoseconds() : 0, first_phase = worker->phase;
         DRIVERS[task.node->op].run(&task);
         poll(&task);
@@ -108,13 +112,13 @@ static void walk(lc_worker *worker, void *data) {
     }
 }
 
-static bool give_up(void *pass) { return lc_should_stop(((lc_pass *)pass)->run->control); }
+static bool should_stop(void *pass) { return lc_should_stop(((lc_pass *)pass)->run->control); }
 
 static lc_status run_graph(lc_backend *backend, const lc_run *run, lc_workspace *workspace) {
     LC_TRY(lc_buffer_reserve(backend, &workspace->scratch, scratch_size(backend, run)));
     lc_pass p = {run, ((cpu_backend *)backend)->kernels, workspace->scratch->data, false, NULL};
     const lc_run_options *options = &run->control->options;
-    LC_TRY(lc_pool_run(options->pool, options->n_threads, walk, give_up, &p));
+    LC_TRY(lc_pool_run(options->pool, options->n_threads, walk, should_stop, &p));
     if (p.last_node) return lc_fail_aborted();
     return p.bad_index ? lc_fail_index() : LC_OK;
 }

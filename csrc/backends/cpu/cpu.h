@@ -16,34 +16,36 @@ typedef struct {
     _Atomic(const lc_node *) last_node;
 } lc_pass;
 
+// What a driver is given: one node, and the worker that is running it.
 typedef struct {
     const lc_run *run;
     const lc_node *node;
     const lc_kernels *kernels;
     lc_worker *worker;
     lc_pass *pass;
-    bool slow; // long enough to poll for a stop within it
+    bool long_running; // whether the op is long enough to poll for a stop within it
 } lc_task;
 
-// For a driver to ask now and then, within an item of work that may be long.
+// Tells whether the run is to stop. A driver polls this within a work item that may be long.
 bool lc_task_stopping(const lc_task *task);
-// lc_claim, which gives nothing more once the run is to stop.
+// Claims a work item as lc_claim does, but returns false once the run is to stop.
 bool lc_task_claim(const lc_task *task, int64_t n_items, int64_t *item);
 
-// Of the first result. Short rows are claimed several at a time.
+// Claims rows [*row, *end) of the first result. Short rows are claimed several at a time.
 bool lc_task_claim_rows(const lc_task *task, int64_t *row, int64_t *end);
 #define for_claimed_rows(row)                                                                      \
     for (int64_t row = 0, end = 0; ++row < end || lc_task_claim_rows(task, &row, &end);)
 
-// If not, the run will fail.
+// Tells whether 0 <= index < count. If not, it also makes the run fail.
 static inline bool lc_task_index_fits(const lc_task *task, int64_t index, int64_t count) {
     if (index < 0 || index >= count) atomic_store(&task->pass->bad_index, true);
     return index >= 0 && index < count;
 }
 
-// Every worker calls a driver, and a barrier follows.
+// Runs one worker's part of an op. Every worker calls it, and a barrier follows.
 typedef void lc_driver(const lc_task *task);
-// The scratch memory that the driver will use. Only the worker's count is set.
+// Returns the bytes of scratch memory that the driver will use. Of the task's worker, only `count`
+// is set.
 typedef size_t lc_scratch_rule(const lc_task *task);
 
 // ops/
@@ -59,7 +61,7 @@ lc_driver lc_cpu_attention_backward, lc_cpu_sum_rows, lc_cpu_join, lc_cpu_add_ro
 lc_scratch_rule lc_cpu_product_scratch, lc_cpu_norm_backward_scratch,
     lc_cpu_attention_backward_scratch;
 
-// Takes a member of the node's signature, such as task->node->matmul.x.
+// Returns an operand, given a member of the node's signature such as task->node->matmul.x.
 static inline lc_matrix lc_task_operand(const lc_task *task, int value) {
     return lc_value_matrix(task->run, value);
 }
@@ -68,9 +70,9 @@ static inline lc_matrix lc_task_result(const lc_task *task, int index) {
     return lc_value_matrix(task->run, task->node->results[index]);
 }
 
-// Hands out the run's scratch memory. Within a scratch rule, it only measures.
-static inline lc_carver lc_task_scratch(const lc_task *task) {
-    return (lc_carver){task->pass ? task->pass->scratch : NULL, 0};
+// Returns an allocator over the run's scratch memory. Within a scratch rule, it only measures.
+static inline lc_bump lc_task_scratch(const lc_task *task) {
+    return (lc_bump){task->pass ? task->pass->scratch : NULL, 0};
 }
 
 static inline void lc_map_row(const lc_kernels *kernels, lc_mapping f, float *out, float *a,
@@ -79,8 +81,8 @@ static inline void lc_map_row(const lc_kernels *kernels, lc_mapping f, float *ou
 }
 
 // Reserves `size` bytes for each worker, and returns this worker's.
-static inline void *lc_carve_own(lc_carver *carver, const lc_worker *worker, size_t size) {
+static inline void *lc_bump_per_worker(lc_bump *bump, const lc_worker *worker, size_t size) {
     size = lc_round_up(size, LC_ALIGNMENT);
-    char *all = lc_carve(carver, size * worker->count);
+    char *all = lc_bump_alloc(bump, size * worker->count);
     return all ? all + size * worker->index : NULL;
 }

@@ -1,4 +1,4 @@
-// The CUDA platform, over the driver's API, which is looked for at run time.
+// The CUDA platform, over the driver API, which is loaded at run time.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <pthread.h>
@@ -45,7 +45,7 @@ typedef struct {
 
 typedef struct {
     CUstream stream;
-    CUgraphExec graph; // of the last submission, once it has come twice
+    CUgraphExec graph; // the last submission as a graph, once it has been repeated
 } cuda_queue;
 
 static lc_status checked(CUresult result) {
@@ -58,7 +58,7 @@ static lc_status checked(CUresult result) {
 
 #define CU_TRY(call) LC_TRY(checked(driver.call))
 
-// The calling thread's own context, such as PyTorch's, is put back afterwards.
+// Makes the GPU's context current. `leave` restores the calling thread's own, such as PyTorch's.
 static lc_status enter(const cuda_gpu *gpu) {
     return checked(driver.cuCtxPushCurrent(gpu->context));
 }
@@ -98,7 +98,8 @@ static lc_status set_up(cuda_gpu *gpu, int index, char description[256]) {
         return lc_fail(LC_BACKEND_FAILED, "CUDA: %.99s has compute capability %d.%d; 7.5 is needed",
                        description, major, minor);
     CU_TRY(cuDriverGetVersion(&version));
-    // The kernels must have been built to wait, and older drivers cannot put this in a graph.
+    // Programmatic dependent launch needs kernels that were built to wait for their inputs, and
+    // older drivers cannot put it in a graph.
     gpu->overlaps = major >= 9 && LC_NEWEST_ARCHITECTURE >= 90 && version >= 12030;
     CU_TRY(cuDevicePrimaryCtxRetain(&gpu->context, gpu->device));
     LC_TRY(enter(gpu));
@@ -114,7 +115,7 @@ static lc_status open_gpu(int index, void **result, char description[256]) {
     return status;
 }
 
-static lc_status allocate(void *gpu, size_t size, bool mapped, lc_block *block) {
+static lc_status allocate(void *gpu, size_t size, bool mapped, lc_allocation *block) {
     LC_TRY(enter(gpu));
     CUdeviceptr address = 0;
     void *host = NULL;
@@ -123,11 +124,11 @@ static lc_status allocate(void *gpu, size_t size, bool mapped, lc_block *block) 
     if (mapped && result == CUDA_SUCCESS &&
         (result = driver.cuMemHostGetDevicePointer(&address, host, 0)))
         driver.cuMemFreeHost(host);
-    if (result == CUDA_SUCCESS) *block = (lc_block){address, host, size, {0}};
+    if (result == CUDA_SUCCESS) *block = (lc_allocation){address, host, size, {0}};
     return leave(checked(result));
 }
 
-static void free_block(void *gpu, lc_block block) {
+static void free_block(void *gpu, lc_allocation block) {
     if (enter(gpu) != LC_OK) return;
     if (block.mapped) driver.cuMemFreeHost(block.mapped);
     else driver.cuMemFree(block.address);
@@ -145,7 +146,7 @@ static lc_status program_new(void *gpu, lc_kernel kernel, uint32_t type, uint32_
         driver.cuModuleGetFunction((CUfunction *)program, ((cuda_gpu *)gpu)->module, name)));
 }
 
-// It goes with the module.
+// Does nothing, as a kernel is freed with its module.
 static void program_free(void *gpu, void *program) { (void)gpu, (void)program; }
 
 static lc_status queue_new(void *gpu, void **result) {
@@ -189,8 +190,8 @@ static lc_status launch_all(const cuda_gpu *gpu, CUstream stream, const lc_launc
     return LC_OK;
 }
 
-// It may fail on a healthy GPU: another library's thread has only to synchronise meanwhile. Nothing
-// has run then, and there is no graph.
+// Captures the launches as a CUDA graph. That may fail on a healthy GPU, if another library's
+// thread synchronises meanwhile. Nothing has run then, and there is no graph.
 static void capture(const cuda_gpu *gpu, cuda_queue *queue, const lc_launch *launches,
                     int64_t count) {
     if (driver.cuStreamBeginCapture(queue->stream, CU_STREAM_CAPTURE_MODE_RELAXED)) return;
@@ -202,7 +203,8 @@ static void capture(const cuda_gpu *gpu, cuda_queue *queue, const lc_launch *lau
     if (graph) driver.cuGraphDestroy(graph);
 }
 
-// Making a graph costs more than launching its kernels, so it waits until they come again.
+// Submits the launches. Capturing a graph costs more than launching its kernels, so that waits
+// until the same ones come again.
 static lc_status submit(void *gpu, void *object, const lc_launch *launches, int64_t count,
                         bool again) {
     cuda_queue *queue = object;

@@ -1,4 +1,4 @@
-// CUDA's side of what the kernels are written in: as much of GLSL as they use.
+// The CUDA definitions of the kernels' common dialect, which is as much of GLSL as they use.
 #pragma once
 
 #include <instructions.h>
@@ -55,7 +55,7 @@ FUNCTION void store_word(address at, uint x) { *pointer_to<uint>(at) = x; }
 FUNCTION void store_words2(address at, uvec2 x) { *pointer_to<uvec2>(at) = x; }
 FUNCTION void store_words4(address at, uvec4 x) { *pointer_to<uvec4>(at) = x; }
 
-// For memory that no kernel of the same submission writes.
+// These load through the read-only cache, from memory that no kernel of the same submission writes.
 FUNCTION uvec2 load_constant2(address at) {
     uvec2 x;
     load_constant(at, x.v);
@@ -100,7 +100,7 @@ FUNCTION float byte_value(uint word, uint i) {
 
 FUNCTION float join(bool largest, float a, float b) { return largest ? max(a, b) : a + b; }
 
-// Over each `width` neighbouring threads.
+// Reduces x to its sum, or its maximum if `largest`, over each `width` neighbouring threads.
 template <int N> FUNCTION vec<float, N> across(uint width, vec<float, N> x, bool largest) {
     for_unrolled (uint step = 1; step < width; step *= 2)
         for_unrolled (int i = 0; i < N; i++)
@@ -108,7 +108,7 @@ template <int N> FUNCTION vec<float, N> across(uint width, vec<float, N> x, bool
     return x;
 }
 
-// It is also a barrier.
+// Reduces x over the whole workgroup. It is also a barrier.
 template <int N> FUNCTION vec<float, N> group_fold(vec<float, N> x, bool largest) {
     __shared__ vec<float, N> parts[LC_GROUP_SIZE / 32];
     x = across(32, x, largest);

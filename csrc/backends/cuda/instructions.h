@@ -1,4 +1,4 @@
-// The instructions that CUDA C++ has no words for.
+// The PTX instructions that CUDA C++ has no intrinsics for.
 #pragma once
 
 #define FUNCTION __device__ __forceinline__
@@ -17,7 +17,7 @@ FUNCTION void wait_for_inputs() {
 #endif
 }
 
-// Volatile, so that a load stays where it was written, well ahead of its use.
+// These loads are volatile, so that each stays where it was written, well ahead of its use.
 FUNCTION void load_constant(uint64_t at, uint32_t (&x)[2]) {
     asm volatile("ld.global.nc.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "l"(at));
 }
@@ -50,7 +50,7 @@ FUNCTION void unpack_halves(uint32_t word, float (&x)[2]) {
         : "r"(word));
 }
 
-// Lane 8 * i + r names row r of matrix i, of 8 by 8 halves in shared memory.
+// Loads matrices of 8 by 8 float16s from shared memory. Lane 8 * i + r passes row r of matrix i.
 FUNCTION void load_matrices(const void *row, uint32_t (&x)[2]) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                  : "=r"(x[0]), "=r"(x[1])
@@ -65,7 +65,7 @@ FUNCTION void load_matrices(const void *row, uint32_t (&x)[4]) {
                  : "memory");
 }
 
-// The warp's 16 by 16 halves times its 16 by 8.
+// Adds to `sums` the product of the warp's 16 by 16 fragment `a` and its 16 by 8 fragment `b`.
 FUNCTION void multiply_matrices(const uint32_t (&a)[4], const uint32_t (&b)[2], float (&sums)[4]) {
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "

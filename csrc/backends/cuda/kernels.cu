@@ -66,10 +66,11 @@ KERNEL(merge)
 };
 }
 
-// `WAITS` is false for a kernel that has work to do before it waits for its inputs. `GROUPS` is how
-// many must fit a multiprocessor at once; at 0 the compiler chooses, and for products would spill.
-#define ENTRY_FOR(GROUPS, name, TYPE, SIZE, WAITS) \
-    extern "C" __global__ void __launch_bounds__(LC_GROUP_SIZE, GROUPS) \
+// `WAITS` is false for a kernel that has work to do before it waits for its inputs. `MIN_BLOCKS` is
+// how many thread blocks must fit a multiprocessor at once; at 0 the compiler chooses, and for
+// products would spill.
+#define ENTRY_FOR(MIN_BLOCKS, name, TYPE, SIZE, WAITS) \
+    extern "C" __global__ void __launch_bounds__(LC_GROUP_SIZE, MIN_BLOCKS) \
     name##_##TYPE##_##SIZE(const __grid_constant__ name##_arguments p) { \
         let_next_kernel_start(); \
         if (WAITS) wait_for_inputs(); \
@@ -81,11 +82,11 @@ KERNEL(merge)
 PLAIN(copy) PLAIN(map) PLAIN(norm) PLAIN(to_halves) PLAIN(rope_table) PLAIN(rope)
 PLAIN(route) PLAIN(mix_experts) PLAIN(merge)
 
-// What is float32 stays so: it has no tiled kernels.
+// Float32 weights and caches have no tiled kernels, which would round them to float16.
 #define EXACT_WEIGHTS(TYPE) \
     ENTRY(take_weights, TYPE, 0, true) \
     ENTRY(few_product, TYPE, 1, false) ENTRY_FOR(1, few_product, TYPE, 4, false)
-// Q3_K (11) needs a register more than two groups could each have.
+// Q3_K (11) needs a register more than two thread blocks could each have.
 #define WEIGHTS(name, TYPE, ...) \
     EXACT_WEIGHTS(TYPE) ENTRY_FOR(TYPE == 11 ? 1 : 2, tiled_product, TYPE, 0, true)
 EXACT_WEIGHTS(0) WEIGHTS(F16, 1, ) WEIGHTS(BF16, 30, ) LC_TUNED_TYPES(WEIGHTS)

@@ -19,7 +19,7 @@ static const lc_platform *const PLATFORMS[] = {
 
 static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
 static lc_device *open_devices;
-// 1 + the fork count of the process that first called a driver.
+// This is 1 + the fork count of the process that first called a GPU driver, or 0.
 static atomic_int drivers_started_in;
 
 static lc_status fail_inherited(void) {
@@ -78,7 +78,7 @@ static void free_stream(lc_backend *backend, lc_stream *stream) {
     lc_stream_free((lc_device *)backend, stream);
 }
 
-// Leaves what it has made in *result, after a failure too.
+// Opens a device that is not open yet. It leaves what it has made in *result, after a failure too.
 static lc_status open_anew(const lc_platform *platform, int index, const char *name,
                            lc_device **result) {
     static const lc_backend_api API = {lc_device_allocate,       lc_device_free,

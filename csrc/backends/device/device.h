@@ -7,22 +7,22 @@
 #include "backends/device/platform.h"
 #include "graph/run.h"
 
-// A queue, with the launches that are being made for it and the memory through which the host
-// talks to them.
+// A queue, with the launches that are being built for it, those last submitted, and a staging
+// buffer for uploads and downloads.
 typedef struct lc_stream {
     void *queue;
-    lc_block staging;
+    lc_allocation staging;
     lc_launch *launches, *submitted;
     int64_t n_launches, n_submitted, capacity, submitted_capacity;
     bool busy;
 } lc_stream;
 
-// Equal pieces of one block. A platform's allocations are slow, and Vulkan's are few.
+// Equal pieces of one allocation. A platform's allocations are slow, and Vulkan allows few.
 typedef struct lc_device_slab {
     struct lc_device_slab *next;
-    lc_block block;
+    lc_allocation block;
     size_t piece_size;
-    uint64_t pieces, used; // a bit each
+    uint64_t pieces, used; // a bit for each piece that exists, and for each that is in use
 } lc_device_slab;
 
 typedef struct lc_device {
@@ -33,7 +33,7 @@ typedef struct lc_device {
     void *gpu;
     int fork_count;
     atomic_bool lost;
-    pthread_mutex_t lock; // on what follows
+    pthread_mutex_t lock; // guards the members below
     lc_device_slab *slabs;
     lc_stream *transfers;
     struct lc_program {
@@ -44,12 +44,14 @@ typedef struct lc_device {
     int64_t n_programs, program_capacity;
 } lc_device;
 
-// A driver does not survive a fork: the child leaves what it inherited alone.
+// Tells whether the device was opened before a fork. A driver does not survive one, so the child
+// leaves such a device alone.
 static inline bool lc_device_inherited(const lc_device *device) {
     return device->fork_count != lc_fork_count();
 }
 
-// Fails if the device is lost or inherited. Otherwise lc_device_unlock must follow.
+// Locks the device, or fails if it is lost or inherited. After success lc_device_unlock must
+// follow, which returns `status`.
 lc_status lc_device_lock(lc_device *device);
 lc_status lc_device_unlock(lc_device *device, lc_status status);
 
@@ -59,15 +61,19 @@ lc_status lc_stream_new(lc_device *device, lc_stream **stream);
 void lc_stream_free(lc_device *device, lc_stream *stream);
 // Makes an idle stream's staging at least `size` bytes. If it must grow, its contents are lost.
 lc_status lc_stream_reserve(lc_device *device, lc_stream *stream, size_t size);
-// `arguments` is the kernel's own kind, whose n_groups is set from the one given here.
+// Appends a launch. `arguments` is the kernel's own structure, whose n_groups is set from the one
+// given here.
 lc_status lc_stream_add(lc_stream *stream, lc_kernel kernel, uint32_t type, uint32_t size,
                         int64_t n_groups, const void *arguments, size_t arguments_size);
+// Appends launches that copy `size` bytes, rounded up to 16, or clear them if `from` is 0.
 lc_status lc_stream_add_copy(lc_stream *stream, uint64_t to, uint64_t from, size_t size);
-// Finds the launches' programs. The device must be locked.
+// Finds or compiles each launch's program. The device must be locked.
 lc_status lc_stream_compile(lc_device *device, lc_stream *stream);
 lc_status lc_stream_submit(lc_device *device, lc_stream *stream);
+// Updates stream->busy without waiting.
 lc_status lc_stream_poll(lc_device *device, lc_stream *stream);
-// Work that is under way cannot be called off, so with `control` it waits and then aborts.
+// Waits until the stream is idle. Submitted work cannot be cancelled, so if `control` asks for a
+// stop, it still waits and then returns LC_ABORTED.
 lc_status lc_stream_wait(lc_device *device, lc_stream *stream, lc_control *control);
 
 // ---- memory.c and run.c: the backend's functions ----

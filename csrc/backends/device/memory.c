@@ -11,7 +11,7 @@ enum {
     PIECE_ALIGNMENT = 256
 };
 
-// Slabs of a size double, so that no more is spare than has been in use.
+// Adds a slab for pieces of this size. Slabs double, so that no more is spare than has been in use.
 static lc_status add_slab(lc_device *device, size_t size, int64_t n_in_use) {
     int64_t count = lc_max(n_in_use, FIRST_SLAB_BYTES / size);
     count = lc_max(1, lc_min(lc_min(count, 64), SLAB_BYTES / size));
@@ -77,7 +77,7 @@ void lc_device_free(lc_backend *backend, void *memory, size_t size) {
     pthread_mutex_unlock(&device->lock);
 }
 
-static lc_status transfer_piece(lc_device *device, lc_transfer kind, char *to, const char *from,
+static lc_status transfer_chunk(lc_device *device, lc_transfer kind, char *to, const char *from,
                                 size_t size) {
     lc_stream *stream = device->transfers;
     LC_TRY(lc_stream_wait(device, stream, NULL));
@@ -101,14 +101,14 @@ lc_status lc_device_transfer(lc_backend *backend, lc_transfer kind, void *to, co
     size_t most = kind == LC_WRITE || kind == LC_READ ? STAGED_BYTES : size;
     for (size_t done = 0; done < size; done += most) {
         LC_TRY(lc_device_lock(device));
-        LC_TRY(lc_device_unlock(device, transfer_piece(device, kind, (char *)to + done,
+        LC_TRY(lc_device_unlock(device, transfer_chunk(device, kind, (char *)to + done,
                                                        from ? (const char *)from + done : NULL,
                                                        lc_min(size - done, most))));
     }
     return LC_OK;
 }
 
-// Only the latest transfer can be under way.
+// Each transfer waits for the one before, so only the latest can be under way.
 lc_status lc_device_transfers_done(lc_backend *backend, uint64_t count, bool *done) {
     lc_device *device = (lc_device *)backend;
     LC_TRY(lc_device_lock(device));

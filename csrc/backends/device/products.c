@@ -3,25 +3,26 @@
 
 enum {
     // With more tokens, tiles are faster than passing over the weights again for every few.
-    MOST_FEW_TOKENS = 24,
-    // With fewer rows, groups of 32 would leave some of a large device idle.
+    MAX_FEW_TOKENS = 24,
+    // With fewer rows, workgroups of 32 rows would leave some of a large device idle.
     WIDE_ROWS = 6144,
 };
 
+// One weight, with the addresses of its bias and its result.
 typedef struct {
     lc_matrix weight;
     uint64_t bias, result;
-} factor;
+} projection;
 
 // What the launches of one node share.
 typedef struct {
     lc_translation *t;
     struct lc_product_arguments common;
-    uint64_t halves, factors; // once to_halves has been launched
+    uint64_t halves, factors; // the results of to_halves, or 0 until it has been launched
 } product;
 
-static bool is_tiled(const product *p, factor f) {
-    return p->common.n_tokens > MOST_FEW_TOKENS && f.weight.type != LC_F32 &&
+static bool is_tiled(const product *p, projection f) {
+    return p->common.n_tokens > MAX_FEW_TOKENS && f.weight.type != LC_F32 &&
            !(p->common.mode >> LC_MODE_CHOICES);
 }
 
@@ -52,28 +53,30 @@ static lc_status launch_few(product *p, int type, struct lc_product_arguments a)
     return LC_LAUNCH(p->t, few_product, type, size, n_items * lc_ceil_div(a.n_tokens, size), a);
 }
 
-// The factors have one type. Each result has `rows` of them, or if that is 0, as many as its
-// weight.
-static lc_status launch(product *p, const factor *factors, int count, int64_t rows, uint32_t mode,
-                        uint64_t other) {
+// Launches one product for `count` projections, whose weights have one type. Each result has `rows`
+// columns or, if that is 0, one for each row of its weight.
+static lc_status launch(product *p, const projection *projections, int count, int64_t rows,
+                        uint32_t mode, uint64_t other) {
     struct lc_product_arguments a = p->common;
     a.mode |= mode;
     if (other) a.other = other;
     for (int i = 0; i < count; i++) {
-        a.weights[i] = lc_address(factors[i].weight);
-        a.biases[i] = factors[i].bias;
+        a.weights[i] = lc_address(projections[i].weight);
+        a.biases[i] = projections[i].bias;
         if (i && mode & LC_MODE_GATED) continue;
-        a.results[i] = factors[i].result;
-        a.rows[i] = rows ? rows : factors[i].weight.rows;
+        a.results[i] = projections[i].result;
+        a.rows[i] = rows ? rows : projections[i].weight.rows;
     }
-    return (is_tiled(p, factors[0]) ? launch_tiled : launch_few)(p, factors[0].weight.type, a);
+    return (is_tiled(p, projections[0]) ? launch_tiled : launch_few)(p, projections[0].weight.type,
+                                                                     a);
 }
 
-static lc_status launch_gated(product *p, const factor *factors, lc_activation activation) {
-    if (factors[0].weight.type == factors[1].weight.type && !is_tiled(p, factors[0]))
-        return launch(p, factors, 2, 0, activation | LC_MODE_GATED, 0);
-    LC_TRY(launch(p, factors, 1, 0, activation, 0));
-    return launch(p, factors + 1, 1, 0, LC_WITH_FACTOR << LC_MODE_COMBINATION, factors[0].result);
+static lc_status launch_gated(product *p, const projection *projections, lc_activation activation) {
+    if (projections[0].weight.type == projections[1].weight.type && !is_tiled(p, projections[0]))
+        return launch(p, projections, 2, 0, activation | LC_MODE_GATED, 0);
+    LC_TRY(launch(p, projections, 1, 0, activation, 0));
+    return launch(p, projections + 1, 1, 0, LC_WITH_FACTOR << LC_MODE_COMBINATION,
+                  projections[0].result);
 }
 
 lc_status lc_translate_matmul(lc_translation *t) {
@@ -86,18 +89,18 @@ lc_status lc_translate_matmul(lc_translation *t) {
                                .epsilon = op->epsilon}};
     bool gated = op->gated;
     int count = t->node->n_results + gated;
-    factor factors[LC_MAX_RESULTS];
+    projection projections[LC_MAX_RESULTS];
     for (int i = 0; i < count; i++)
-        factors[i] = (factor){lc_device_operand(t, op->weight[i]),
-                              lc_address(lc_device_operand(t, op->bias[i])),
-                              lc_address(lc_device_result(t, gated ? 0 : i))};
+        projections[i] = (projection){lc_device_operand(t, op->weight[i]),
+                                      lc_address(lc_device_operand(t, op->bias[i])),
+                                      lc_address(lc_device_result(t, gated ? 0 : i))};
     uint32_t mode = op->activation;
-    if (gated) return launch_gated(&p, factors, mode);
+    if (gated) return launch_gated(&p, projections, mode);
     uint64_t residual = lc_address(lc_device_operand(t, op->residual));
     if (residual) mode |= LC_WITH_ADDEND << LC_MODE_COMBINATION;
     for (int first = 0, end = 0; first < count; first = end) {
-        while (end < count && factors[end].weight.type == factors[first].weight.type) end++;
-        LC_TRY(launch(&p, factors + first, end - first, 0, mode, residual));
+        while (end < count && projections[end].weight.type == projections[first].weight.type) end++;
+        LC_TRY(launch(&p, projections + first, end - first, 0, mode, residual));
     }
     return LC_OK;
 }
@@ -132,8 +135,8 @@ lc_status lc_translate_expert_ffn(lc_translation *t) {
                                .other = lc_address(experts),
                                .depth = x.cols,
                                .n_tokens = n_choices}};
-    factor pair[] = {{lc_device_operand(t, op->gate), 0, hidden},
-                     {lc_device_operand(t, op->up), 0, outputs}};
+    projection pair[] = {{lc_device_operand(t, op->gate), 0, hidden},
+                         {lc_device_operand(t, op->up), 0, outputs}};
     if (pair[0].weight.type == pair[1].weight.type) {
         LC_TRY(launch(&p, pair, 2, down.cols, op->activation | LC_MODE_GATED, 0));
     } else {
@@ -146,7 +149,7 @@ lc_status lc_translate_expert_ffn(lc_translation *t) {
     p.common.mode = 1 << LC_MODE_CHOICES;
     p.common.x = hidden;
     p.common.depth = down.cols;
-    LC_TRY(launch(&p, &(factor){down, 0, outputs}, 1, x.cols, LC_IDENTITY, 0));
+    LC_TRY(launch(&p, &(projection){down, 0, outputs}, 1, x.cols, LC_IDENTITY, 0));
     struct lc_experts_arguments mixing = {
         .cols = x.cols,
         .result = lc_address(lc_device_result(t, 0)),

@@ -1,8 +1,8 @@
 // The ops whose rows are independent and cheap.
 #include "backends/device/translation.h"
 
-// A copy of x, to be changed as an op needs.
-static struct lc_map_arguments copying(lc_matrix x, lc_matrix out) {
+// Returns map's arguments for a plain copy of x, which an op then adjusts.
+static struct lc_map_arguments copy_arguments(lc_matrix x, lc_matrix out) {
     return (struct lc_map_arguments){.cols = out.cols,
                                      .result = lc_address(out),
                                      .x = lc_address(x),
@@ -24,31 +24,31 @@ static lc_status launch_pair(lc_translation *t, struct lc_map_arguments a, int s
     return launch_map(t, a, lc_device_result(t, 0));
 }
 
-// From an operand to the node's result.
-static struct lc_map_arguments copying_operand(const lc_translation *t, int value) {
-    return copying(lc_device_operand(t, value), lc_device_result(t, 0));
+// Returns map's arguments for a copy from an operand to the node's result.
+static struct lc_map_arguments operand_copy_arguments(const lc_translation *t, int value) {
+    return copy_arguments(lc_device_operand(t, value), lc_device_result(t, 0));
 }
 
 lc_status lc_translate_unary(lc_translation *t) {
-    struct lc_map_arguments a = copying_operand(t, t->node->unary.x);
+    struct lc_map_arguments a = operand_copy_arguments(t, t->node->unary.x);
     a.activation = lc_unary_activation(t->node->op);
     return launch_map(t, a, lc_device_result(t, 0));
 }
 
 lc_status lc_translate_binary(lc_translation *t) {
     const lc_binary_op *op = &t->node->binary;
-    struct lc_map_arguments a = copying_operand(t, op->a);
+    struct lc_map_arguments a = operand_copy_arguments(t, op->a);
     a.activation = op->activation;
     return launch_pair(t, a, op->b, t->node->op == LC_OP_add ? LC_WITH_ADDEND : LC_WITH_FACTOR);
 }
 
 lc_status lc_launch_residual(lc_translation *t, int residual) {
     if (!residual) return LC_OK;
-    return launch_pair(t, copying_operand(t, t->node->results[0]), residual, LC_WITH_ADDEND);
+    return launch_pair(t, operand_copy_arguments(t, t->node->results[0]), residual, LC_WITH_ADDEND);
 }
 
 lc_status lc_translate_scale(lc_translation *t) {
-    struct lc_map_arguments a = copying_operand(t, t->node->scale.x);
+    struct lc_map_arguments a = operand_copy_arguments(t, t->node->scale.x);
     a.factor = t->node->scale.factor;
     return launch_map(t, a, lc_device_result(t, 0));
 }
@@ -56,7 +56,7 @@ lc_status lc_translate_scale(lc_translation *t) {
 lc_status lc_translate_take_rows(lc_translation *t) {
     const lc_take_rows_op *op = &t->node->take_rows;
     lc_matrix table = lc_device_operand(t, op->table), out = lc_device_result(t, 0);
-    struct lc_map_arguments a = copying(table, out);
+    struct lc_map_arguments a = copy_arguments(table, out);
     a.indices = lc_address(lc_device_operand(t, op->indices));
     a.fault = lc_fault_address(t);
     if (!table.packed) return launch_map(t, a, out);
@@ -65,7 +65,7 @@ lc_status lc_translate_take_rows(lc_translation *t) {
 
 lc_status lc_translate_replace_rows(lc_translation *t) {
     const lc_replace_rows_op *op = &t->node->replace_rows;
-    struct lc_map_arguments a = copying_operand(t, op->x);
+    struct lc_map_arguments a = operand_copy_arguments(t, op->x);
     a.indices = lc_address(lc_device_operand(t, op->flags));
     return launch_pair(t, a, op->replacement, LC_WITH_REPLACEMENT);
 }
@@ -73,7 +73,7 @@ lc_status lc_translate_replace_rows(lc_translation *t) {
 lc_status lc_translate_split(lc_translation *t) {
     for (int64_t i = 0, first = 0; i < t->node->n_results; i++) {
         lc_matrix part = lc_device_result(t, i);
-        struct lc_map_arguments a = copying(lc_device_operand(t, t->node->split.x), part);
+        struct lc_map_arguments a = copy_arguments(lc_device_operand(t, t->node->split.x), part);
         a.x += first * sizeof(float);
         LC_TRY(launch_map(t, a, part));
         first += part.cols;
@@ -81,7 +81,7 @@ lc_status lc_translate_split(lc_translation *t) {
     return LC_OK;
 }
 
-// `a` has the result and the settings.
+// Launches a norm of x. `a` already has the result and the settings.
 static lc_status launch_norm(lc_translation *t, lc_matrix x, int weight_value,
                              struct lc_norm_arguments a) {
     lc_matrix weight = lc_device_operand(t, weight_value);

@@ -28,7 +28,7 @@ static lc_translator *const TRANSLATORS[LC_OP_COUNT] = {
 
 bool lc_op_on_devices(int op) { return op >= 0 && op < LC_OP_COUNT && TRANSLATORS[op]; }
 
-// The staging holds the fault word, then the downloads in order, and then the uploads.
+// The staging buffer holds the fault word, then the downloads in order, and then the uploads.
 enum { DOWNLOADS_START = LC_ALIGNMENT };
 
 static size_t bytes_of(const lc_run *run, int value) {
@@ -39,8 +39,9 @@ static bool goes_to_host(const lc_value *value) {
     return value->role == LC_OUTPUT || value->first_use[LC_HOST] != LC_UNUSED;
 }
 
-// Returns where the downloads end. With `staged`, it hands them over.
-static size_t collect(const lc_run *run, const char *staged) {
+// Returns the offset at which the downloads end. If `staged` is set, it also copies them from there
+// to their host addresses.
+static size_t collect_downloads(const lc_run *run, const char *staged) {
     size_t offset = DOWNLOADS_START;
     for (int n = run->first_node; n < run->end_node; n++) {
         const lc_node *node = &run->graph->nodes[n];
@@ -55,7 +56,7 @@ static size_t collect(const lc_run *run, const char *staged) {
 }
 
 lc_status lc_upload(lc_translation *t, uint64_t to, size_t size, void **staged) {
-    const lc_block *staging = &t->stream->staging;
+    const lc_allocation *staging = &t->stream->staging;
     size_t offset = t->staging_needed;
     t->staging_needed += lc_round_up(size, LC_ALIGNMENT);
     *staged = t->staging_needed <= staging->size ? staging->mapped + offset : NULL;
@@ -86,7 +87,7 @@ static lc_status translate(lc_translation *t) {
     const lc_run *run = t->run;
     uint64_t download = t->stream->staging.address + DOWNLOADS_START;
     t->stream->n_launches = 0;
-    t->staging_needed = collect(run, NULL);
+    t->staging_needed = collect_downloads(run, NULL);
     for (int n = run->first_node; n < run->end_node; n++) {
         const lc_node *node = t->node = &run->graph->nodes[n];
         if (!TRANSLATORS[node->op])
@@ -128,7 +129,7 @@ static lc_status run_nodes(lc_device *device, const lc_run *run, lc_workspace *w
     LC_TRY(lc_stream_submit(device, stream));
     LC_TRY(lc_stream_wait(device, stream, run->control));
     if (*fault) return lc_fail_index();
-    collect(run, stream->staging.mapped);
+    collect_downloads(run, stream->staging.mapped);
     return LC_OK;
 }
 

@@ -1,3 +1,4 @@
+// Streams: building a list of launches, submitting it, and waiting for it.
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
@@ -5,7 +6,7 @@
 
 #include "backends/device/device.h"
 
-// A short step is waited for busily: waking from a sleep would be a good part of it.
+// A short step is waited for by spinning: waking from a sleep would be a good part of it.
 enum { BUSY_NANOSECONDS = 5000000, SLEEP_NANOSECONDS = 50000 };
 
 lc_status lc_stream_new(lc_device *device, lc_stream **result) {
@@ -31,7 +32,7 @@ void lc_stream_free(lc_device *device, lc_stream *stream) {
 lc_status lc_stream_reserve(lc_device *device, lc_stream *stream, size_t size) {
     if (stream->staging.size >= size) return LC_OK;
     if (stream->staging.size) device->platform->free(device->gpu, stream->staging);
-    stream->staging = (lc_block){0};
+    stream->staging = (lc_allocation){0};
     return device->platform->allocate(device->gpu, lc_round_up(size + size / 8, 1 << 16), true,
                                       &stream->staging);
 }
@@ -86,7 +87,7 @@ lc_status lc_stream_compile(lc_device *device, lc_stream *stream) {
     return LC_OK;
 }
 
-static lc_status noting_loss(lc_device *device, lc_status status) {
+static lc_status check_lost(lc_device *device, lc_status status) {
     if (status == LC_BACKEND_FAILED) atomic_store(&device->lost, true);
     return status;
 }
@@ -98,8 +99,8 @@ lc_status lc_stream_submit(lc_device *device, lc_stream *stream) {
                  memcmp(stream->launches, stream->submitted, count * sizeof(lc_launch)) == 0;
     stream->n_launches = stream->n_submitted = 0;
     LC_TRY(lc_grow(&stream->submitted, &stream->submitted_capacity, count, sizeof(lc_launch)));
-    LC_TRY(noting_loss(device, device->platform->submit(device->gpu, stream->queue,
-                                                        stream->launches, count, again)));
+    LC_TRY(check_lost(device, device->platform->submit(device->gpu, stream->queue, stream->launches,
+                                                       count, again)));
     memcpy(stream->submitted, stream->launches, count * sizeof(lc_launch));
     stream->n_submitted = count;
     stream->busy = true;
@@ -111,7 +112,7 @@ lc_status lc_stream_poll(lc_device *device, lc_stream *stream) {
     lc_status status =
         stream->busy ? device->platform->poll(device->gpu, stream->queue, &idle) : LC_OK;
     stream->busy = status == LC_OK && !idle;
-    return noting_loss(device, status);
+    return check_lost(device, status);
 }
 
 lc_status lc_stream_wait(lc_device *device, lc_stream *stream, lc_control *control) {

@@ -1,5 +1,5 @@
-// GLSL's side of what the kernels are written in. Threads meet only in shared memory, so nothing
-// depends on the size of a subgroup.
+// The GLSL definitions of the kernels' common dialect. Threads meet only in shared memory, so
+// nothing depends on the size of a subgroup.
 
 #define address uint64_t
 #define FUNCTION
@@ -37,7 +37,7 @@ void wait_for_inputs() {}
 
 float exponential(float x) { return x < -87.f ? 0.f : exp(x); }
 
-// Some drivers cut toward zero as they pack, so the rounding is done beforehand.
+// Some drivers round toward zero as they pack, so the rounding is done beforehand.
 uint pack_nearest(vec2 x) {
     uvec2 bits = floatBitsToUint(x);
     vec2 rounded = uintBitsToFloat(bits + 0xfffu + (bits >> 13 & 1u) & ~0x1fffu);
@@ -57,7 +57,7 @@ uint pick_bytes(uint low, uint high, uint choice) {
 float byte_value(uint word, uint i) { return float(word >> 8u * i & 255u); }
 #define small_byte_value byte_value
 
-// Each of these is also a barrier.
+// Defines a reduction over the whole workgroup, which is also a barrier.
 #define GROUP_FOLD(name, type, parts, join)                                                        \
     type name(type x) {                                                                            \
         parts[THREAD] = x;                                                                         \

@@ -5,14 +5,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_DEVICES = 64, MOST_FAMILIES = 32, SHARED_BYTES = 32 << 10 };
+enum { MAX_DEVICES = 64, MAX_FAMILIES = 32, SHARED_BYTES = 32 << 10 };
 
 struct lc_vulkan_functions lc_vk;
 
-// Found once, and kept until the process ends. Discrete GPUs come first, and software last.
-static VkPhysicalDevice usable[MOST_DEVICES];
+// The usable devices are found once, and kept until the process ends. Discrete GPUs come first, and
+// software last.
+static VkPhysicalDevice usable[MAX_DEVICES];
 static int n_usable;
-static const char *fault;
+static const char *start_error;
 
 lc_status lc_vulkan_checked(VkResult result, const char *call) {
     if (result >= VK_SUCCESS) return LC_OK;
@@ -42,14 +43,15 @@ static void chain(features *f) {
     X(core.features.shaderInt64)                                                                   \
     X(v11.storageBuffer16BitAccess) X(v12.storageBuffer8BitAccess) X(v12.bufferDeviceAddress)
 
-// MOST_FAMILIES if there is none. One without graphics does not queue behind the desktop.
+// Returns a compute queue family, or MAX_FAMILIES if there is none. It prefers one without
+// graphics, which does not queue behind the desktop.
 static uint32_t compute_family(VkPhysicalDevice device) {
-    VkQueueFamilyProperties families[MOST_FAMILIES];
-    uint32_t count = MOST_FAMILIES, best = MOST_FAMILIES;
+    VkQueueFamilyProperties families[MAX_FAMILIES];
+    uint32_t count = MAX_FAMILIES, best = MAX_FAMILIES;
     lc_vk.GetPhysicalDeviceQueueFamilyProperties(device, &count, families);
     for (uint32_t i = 0; i < count; i++)
         if (families[i].queueFlags & VK_QUEUE_COMPUTE_BIT &&
-            (best == MOST_FAMILIES || families[best].queueFlags & VK_QUEUE_GRAPHICS_BIT))
+            (best == MAX_FAMILIES || families[best].queueFlags & VK_QUEUE_GRAPHICS_BIT))
             best = i;
     return best;
 }
@@ -66,9 +68,10 @@ static bool is_usable(VkPhysicalDevice device, VkPhysicalDeviceType type) {
     chain(&has);
     lc_vk.GetPhysicalDeviceFeatures2(device, &has.core);
 #define HAS(feature) &&has.feature
-    return compute_family(device) < MOST_FAMILIES NEEDED_FEATURES(HAS);
+    return compute_family(device) < MAX_FAMILIES NEEDED_FEATURES(HAS);
 }
 
+// Loads Vulkan and lists the usable devices. Returns NULL, or an error message.
 static const char *start(void) {
     void *library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library) return "libvulkan.so.1 is missing";
@@ -86,8 +89,8 @@ static const char *start(void) {
 #define FIND(name) &&(lc_vk.name = (PFN_vk##name)find(instance, "vk" #name))
     if (!(true LC_VULKAN_FUNCTIONS(FIND))) return "the loader is older than Vulkan 1.2";
 
-    VkPhysicalDevice all[MOST_DEVICES];
-    uint32_t count = MOST_DEVICES;
+    VkPhysicalDevice all[MAX_DEVICES];
+    uint32_t count = MAX_DEVICES;
     if (lc_vk.EnumeratePhysicalDevices(instance, &count, all) < VK_SUCCESS) count = 0;
     static const VkPhysicalDeviceType ORDER[] = {
         VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU, VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
@@ -99,13 +102,13 @@ static const char *start(void) {
     return NULL;
 }
 
-static void start_once(void) { fault = start(); }
+static void start_once(void) { start_error = start(); }
 
 lc_status lc_vulkan_count(int *count) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_once);
     *count = n_usable;
-    return fault ? lc_fail(LC_BACKEND_FAILED, "Vulkan: %s", fault) : LC_OK;
+    return start_error ? lc_fail(LC_BACKEND_FAILED, "Vulkan: %s", start_error) : LC_OK;
 }
 
 void lc_vulkan_close(void *object) {

@@ -1,4 +1,4 @@
-// Vulkan's loader, which is looked for at run time, and an open device.
+// Vulkan's loader, which is loaded at run time, and an open device.
 #pragma once
 
 #include <pthread.h>

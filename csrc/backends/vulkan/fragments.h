@@ -1,23 +1,24 @@
 // Products of small tiles of `s.halves`, with each thread given the sums that it would have on a
-// tensor core. See cuda/fragments.h.
+// tensor core. A warp here is any 32 consecutive threads, whatever the subgroup size. See
+// cuda/fragments.h.
 
 const uint FRAGMENT_FOURS = 1u;
 
-#define tall_fragment uvec4
-#define short_fragment uvec4
-#define team_barrier barrier
+#define a_fragment uvec4
+#define b_fragment uvec4
+#define warp_barrier barrier
 
 void stage_eight(uint at, uvec4 words) {
     s.halves[at] = words.xy;
     s.halves[at + 1u] = words.zw;
 }
 
-uvec4 load_tall(uint at, uint stride) {
+uvec4 load_a_fragment(uint at, uint stride) {
     at += THREAD % 32u / 4u * stride;
     return uvec4(s.halves[at], s.halves[at + 8u * stride]);
 }
 
-uvec4 load_short(uint at, uint stride) {
+uvec4 load_b_fragment(uint at, uint stride) {
     at += THREAD % 4u * 2u * stride;
     return uvec4(s.halves[at], s.halves[at + stride]);
 }

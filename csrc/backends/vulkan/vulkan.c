@@ -15,13 +15,14 @@ typedef struct {
     bool pending;
 } vulkan_queue;
 
-static void free_block(void *object, lc_block block) {
+static void free_block(void *object, lc_allocation block) {
     const lc_vulkan_gpu *gpu = object;
     lc_vk.DestroyBuffer(gpu->device, block.handles[0], NULL);
     lc_vk.FreeMemory(gpu->device, block.handles[1], NULL);
 }
 
-// Vulkan lists the types of memory best first. Returns VK_MAX_MEMORY_TYPES if none will do.
+// Returns the first memory type that fits, as Vulkan lists the best first, or VK_MAX_MEMORY_TYPES
+// if none does.
 static uint32_t memory_type(const lc_vulkan_gpu *gpu, VkMemoryRequirements needs,
                             VkMemoryPropertyFlags flags) {
     for (uint32_t i = 0; i < gpu->memory.memoryTypeCount; i++) {
@@ -33,7 +34,8 @@ static uint32_t memory_type(const lc_vulkan_gpu *gpu, VkMemoryRequirements needs
     return VK_MAX_MEMORY_TYPES;
 }
 
-static lc_status back(const lc_vulkan_gpu *gpu, bool mapped, lc_block *block) {
+// Allocates memory for a new buffer and binds it, mapping it too if `mapped`.
+static lc_status bind_memory(const lc_vulkan_gpu *gpu, bool mapped, lc_allocation *block) {
     VkBuffer buffer = block->handles[0];
     VkMemoryRequirements needs;
     lc_vk.GetBufferMemoryRequirements(gpu->device, buffer, &needs);
@@ -60,7 +62,7 @@ static lc_status back(const lc_vulkan_gpu *gpu, bool mapped, lc_block *block) {
                : LC_OK;
 }
 
-static lc_status allocate(void *object, size_t size, bool mapped, lc_block *result) {
+static lc_status allocate(void *object, size_t size, bool mapped, lc_allocation *result) {
     const lc_vulkan_gpu *gpu = object;
     if (size > gpu->largest_allocation)
         return lc_fail(LC_NO_MEMORY, "Vulkan: %zu bytes are more than the device allows at once",
@@ -70,8 +72,8 @@ static lc_status allocate(void *object, size_t size, bool mapped, lc_block *resu
                                           VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT};
     VkBuffer buffer;
     LC_TRY(LC_VK(CreateBuffer, gpu->device, &wanted, NULL, &buffer));
-    lc_block block = {.size = size, .handles = {buffer}};
-    lc_status status = back(gpu, mapped, &block);
+    lc_allocation block = {.size = size, .handles = {buffer}};
+    lc_status status = bind_memory(gpu, mapped, &block);
     if (status == LC_OK) *result = block;
     else free_block(object, block);
     return status;
@@ -132,8 +134,8 @@ static lc_status queue_new(void *gpu, void **result) {
     return status;
 }
 
-static void after_kernels(VkCommandBuffer commands, VkPipelineStageFlags stage,
-                          VkAccessFlags access) {
+static void barrier_after_kernels(VkCommandBuffer commands, VkPipelineStageFlags stage,
+                                  VkAccessFlags access) {
     VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, VK_ACCESS_SHADER_WRITE_BIT,
                                access};
     lc_vk.CmdPipelineBarrier(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, stage, 0, 1, &barrier,
@@ -148,15 +150,15 @@ static lc_status record(const lc_vulkan_gpu *gpu, const vulkan_queue *queue,
         LC_VK(BeginCommandBuffer, commands,
               &(VkCommandBufferBeginInfo){.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO}));
     for (const lc_launch *launch = launches; launch < launches + count; launch++) {
-        after_kernels(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
-                      VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT);
+        barrier_after_kernels(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+                              VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT);
         lc_vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, launch->program);
         lc_vk.CmdPushConstants(commands, gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
                                sizeof(lc_arguments), &launch->arguments);
         uint32_t height = lc_ceil_div(launch->arguments.n_groups, DISPATCH_WIDTH);
         lc_vk.CmdDispatch(commands, lc_ceil_div(launch->arguments.n_groups, height), height, 1);
     }
-    after_kernels(commands, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
+    barrier_after_kernels(commands, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
     return LC_VK(EndCommandBuffer, commands);
 }
 

@@ -271,14 +271,14 @@ cdef extern from "llamacy.h" nogil:
         int top_k
         double top_p, min_p
 
-    ctypedef struct lc_choice:
+    ctypedef struct lc_sampler_input:
         const float *logits
         const int32_t *recent
         int64_t n_recent
 
     lc_status lc_sampler_new(const lc_sampling *, int n_vocab, lc_sampler **)
     lc_status lc_sampler_draw(
-        lc_sampler *, const lc_choice *, uint64_t seed, uint64_t step, int32_t *
+        lc_sampler *, const lc_sampler_input *, uint64_t seed, uint64_t step, int32_t *
     )
-    lc_status lc_sampler_probs(lc_sampler *, const lc_choice *, float *)
+    lc_status lc_sampler_probs(lc_sampler *, const lc_sampler_input *, float *)
     lc_status lc_log_sum_exp(const float *, int64_t n_rows, int64_t n_cols, double *)

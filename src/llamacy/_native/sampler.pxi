@@ -1,5 +1,5 @@
 cdef class Sampler(Handle):
-    """Keeps the GIL, which is what lets threads share one."""
+    """Samples tokens from logits. It keeps the GIL, which is what lets threads share one."""
 
     cdef size_t row_size
 
@@ -16,22 +16,22 @@ cdef class Sampler(Handle):
         check(c.lc_sampler_new(&settings, n_vocab, <c.lc_sampler **>&self.pointer))
         self.row_size = 4 * <size_t>n_vocab
 
-    cdef c.lc_choice choice(self, Spans given) except *:
+    cdef c.lc_sampler_input choice(self, Spans given) except *:
         cdef c.lc_span recent = given.spans[1]
-        return c.lc_choice(
+        return c.lc_sampler_input(
             <float *>given.sized(0, self.row_size), <int32_t *>recent.data, recent.size // 4
         )
 
     def draw(self, logits, recent, uint64_t seed, uint64_t step):
         cdef Spans given = Spans([logits, recent])
-        cdef c.lc_choice choice = self.choice(given)
+        cdef c.lc_sampler_input choice = self.choice(given)
         cdef int32_t token
         check(c.lc_sampler_draw(<c.lc_sampler *>self.get(), &choice, seed, step, &token))
         return token
 
     def probs(self, logits, recent, out):
         cdef Spans given = Spans([logits, recent]), target = Spans([out], True)
-        cdef c.lc_choice choice = self.choice(given)
+        cdef c.lc_sampler_input choice = self.choice(given)
         cdef float *probs = <float *>target.sized(0, self.row_size)
         check(c.lc_sampler_probs(<c.lc_sampler *>self.get(), &choice, probs))
 

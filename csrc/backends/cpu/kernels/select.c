@@ -25,8 +25,8 @@ static registers cpuid(unsigned leaf) {
 
 static bool all_of(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
-// The registers that the operating system saves when it switches threads.
-static unsigned saved_state(void) {
+// Returns a bit for each kind of register that the operating system saves when it switches threads.
+static unsigned read_xcr0(void) {
     unsigned low, high;
     __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return low;
@@ -34,11 +34,11 @@ static unsigned saved_state(void) {
 
 DETECTOR has_avx2(void) {
     return all_of(cpuid(1).c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) &&
-           all_of(saved_state(), 0x6) && all_of(cpuid(7).b, bit_AVX2);
+           all_of(read_xcr0(), 0x6) && all_of(cpuid(7).b, bit_AVX2);
 }
 
 DETECTOR has_avx512bw(void) {
-    return has_avx2() && all_of(saved_state(), 0xe6) &&
+    return has_avx2() && all_of(read_xcr0(), 0xe6) &&
            all_of(cpuid(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
@@ -59,7 +59,8 @@ DETECTOR has_dot_product(void) { return true; }
 DETECTOR has_dot_product(void) { return false; }
 #endif
 
-// Slowest first. An emulated set is for tests, and runs only when it is named.
+// The kernel sets of this build, slowest first. An emulated set is for tests, and runs only when it
+// is named.
 static const struct {
     const lc_kernels *kernels;
     bool (*detect)(void);
@@ -96,19 +97,19 @@ const char *lc_cpu_available(int index) {
     return NULL;
 }
 
-lc_read_habits lc_reads;
+lc_prefetch_tuning lc_cpu_prefetch;
 
-static void learn_read_habits(void) {
+static void tune_prefetch(void) {
 #ifdef __x86_64__
     static atomic_bool known;
     if (atomic_exchange(&known, true) || !__builtin_cpu_is("amd")) return;
-    atomic_store(&lc_reads.in_order, true);
-    atomic_store(&lc_reads.unaided, is_zen4());
+    atomic_store(&lc_cpu_prefetch.sequential, true);
+    atomic_store(&lc_cpu_prefetch.hardware_only, is_zen4());
 #endif
 }
 
 lc_status lc_kernels_select(const lc_kernels **kernels) {
-    learn_read_habits();
+    tune_prefetch();
     const char *wanted = getenv("LLAMACY_ISA");
     for (int set = LC_COUNT(SETS) - 1; set >= 0; set--) {
         *kernels = SETS[set].kernels;

@@ -1,8 +1,9 @@
-// Attention over the paged cache.
+// Attention over the paged KV cache, with an online softmax.
 //
 // A query's keys are cut into segments, anchored at their index in the sequence. Each segment gives
-// a summary (largest score, sum of weights, weighted values), and summaries merge left to right. So
-// the result is the same whatever else is in the batch, and whoever computes each segment.
+// a partial result (the largest score, the sum of exponentials and the weighted sum of values), and
+// partials merge left to right. So the result is the same whatever else is in the batch, and
+// whichever worker computes each segment.
 #include "backends/cpu/cpu.h"
 #include "base/numbers.h"
 #include "state/view.h"
@@ -10,15 +11,15 @@
 enum {
     SEGMENT = 128,
     QUERY_TILE = 12,
-    // With at most this many tokens, workers share each sequence's segments among them; and with a
-    // few more if some would otherwise have nothing to do.
+    // With at most this many tokens, as in decode, workers split each sequence's segments among
+    // them. They do so up to LC_MAX_QUERY_RUN tokens if some would otherwise be idle.
     FEW_TOKENS = 8,
 };
 
 _Static_assert((int)SEGMENT == (int)LC_FLOAT_DEPTH, "a row of scores is a row of a product's x");
 
-// A summary is `width` weighted values and then these.
-enum { LARGEST, TOTAL, SUMMARY_EXTRA = LC_ALIGNMENT / sizeof(float) };
+// A partial is `width` weighted values, followed by these two statistics and padding.
+enum { MAX_SCORE, SUM_EXP, PARTIAL_EXTRA = LC_ALIGNMENT / sizeof(float) };
 
 typedef struct {
     const lc_task *task;
@@ -28,27 +29,32 @@ typedef struct {
     const lc_page_layout *layout;
     lc_matrix q, k, v, table, bias, out;
     const float *q_norm, *k_norm;
-    int head_size, n_sharing; // so many query heads share a key head
-    int width, summary_size;  // in floats
-    // Whether each item of work writes the new keys that it reads, which saves a barrier.
-    bool writes_own;
+    int head_size, gqa_ratio; // gqa_ratio query heads share a KV head
+    int width, partial_size;  // in floats: a head padded to whole panels, and a partial
+    // Whether each work item writes the new keys and values that it reads, which saves a barrier.
+    bool fused_write;
     // Scores that get a cap or a bias are scaled before that, and the others in the exponential.
     float early_scale, scale, cap;
-    int64_t shared_segments; // the most that any sequence has, or 0 if segments are not shared
-    // Scratch
-    float *shared_summaries, *queries, *merged, *summaries, *scores, *normed, *key;
+    // The most segments that any sequence has, or 0 if workers do not split a sequence's segments.
+    int64_t shared_segments;
+    // Scratch. All but shared_partials are this worker's own.
+    //   shared_partials   [KV head][segment][token][gqa_ratio][partial_size]
+    //   merged, partials  [row of the query block][partial_size]
+    //   scores            [QUERY_TILE][SEGMENT]
+    float *shared_partials, *queries, *merged, *partials, *scores, *normed, *head_vector;
     char *entry;
 } attention;
 
-// The queries of one run and key head, a row for each token and query head.
+// The queries of one query run and KV head, with a row for each token and query head.
 typedef struct {
     const lc_query_run *run;
     const lc_page_table *pages;
     int head, n_rows;
-    size_t offset;
+    size_t offset; // the byte offset of the KV head within a page
     int64_t first[LC_MAX_QUERY_RUN], end[LC_MAX_QUERY_RUN]; // the keys that each token sees
 } query_block;
 
+// Fills in `a` and lays out its scratch memory, whose size it returns.
 static size_t set_up(attention *a, const lc_task *task) {
     const lc_attention_op *op = &task->node->attention;
     const lc_cache_view *view = task->run->cache;
@@ -66,7 +72,7 @@ static size_t set_up(attention *a, const lc_task *task) {
         .q_norm = lc_task_operand(task, op->q_norm).data,
         .k_norm = lc_task_operand(task, op->k_norm).data,
         .head_size = op->head_size,
-        .writes_own = op->q && op->k && view->one_run_each,
+        .fused_write = op->q && op->k && view->one_run_each,
         .scale = op->scale,
         .cap = op->cap,
     };
@@ -75,9 +81,9 @@ static size_t set_up(attention *a, const lc_task *task) {
         a->early_scale = a->cap ? a->scale / a->cap : a->scale;
         a->scale = 1;
     }
-    a->n_sharing = a->q.cols / a->layout->n_heads / a->head_size;
+    a->gqa_ratio = a->q.cols / a->layout->n_heads / a->head_size;
     a->width = lc_round_up(a->head_size, LC_PANEL);
-    a->summary_size = a->width + SUMMARY_EXTRA;
+    a->partial_size = a->width + PARTIAL_EXTRA;
     const lc_worker *worker = task->worker;
     bool idle_workers = view->n_runs * a->layout->n_heads < worker->count;
     if (view->n_tokens <= (idle_workers ? LC_MAX_QUERY_RUN : FEW_TOKENS) && worker->count > 1) {
@@ -88,20 +94,21 @@ static size_t set_up(attention *a, const lc_task *task) {
         }
     }
 
-    lc_carver carver = lc_task_scratch(task);
-    size_t summary_bytes = a->summary_size * sizeof(float);
-    size_t rows = lc_min(view->n_tokens, LC_MAX_QUERY_RUN) * a->n_sharing;
-    a->shared_summaries = lc_carve(&carver, a->shared_segments * view->n_tokens *
-                                                a->layout->n_heads * a->n_sharing * summary_bytes);
-    a->queries = lc_carve_own(&carver, worker,
-                              rows * lc_round_up(a->head_size, LC_FLOAT_DEPTH) * sizeof(float));
-    a->merged = lc_carve_own(&carver, worker, rows * summary_bytes);
-    a->summaries = lc_carve_own(&carver, worker, rows * summary_bytes);
-    a->scores = lc_carve_own(&carver, worker, QUERY_TILE * SEGMENT * sizeof(float));
-    a->normed = lc_carve_own(&carver, worker, a->head_size * sizeof(float));
-    a->key = lc_carve_own(&carver, worker, a->head_size * sizeof(float));
-    a->entry = lc_carve_own(&carver, worker, lc_entry_size(a->layout));
-    return carver.used;
+    lc_bump bump = lc_task_scratch(task);
+    size_t partial_bytes = a->partial_size * sizeof(float);
+    size_t rows = lc_min(view->n_tokens, LC_MAX_QUERY_RUN) * a->gqa_ratio;
+    a->shared_partials =
+        lc_bump_alloc(&bump, a->shared_segments * view->n_tokens * a->layout->n_heads *
+                                 a->gqa_ratio * partial_bytes);
+    a->queries = lc_bump_per_worker(
+        &bump, worker, rows * lc_round_up(a->head_size, LC_FLOAT_DEPTH) * sizeof(float));
+    a->merged = lc_bump_per_worker(&bump, worker, rows * partial_bytes);
+    a->partials = lc_bump_per_worker(&bump, worker, rows * partial_bytes);
+    a->scores = lc_bump_per_worker(&bump, worker, QUERY_TILE * SEGMENT * sizeof(float));
+    a->normed = lc_bump_per_worker(&bump, worker, a->head_size * sizeof(float));
+    a->head_vector = lc_bump_per_worker(&bump, worker, a->head_size * sizeof(float));
+    a->entry = lc_bump_per_worker(&bump, worker, lc_entry_size(a->layout));
+    return bump.used;
 }
 
 size_t lc_cpu_attention_scratch(const lc_task *task) {
@@ -109,13 +116,13 @@ size_t lc_cpu_attention_scratch(const lc_task *task) {
     return set_up(&a, task);
 }
 
-// Leaves one head of x in a->key, after its norm and RoPE.
+// Writes one head of x to a->head_vector, after its norm and RoPE.
 static void read_head(const attention *a, lc_matrix x, const float *norm, int64_t row, int head) {
     const float *values = lc_row(x, row) + head * a->head_size;
     if (norm) a->task->kernels->rms_norm(values, norm, a->head_size, a->op->epsilon, a->normed);
-    lc_rotate_head(norm ? a->normed : values, a->head_size,
-                   a->table.data ? lc_row(a->table, row) : NULL, a->table.cols, a->op->interleaved,
-                   a->key);
+    lc_rope_head(norm ? a->normed : values, a->head_size,
+                 a->table.data ? lc_row(a->table, row) : NULL, a->table.cols, a->op->interleaved,
+                 a->head_vector);
 }
 
 static void encode(const attention *a, const float *x, char *out) {
@@ -125,49 +132,52 @@ static void encode(const attention *a, const float *x, char *out) {
 
 static const lc_range ALL_TOKENS = {0, INT64_MAX};
 
-// Writes those of the run's tokens whose indices are in the range.
+// Writes to the KV cache one head of those tokens of the run whose indices are in the range.
 static void write_cache(const attention *a, const lc_query_run *run, int head, lc_range range) {
     int64_t end = lc_min(run->first_index + run->n_rows, range.end);
     for (int64_t index = lc_max(run->first_index, range.first); index < end; index++) {
         int64_t row = run->first_row + (index - run->first_index);
         read_head(a, a->k, a->k_norm, row, head);
-        encode(a, a->key, a->entry);
+        encode(a, a->head_vector, a->entry);
         encode(a, lc_row(a->v, row) + head * a->head_size, a->entry + lc_entry_size(a->layout) / 2);
         lc_entry_write(a->layout, &run->sequence->parts[a->group->index],
                        lc_head_offset(a->layout, a->op->slot, head), index, a->entry);
     }
 }
 
-static void open_block(const attention *a, int64_t index, query_block *block) {
+static void init_block(const attention *a, int64_t index, query_block *block) {
     const lc_query_run *run = block->run = &a->view->runs[index % a->view->n_runs];
     block->head = index / a->view->n_runs;
-    block->n_rows = run->n_rows * a->n_sharing;
+    block->n_rows = run->n_rows * a->gqa_ratio;
     block->offset = lc_head_offset(a->layout, a->op->slot, block->head);
     block->pages = &run->sequence->parts[a->group->index];
     for (int t = 0; t < run->n_rows; t++) {
-        lc_range seen = lc_keys_seen(a->view, a->op, run, t);
+        lc_range seen = lc_visible_keys(a->view, a->op, run, t);
         block->first[t] = seen.first;
         block->end[t] = seen.end;
     }
 }
 
-// As [dimension / LC_FLOAT_DEPTH][row][LC_FLOAT_DEPTH].
+// Copies the block's queries to a->queries, as [dimension / LC_FLOAT_DEPTH][row][LC_FLOAT_DEPTH].
 static void load_queries(const attention *a, const query_block *block) {
     for (int row = 0; row < block->n_rows; row++) {
-        read_head(a, a->q, a->q_norm, block->run->first_row + row / a->n_sharing,
-                  block->head * a->n_sharing + row % a->n_sharing);
+        read_head(a, a->q, a->q_norm, block->run->first_row + row / a->gqa_ratio,
+                  block->head * a->gqa_ratio + row % a->gqa_ratio);
         for (int d = 0; d < a->head_size; d += LC_FLOAT_DEPTH)
-            memcpy(a->queries + d * block->n_rows + row * LC_FLOAT_DEPTH, a->key + d,
+            memcpy(a->queries + d * block->n_rows + row * LC_FLOAT_DEPTH, a->head_vector + d,
                    lc_min(LC_FLOAT_DEPTH, a->head_size - d) * sizeof(float));
     }
 }
 
-// The head's keys in the page that holds token `index`, or in the last page if there is none.
+// Returns the KV head's part of the page that holds token `index`, or of the last page if none
+// does.
 static const char *head_at(const query_block *block, int64_t index) {
     const lc_page_table *table = block->pages;
     return table->pages[lc_min(index / LC_PAGE, table->n_pages - 1)]->memory.data + block->offset;
 }
 
+// Computes the scores of some of the block's rows against one page of keys, while prefetching that
+// page's values.
 static void score_page(const attention *a, const query_block *block, const char *head,
                        int first_row, int n_rows, float *scores) {
     const float *scales = (const float *)(head + lc_key_scales_start(a->layout));
@@ -191,108 +201,115 @@ static void score_page(const attention *a, const query_block *block, const char 
 
 // Adds the values of keys [first, end), weighted by rows of `weights` that start at key `base`.
 static void add_values(const attention *a, const query_block *block, const float *weights,
-                       int64_t base, int64_t first, int64_t end, int n_rows, float *summaries) {
+                       int64_t base, int64_t first, int64_t end, int n_rows, float *partials) {
     size_t token_bytes = LC_PANEL * lc_element_size(a->layout);
     while (first < end) {
-        int64_t slot = first % LC_PAGE, count = lc_min(end - first, LC_PAGE - slot);
+        int64_t in_page = first % LC_PAGE, count = lc_min(end - first, LC_PAGE - in_page);
         const char *head = head_at(block, first), *values = head + lc_values_start(a->layout);
         const float *scales = (const float *)(head + lc_value_scales_start(a->layout));
         const char *next_keys = head_at(block, first + SEGMENT);
         for (int d = 0; d < a->width; d += LC_PANEL)
             a->task->kernels->multiply_floats(&(lc_float_product){
                 .type = a->layout->type == LC_Q8_0 ? LC_BYTE_VALUES : a->layout->type,
-                .panel = values + (d + slot) * token_bytes,
-                .scales = a->layout->type == LC_Q8_0 ? scales + d + slot : NULL,
+                .panel = values + (d + in_page) * token_bytes,
+                .scales = a->layout->type == LC_Q8_0 ? scales + d + in_page : NULL,
                 .prefetch = lc_prefetch_at(next_keys + d * token_bytes, count * token_bytes, 0),
                 .depth = count,
                 .x = weights + (first - base),
                 .n_rows = n_rows,
-                .start = {summaries + d, a->summary_size},
-                .sums = {summaries + d, a->summary_size},
+                .start = {partials + d, a->partial_size},
+                .sums = {partials + d, a->partial_size},
             });
         first += count;
     }
 }
 
-// Caps and biases one row's scores for `count` keys from `first`.
-static void adjust(const attention *a, const query_block *block, int row, int64_t first, int count,
-                   float *scores) {
+// Scales, soft-caps and biases one row's scores for `count` keys from `first`.
+static void cap_and_bias(const attention *a, const query_block *block, int row, int64_t first,
+                         int count, float *scores) {
     for (int i = 0; i < count; i++) scores[i] *= a->early_scale;
     if (a->cap) {
-        lc_map_row(a->task->kernels, (lc_mapping){LC_TANH, LC_ALONE}, scores, scores, scores,
+        lc_map_row(a->task->kernels, (lc_mapping){LC_TANH, LC_UNARY}, scores, scores, scores,
                    count);
         for (int i = 0; i < count; i++) scores[i] *= a->cap;
     }
     if (!a->bias.data) return;
     const int32_t *positions = lc_group_tokens(a->group, block->run->sequence)->positions;
-    int64_t reach = a->bias.rows / 2, own = positions[block->run->first_index + row / a->n_sharing];
-    const float *middle = lc_row(a->bias, reach) + block->head * a->n_sharing + row % a->n_sharing;
+    int64_t max_distance = a->bias.rows / 2,
+            query_position = positions[block->run->first_index + row / a->gqa_ratio];
+    const float *middle =
+        lc_row(a->bias, max_distance) + block->head * a->gqa_ratio + row % a->gqa_ratio;
     for (int i = 0; i < count; i++)
-        scores[i] +=
-            middle[lc_max(-reach, lc_min(positions[first + i] - own, reach)) * a->bias.cols];
+        scores[i] += middle[lc_max(-max_distance,
+                                   lc_min(positions[first + i] - query_position, max_distance)) *
+                            a->bias.cols];
 }
 
-// Summarises the segment at `base` for a tile of the block's rows. A row that sees none of its keys
-// gets a total of 0.
-static void summarise_tile(const attention *a, const query_block *block, int64_t base,
-                           int first_row, int n_rows, float *summaries) {
+// Computes the partials of a tile of the block's rows, over the segment that starts at key `base`.
+// A row that sees none of its keys gets a SUM_EXP of 0.
+static void attend_tile(const attention *a, const query_block *block, int64_t base, int first_row,
+                        int n_rows, float *partials) {
     const lc_kernels *kernels = a->task->kernels;
     int64_t first[QUERY_TILE], end[QUERY_TILE]; // neither falls from one row to the next
     for (int r = 0; r < n_rows; r++) {
-        int token = (first_row + r) / a->n_sharing;
+        int token = (first_row + r) / a->gqa_ratio;
         first[r] = lc_min(lc_max(block->first[token], base), base + SEGMENT);
         end[r] = lc_min(lc_max(block->end[token], base), base + SEGMENT);
     }
-    memset(summaries, 0, n_rows * a->summary_size * sizeof(float));
+    memset(partials, 0, n_rows * a->partial_size * sizeof(float));
     for (int64_t at = first[0] / LC_PAGE * LC_PAGE; at < end[n_rows - 1]; at += LC_PAGE)
         score_page(a, block, head_at(block, at), first_row, n_rows, a->scores + (at - base));
     for (int r = 0; r < n_rows; r++) {
         if (first[r] == end[r]) continue;
         float *scores = a->scores + r * SEGMENT + (first[r] - base);
-        float *extra = summaries + r * a->summary_size + a->width;
-        if (a->early_scale) adjust(a, block, first_row + r, first[r], end[r] - first[r], scores);
-        extra[LARGEST] = kernels->maximum(scores, end[r] - first[r]);
-        extra[TOTAL] =
-            kernels->exponentials(scores, end[r] - first[r], extra[LARGEST], a->scale, scores);
+        float *stats = partials + r * a->partial_size + a->width;
+        if (a->early_scale)
+            cap_and_bias(a, block, first_row + r, first[r], end[r] - first[r], scores);
+        stats[MAX_SCORE] = kernels->maximum(scores, end[r] - first[r]);
+        stats[SUM_EXP] =
+            kernels->exponentials(scores, end[r] - first[r], stats[MAX_SCORE], a->scale, scores);
     }
 
     // The keys that all rows see are taken together, and each row's others by themselves. Giving
-    // hidden keys a weight of 0 would let an infinity in a later token reach an earlier one.
+    // masked keys a weight of 0 would let an infinity in a later token reach an earlier one.
     int64_t common_first = first[n_rows - 1], common_end = lc_max(end[0], common_first);
     for (int r = 0; r < n_rows; r++)
         if (first[r] < common_first)
             add_values(a, block, a->scores + r * SEGMENT, base, first[r],
-                       lc_min(common_first, end[r]), 1, summaries + r * a->summary_size);
-    add_values(a, block, a->scores, base, common_first, common_end, n_rows, summaries);
+                       lc_min(common_first, end[r]), 1, partials + r * a->partial_size);
+    add_values(a, block, a->scores, base, common_first, common_end, n_rows, partials);
     for (int r = 0; r < n_rows; r++)
         if (common_end < end[r])
             add_values(a, block, a->scores + r * SEGMENT, base, common_end, end[r], 1,
-                       summaries + r * a->summary_size);
+                       partials + r * a->partial_size);
 }
 
-static void summarise(const attention *a, const query_block *block, int64_t segment,
-                      float *summaries) {
+static void attend_segment(const attention *a, const query_block *block, int64_t segment,
+                           float *partials) {
     for (int row = 0; row < block->n_rows; row += QUERY_TILE)
-        summarise_tile(a, block, segment * SEGMENT, row, lc_min(QUERY_TILE, block->n_rows - row),
-                       summaries + row * a->summary_size);
+        attend_tile(a, block, segment * SEGMENT, row, lc_min(QUERY_TILE, block->n_rows - row),
+                    partials + row * a->partial_size);
 }
 
+// Merges the partial `next` into `into`, which is one step of the online softmax.
 static void merge(const attention *a, float *into, const float *next) {
-    float *ours = into + a->width;
-    const float *theirs = next + a->width;
-    if (theirs[TOTAL] == 0) return;
-    if (ours[TOTAL] == 0) {
-        memcpy(into, next, a->summary_size * sizeof(float));
+    float *merged_stats = into + a->width;
+    const float *next_stats = next + a->width;
+    if (next_stats[SUM_EXP] == 0) return;
+    if (merged_stats[SUM_EXP] == 0) {
+        memcpy(into, next, a->partial_size * sizeof(float));
         return;
     }
     // Whichever has the larger score keeps a weight of 1.
-    bool theirs_larger = theirs[LARGEST] > ours[LARGEST];
-    float smaller =
-        a->task->kernels->exponential(-fabsf(theirs[LARGEST] - ours[LARGEST]) * a->scale);
-    float our_weight = theirs_larger ? smaller : 1, their_weight = theirs_larger ? 1 : smaller;
-    a->task->kernels->blend(into, our_weight, next, their_weight, a->width);
-    ours[TOTAL] = ours[TOTAL] * our_weight + theirs[TOTAL] * their_weight;
-    if (theirs_larger) ours[LARGEST] = theirs[LARGEST];
+    bool next_is_larger = next_stats[MAX_SCORE] > merged_stats[MAX_SCORE];
+    float correction = a->task->kernels->exponential(
+        -fabsf(next_stats[MAX_SCORE] - merged_stats[MAX_SCORE]) * a->scale);
+    float merged_weight = next_is_larger ? correction : 1,
+          next_weight = next_is_larger ? 1 : correction;
+    a->task->kernels->axpby(into, merged_weight, next, next_weight, a->width);
+    merged_stats[SUM_EXP] =
+        merged_stats[SUM_EXP] * merged_weight + next_stats[SUM_EXP] * next_weight;
+    if (next_is_larger) merged_stats[MAX_SCORE] = next_stats[MAX_SCORE];
 }
 
 static int64_t first_segment(const query_block *block) { return block->first[0] / SEGMENT; }
@@ -301,48 +318,52 @@ static int64_t end_segment(const query_block *block) {
     return lc_ceil_div(block->end[block->run->n_rows - 1], SEGMENT);
 }
 
-static float *shared_summaries(const attention *a, const query_block *block, int64_t segment) {
+static float *shared_partials(const attention *a, const query_block *block, int64_t segment) {
     int64_t token =
         (block->head * a->shared_segments + segment) * a->view->n_tokens + block->run->first_row;
-    return a->shared_summaries + token * a->n_sharing * a->summary_size;
+    return a->shared_partials + token * a->gqa_ratio * a->partial_size;
 }
 
+// Computes the partials of every query block and segment, each as a work item of its own.
 static void share_segments(const attention *a, int64_t n_blocks) {
     query_block block;
-    for (int64_t item, opened = -1; lc_task_claim(a->task, n_blocks * a->shared_segments, &item);) {
+    for (int64_t item, current = -1;
+         lc_task_claim(a->task, n_blocks * a->shared_segments, &item);) {
         int64_t segment = item % a->shared_segments;
-        if (opened != item / a->shared_segments) {
-            open_block(a, opened = item / a->shared_segments, &block);
+        if (current != item / a->shared_segments) {
+            init_block(a, current = item / a->shared_segments, &block);
             load_queries(a, &block);
         }
         if (segment < first_segment(&block) || segment >= end_segment(&block)) continue;
-        if (a->writes_own)
+        if (a->fused_write)
             write_cache(a, block.run, block.head,
                         (lc_range){segment * SEGMENT, (segment + 1) * SEGMENT});
-        summarise(a, &block, segment, shared_summaries(a, &block, segment));
+        attend_segment(a, &block, segment, shared_partials(a, &block, segment));
     }
     lc_barrier(a->task->worker);
 }
 
+// Merges a query block's partials, computing them first unless they are shared, and writes its
+// output.
 static void attend(const attention *a, const query_block *block) {
     if (!a->shared_segments) {
-        if (a->writes_own) write_cache(a, block->run, block->head, ALL_TOKENS);
+        if (a->fused_write) write_cache(a, block->run, block->head, ALL_TOKENS);
         load_queries(a, block);
     }
     for (int row = 0; row < block->n_rows; row++)
-        a->merged[row * a->summary_size + a->width + TOTAL] = 0;
+        a->merged[row * a->partial_size + a->width + SUM_EXP] = 0;
     for (int64_t segment = first_segment(block); segment < end_segment(block); segment++) {
-        float *summaries = a->summaries;
-        if (a->shared_segments) summaries = shared_summaries(a, block, segment);
-        else summarise(a, block, segment, summaries);
+        float *partials = a->partials;
+        if (a->shared_segments) partials = shared_partials(a, block, segment);
+        else attend_segment(a, block, segment, partials);
         for (int row = 0; row < block->n_rows; row++)
-            merge(a, a->merged + row * a->summary_size, summaries + row * a->summary_size);
+            merge(a, a->merged + row * a->partial_size, partials + row * a->partial_size);
     }
     for (int row = 0; row < block->n_rows; row++) {
-        const float *merged = a->merged + row * a->summary_size;
-        float *out = lc_row(a->out, block->run->first_row + row / a->n_sharing) +
-                     (block->head * a->n_sharing + row % a->n_sharing) * a->head_size;
-        float inverse = 1 / merged[a->width + TOTAL];
+        const float *merged = a->merged + row * a->partial_size;
+        float *out = lc_row(a->out, block->run->first_row + row / a->gqa_ratio) +
+                     (block->head * a->gqa_ratio + row % a->gqa_ratio) * a->head_size;
+        float inverse = 1 / merged[a->width + SUM_EXP];
         for (int d = 0; d < a->head_size; d++) out[d] = merged[d] * inverse;
     }
 }
@@ -352,7 +373,7 @@ void lc_cpu_attention(const lc_task *task) {
     set_up(&a, task);
     int n_runs = a.view->n_runs;
     int64_t n_blocks = (int64_t)n_runs * a.layout->n_heads, index;
-    if (a.op->k && !a.writes_own) {
+    if (a.op->k && !a.fused_write) {
         while (lc_task_claim(task, n_blocks, &index))
             write_cache(&a, &a.view->runs[index % n_runs], index / n_runs, ALL_TOKENS);
         if (!a.op->q) return;
@@ -361,7 +382,7 @@ void lc_cpu_attention(const lc_task *task) {
     if (a.shared_segments) share_segments(&a, n_blocks);
     while (lc_task_claim(task, n_blocks, &index)) {
         query_block block;
-        open_block(&a, index, &block);
+        init_block(&a, index, &block);
         attend(&a, &block);
     }
 }

@@ -9,13 +9,13 @@ typedef struct {
     float *biases[LC_MAX_RESULTS];
     bool gated;
     lc_activation activation;
-    // So few tokens that each worker prepares its own copy, which saves a barrier.
+    // With very few tokens, each worker prepares its own copy of the input, which saves a barrier.
     bool private_input;
-    // An item of work is a range of tokens and a panel. Panels count through the results in turn.
+    // A work item is a range of tokens and a panel. Panels count through the results in turn.
     int64_t range_length, panels[LC_MAX_RESULTS], n_panels, n_items;
-    // Scratch
+    // The members below are in scratch memory.
     lc_multiplier multiplier;
-    float *row, *sums[2];
+    float *row, *sums[2]; // one normalised token, and [token][LC_PANEL] for gate and up
 } product;
 
 static void describe(product *p, const lc_task *task) {
@@ -45,11 +45,11 @@ static void describe(product *p, const lc_task *task) {
 
 static size_t set_up(product *p, const lc_task *task) {
     describe(p, task);
-    lc_carver carver = lc_task_scratch(task);
-    lc_multiplier_carve(&p->multiplier, &carver, task->worker, p->private_input);
-    p->row = lc_carve_own(&carver, task->worker, p->x.cols * sizeof(float));
-    for (int i = 0; i < 2; i++) p->sums[i] = lc_carve_own(&carver, task->worker, LC_SUMS_SIZE);
-    return carver.used;
+    lc_bump bump = lc_task_scratch(task);
+    lc_multiplier_alloc(&p->multiplier, &bump, task->worker, p->private_input);
+    p->row = lc_bump_per_worker(&bump, task->worker, p->x.cols * sizeof(float));
+    for (int i = 0; i < 2; i++) p->sums[i] = lc_bump_per_worker(&bump, task->worker, LC_SUMS_SIZE);
+    return bump.used;
 }
 
 size_t lc_cpu_matmul_scratch(const lc_task *task) {
@@ -78,22 +78,24 @@ static void prepare_input(const product *p) {
     lc_barrier(p->task->worker);
 }
 
+// Identifies a panel by the result whose weight it is in, and its index there.
 typedef struct {
     int result;
     int64_t panel;
-} place;
+} panel_ref;
 
-static place place_of(const product *p, int64_t item) {
-    place at = {0, item < p->n_panels ? item : item % p->n_panels};
+static panel_ref panel_of_item(const product *p, int64_t item) {
+    panel_ref at = {0, item < p->n_panels ? item : item % p->n_panels};
     while (at.panel >= p->panels[at.result]) at.panel -= p->panels[at.result++];
     return at;
 }
 
-static lc_panel panel_at(const product *p, place at) {
+static lc_panel panel_at(const product *p, panel_ref at) {
     return lc_panel_of(p->types[at.result], p->weights[at.result], at.panel);
 }
 
-// Where this worker will start in the graph's next product; NULL if there is none.
+// Returns the panel that this worker will start with in the next matmul, to prefetch it across the
+// barrier; NULL if there is none.
 static const void *next_products_panel(const product *p) {
     lc_task task = *p->task;
     const lc_graph *graph = task.run->graph;
@@ -101,14 +103,14 @@ static const void *next_products_panel(const product *p) {
         if (task.node->op != LC_OP_matmul || lc_task_result(&task, 0).rows == 0) continue;
         product next;
         describe(&next, &task);
-        return panel_at(&next, place_of(&next, lc_share_start(task.worker, task.worker->index,
-                                                              next.n_items)))
+        return panel_at(&next, panel_of_item(&next, lc_share_start(task.worker, task.worker->index,
+                                                                   next.n_items)))
             .data;
     }
     return NULL;
 }
 
-static lc_rows_view multiply(const product *p, place at, const void *next, lc_row_range rows,
+static lc_rows_view multiply(const product *p, panel_ref at, const void *next, lc_row_range rows,
                              int width, float *into) {
     lc_rows_view sums = {into, LC_PANEL};
     lc_panel panel = panel_at(p, at);
@@ -120,8 +122,9 @@ static lc_rows_view multiply(const product *p, place at, const void *next, lc_ro
     return sums;
 }
 
+// Computes one work item with its bias, activation, and gate or residual, while prefetching `next`.
 static void compute_item(const product *p, int64_t item, const void *next) {
-    place at = place_of(p, item), up = {1, at.panel};
+    panel_ref at = panel_of_item(p, item), up = {1, at.panel};
     int64_t first = item / p->n_panels * p->range_length, column = at.panel * LC_PANEL;
     lc_row_range rows = {first, lc_min(p->range_length, p->x.rows - first)};
     lc_matrix out = p->outs[at.result];
@@ -129,7 +132,7 @@ static void compute_item(const product *p, int64_t item, const void *next) {
     lc_rows_view sums =
         multiply(p, at, p->gated ? panel_at(p, up).data : next, rows, width, p->sums[0]);
     lc_rows_view second = sums;
-    lc_mapping finish = {p->activation, LC_ALONE};
+    lc_mapping finish = {p->activation, LC_UNARY};
     if (p->gated) {
         finish.combination = LC_MUL;
         second = multiply(p, up, next, rows, width, p->sums[1]);
@@ -145,11 +148,12 @@ void lc_cpu_matmul(const lc_task *task) {
     product p;
     set_up(&p, task);
     prepare_input(&p);
-    const void *afterwards = next_products_panel(&p);
+    const void *next_op_panel = next_products_panel(&p);
     int64_t start = lc_share_start(task->worker, task->worker->index, p.n_items);
     int64_t end = lc_share_start(task->worker, task->worker->index + 1, p.n_items);
     for (int64_t item; lc_task_claim(task, p.n_items, &item);) {
-        bool goes_on = item >= start && item + 1 < end;
-        compute_item(&p, item, goes_on ? panel_at(&p, place_of(&p, item + 1)).data : afterwards);
+        bool has_next = item >= start && item + 1 < end;
+        compute_item(&p, item,
+                     has_next ? panel_at(&p, panel_of_item(&p, item + 1)).data : next_op_panel);
     }
 }

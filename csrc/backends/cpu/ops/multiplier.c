@@ -10,19 +10,19 @@ void lc_multiplier_accept(lc_multiplier *m, const lc_type *type) {
     m->any_opaque |= type->format.scaling == LC_OPAQUE;
 }
 
-void lc_multiplier_carve(lc_multiplier *m, lc_carver *carver, const lc_worker *worker,
+void lc_multiplier_alloc(lc_multiplier *m, lc_bump *bump, const lc_worker *worker,
                          bool private_rows) {
     size_t codes_size = m->any_codes * lc_round_up(m->n_rows, m->kernels->token_tile) *
-                        (m->depth / LC_BLOCK) * sizeof(lc_activations);
+                        (m->depth / LC_BLOCK) * sizeof(lc_q8_block);
     size_t floats_size =
         m->any_floats * m->n_rows * lc_round_up(m->depth, FLOAT_CHUNK) * sizeof(float);
-    m->codes =
-        private_rows ? lc_carve_own(carver, worker, codes_size) : lc_carve(carver, codes_size);
-    m->floats =
-        private_rows ? lc_carve_own(carver, worker, floats_size) : lc_carve(carver, floats_size);
-    m->unpacked = lc_carve_own(carver, worker, LC_UNPACK_SCRATCH);
-    m->wide =
-        lc_carve_own(carver, worker, m->any_opaque * lc_row_bytes(LC_WIDE, m->depth) * LC_PANEL);
+    m->codes = private_rows ? lc_bump_per_worker(bump, worker, codes_size)
+                            : lc_bump_alloc(bump, codes_size);
+    m->floats = private_rows ? lc_bump_per_worker(bump, worker, floats_size)
+                             : lc_bump_alloc(bump, floats_size);
+    m->unpacked = lc_bump_per_worker(bump, worker, LC_UNPACK_SCRATCH);
+    m->wide = lc_bump_per_worker(bump, worker,
+                                 m->any_opaque * lc_row_bytes(LC_WIDE, m->depth) * LC_PANEL);
 }
 
 void lc_multiplier_set_row(const lc_multiplier *m, int64_t index, const float *row) {
@@ -35,20 +35,23 @@ void lc_multiplier_set_row(const lc_multiplier *m, int64_t index, const float *r
 }
 
 int lc_range_length(const lc_kernels *kernels, int64_t n_rows) {
-    return lc_round_up(lc_ceil_div(n_rows, lc_ceil_div(n_rows, LC_TOKEN_PANEL)),
+    return lc_round_up(lc_ceil_div(n_rows, lc_ceil_div(n_rows, LC_MAX_PRODUCT_TOKENS)),
                        kernels->token_tile);
 }
 
-// Where fetching does harm, it stays on the panel in hand, which spares the kernels a branch.
-// One token's product with a `decoded` panel is too short to hide a fetch: the decoder fetches.
-static lc_prefetch worth_prefetching(lc_prefetch prefetch, const void *in_hand, bool decoded,
+// Returns the prefetch to use. Where prefetching does harm, it is aimed at the current panel, which
+// spares the kernels a branch. One token's product with a `decoded` opaque panel is too short to
+// hide a prefetch, so the decoder prefetches instead.
+static lc_prefetch worth_prefetching(lc_prefetch prefetch, const void *current, bool decoded,
                                      lc_row_range rows) {
-    bool harmful = rows.count == 1 &&
-                   (decoded || atomic_load_explicit(&lc_reads.unaided, memory_order_relaxed));
-    return harmful ? (lc_prefetch){.start = in_hand} : prefetch;
+    bool harmful =
+        rows.count == 1 &&
+        (decoded || atomic_load_explicit(&lc_cpu_prefetch.hardware_only, memory_order_relaxed));
+    return harmful ? (lc_prefetch){.start = current} : prefetch;
 }
 
-// A panel of floats can be half of the L2 cache, so it is fetched a window ahead, not a panel.
+// Multiplies by a panel of floats. One can fill half of the L2 cache, so it is prefetched a window
+// ahead, not a whole panel.
 static void multiply_floats(const lc_multiplier *m, lc_panel panel, const void *next,
                             lc_row_range rows, float *sums) {
     int64_t column_bytes = LC_PANEL * panel.type->format.bits / 8;

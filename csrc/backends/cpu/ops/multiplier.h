@@ -1,4 +1,4 @@
-// Tokens times panels of weights: what the drivers of matrix products are made of.
+// Multiplying tokens by panels of weights, for the drivers of matmul and expert_ffn.
 #pragma once
 
 #include "backends/cpu/cpu.h"
@@ -8,31 +8,32 @@
 typedef struct {
     const lc_kernels *kernels;
     int64_t n_rows, depth;
-    bool any_codes, any_floats, any_opaque;
-    lc_activations *codes;
-    float *floats;
-    void *unpacked;
-    uint8_t *wide;
+    bool any_codes, any_floats, any_opaque; // the kinds of weights that it will multiply by
+    lc_q8_block *codes;                     // the rows quantised, as lc_code_product takes them
+    float *floats;                          // [column / LC_FLOAT_DEPTH][n_rows][LC_FLOAT_DEPTH]
+    void *unpacked;                         // the scratch of multiply_codes
+    uint8_t *wide;                          // one opaque panel, decoded
 } lc_multiplier;
 
-// Readies it for weights of this type too. Call it before lc_multiplier_carve.
+// Declares a type of weight that will be multiplied. Call it before lc_multiplier_alloc.
 void lc_multiplier_accept(lc_multiplier *m, const lc_type *type);
-// If `private_rows`, each worker has a copy of the rows to fill in.
-void lc_multiplier_carve(lc_multiplier *m, lc_carver *carver, const lc_worker *worker,
+// Allocates the multiplier's memory. If `private_rows`, each worker has its own copy of the rows to
+// fill in.
+void lc_multiplier_alloc(lc_multiplier *m, lc_bump *bump, const lc_worker *worker,
                          bool private_rows);
 // Stores one row of activations, in each form that is needed.
 void lc_multiplier_set_row(const lc_multiplier *m, int64_t index, const float *row);
 
-// Some of the rows: at most LC_TOKEN_PANEL, starting at a whole tile.
+// A range of at most LC_MAX_PRODUCT_TOKENS rows, which starts at a whole tile.
 typedef struct {
     int64_t first;
     int count;
 } lc_row_range;
 
-// How many rows each range should have, to cut `n_rows` evenly.
+// Returns the length that cuts `n_rows` into ranges evenly.
 int lc_range_length(const lc_kernels *kernels, int64_t n_rows);
 
-enum { LC_SUMS_SIZE = LC_TOKEN_PANEL * LC_PANEL * sizeof(float) };
+enum { LC_SUMS_SIZE = LC_MAX_PRODUCT_TOKENS * LC_PANEL * sizeof(float) };
 
 // One panel of a packed weight.
 typedef struct {
@@ -45,7 +46,7 @@ static inline lc_panel lc_panel_of(const lc_type *type, lc_matrix weight, int64_
                                 index * LC_PANEL * lc_row_bytes(type->format, weight.cols)};
 }
 
-// sums[t][r] = row r of the panel times the range's row t, with sums[] LC_PANEL wide. Meanwhile
-// it fetches the panel at `next`, which this worker is likely to multiply next, where that helps.
+// Computes sums[rows.count][LC_PANEL], the dot product of each of the rows with each row of the
+// panel. Meanwhile, where that helps, it prefetches the panel at `next`.
 void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next, lc_row_range rows,
                        float *sums);

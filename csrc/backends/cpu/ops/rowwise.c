@@ -36,7 +36,7 @@ static void map_rows(const lc_task *task, lc_mapping f, int first, int second) {
 
 void lc_cpu_unary(const lc_task *task) {
     int x = task->node->unary.x;
-    map_rows(task, (lc_mapping){lc_unary_activation(task->node->op), LC_ALONE}, x, x);
+    map_rows(task, (lc_mapping){lc_unary_activation(task->node->op), LC_UNARY}, x, x);
 }
 
 void lc_cpu_binary(const lc_task *task) {
@@ -107,6 +107,6 @@ void lc_cpu_rope(const lc_task *task) {
     lc_matrix x = lc_task_operand(task, op->x), table = lc_task_operand(task, op->table);
     for_claimed_rows (row)
         for (int64_t at = 0; at < x.cols; at += op->head_size)
-            lc_rotate_head(lc_row(x, row) + at, op->head_size, lc_row(table, row), table.cols,
-                           op->interleaved, lc_row(lc_task_result(task, 0), row) + at);
+            lc_rope_head(lc_row(x, row) + at, op->head_size, lc_row(table, row), table.cols,
+                         op->interleaved, lc_row(lc_task_result(task, 0), row) + at);
 }

@@ -2,7 +2,7 @@
 #include "backends/cpu/cpu.h"
 
 // A float32 sum of exponentials is kept this short, and these are then added as doubles.
-enum { RUN = 1024, CLAIMED_COLUMNS = 64 };
+enum { CHUNK = 1024, CLAIMED_COLUMNS = 64 };
 
 static const struct {
     const float *coefficients;
@@ -13,25 +13,26 @@ static const struct {
     [LC_GELU_TANH] = {LC_GELU_TANH_POLYNOMIAL, 2},
 };
 
-// Of x * sigmoid(z), where z = x * P(x^2).
+// Computes the derivative of x * sigmoid(z), where z = x * P(x^2). SiLU and both GELUs have that
+// form.
 static void gate_slopes(const lc_kernels *kernels, lc_activation f, const float *restrict x,
                         int count, float *restrict slopes) {
-    float z[RUN], growth[RUN]; // the second is x * dz/dx
+    float z[CHUNK], dz_dx[CHUNK];
     const float *coefficients = GATES[f].coefficients;
     int last = GATES[f].count - 1;
     for (int i = 0; i < count; i++)
-        z[i] = coefficients[0], growth[i] = coefficients[0] * (2 * last + 1);
+        z[i] = coefficients[0], dz_dx[i] = coefficients[0] * (2 * last + 1);
     for (int term = 1; term <= last; term++)
         for (int i = 0; i < count; i++) {
             float square = x[i] * x[i] < LC_GELU_LIMIT ? x[i] * x[i] : LC_GELU_LIMIT;
             z[i] = z[i] * square + coefficients[term];
-            growth[i] = growth[i] * square + coefficients[term] * (2 * (last - term) + 1);
+            dz_dx[i] = dz_dx[i] * square + coefficients[term] * (2 * (last - term) + 1);
         }
     for (int i = 0; i < count; i++) z[i] *= -x[i];
     kernels->exponentials(z, count, 0, 1, z);
     for (int i = 0; i < count; i++) {
         float sigmoid = 1 / (1 + z[i]);
-        slopes[i] = sigmoid * (1 + (1 - sigmoid) * growth[i] * x[i]);
+        slopes[i] = sigmoid * (1 + (1 - sigmoid) * dz_dx[i] * x[i]);
     }
 }
 
@@ -40,7 +41,7 @@ static void find_slopes(const lc_kernels *kernels, lc_activation f, float *x, in
     if (f == LC_RELU) {
         for (int i = 0; i < count; i++) slopes[i] = x[i] > 0;
     } else if (f == LC_TANH) {
-        lc_map_row(kernels, (lc_mapping){LC_TANH, LC_ALONE}, slopes, x, x, count);
+        lc_map_row(kernels, (lc_mapping){LC_TANH, LC_UNARY}, slopes, x, x, count);
         for (int i = 0; i < count; i++) slopes[i] = 1 - slopes[i] * slopes[i];
     } else {
         gate_slopes(kernels, f, x, count, slopes);
@@ -51,10 +52,10 @@ void lc_cpu_activation_backward(const lc_task *task) {
     const lc_mapping times = {LC_IDENTITY, LC_MUL};
     const lc_activation_backward_op *op = &task->node->activation_backward;
     lc_matrix x = lc_task_operand(task, op->x), factor = lc_task_operand(task, op->factor);
-    float slopes[RUN];
+    float slopes[CHUNK];
     for_claimed_rows (row)
-        for (int64_t at = 0; at < x.cols; at += RUN) {
-            int count = lc_min(RUN, x.cols - at);
+        for (int64_t at = 0; at < x.cols; at += CHUNK) {
+            int count = lc_min(CHUNK, x.cols - at);
             float *gradient = lc_row(lc_task_operand(task, op->gradient), row) + at,
                   *out = lc_row(lc_task_result(task, 0), row) + at;
             find_slopes(task->kernels, op->activation, lc_row(x, row) + at, count, slopes);
@@ -65,10 +66,11 @@ void lc_cpu_activation_backward(const lc_task *task) {
 }
 
 size_t lc_cpu_norm_backward_scratch(const lc_task *task) {
-    lc_carver carver = {0};
-    lc_carve_own(&carver, task->worker,
-                 lc_task_operand(task, task->node->norm_backward.weight).cols * sizeof(float));
-    return carver.used;
+    lc_bump bump = {0};
+    lc_bump_per_worker(&bump, task->worker,
+                       lc_task_operand(task, task->node->norm_backward.weight).cols *
+                           sizeof(float));
+    return bump.used;
 }
 
 void lc_cpu_norm_backward(const lc_task *task) {
@@ -78,17 +80,17 @@ void lc_cpu_norm_backward(const lc_task *task) {
     int64_t count = weight.cols;
     float epsilon = op->epsilon;
     bool centered = op->centered;
-    lc_carver carver = lc_task_scratch(task);
-    float *spare = lc_carve_own(&carver, task->worker, count * sizeof(float));
+    lc_bump bump = lc_task_scratch(task);
+    float *scratch = lc_bump_per_worker(&bump, task->worker, count * sizeof(float));
     for_claimed_rows (row)
         for (int64_t at = 0; at < result.cols; at += count) {
             float *x = lc_row(lc_task_operand(task, op->x), row) + at,
                   *out = lc_row(result, row) + at;
-            if (centered) kernels->center(x, count, spare), x = spare;
+            if (centered) kernels->center(x, count, scratch), x = scratch;
             lc_map_row(kernels, (lc_mapping){LC_IDENTITY, LC_MUL}, out,
                        lc_row(lc_task_operand(task, op->gradient), row) + at, weight.data, count);
             float scale = 1 / sqrtf(kernels->dot(x, x, count) / count + epsilon);
-            kernels->blend(out, scale, x,
+            kernels->axpby(out, scale, x,
                            -(kernels->dot(out, x, count) / count * scale * scale * scale), count);
             if (centered) kernels->center(out, count, out);
         }
@@ -136,7 +138,7 @@ void lc_cpu_add_rows(const lc_task *task) {
         }
 }
 
-// With a gradient for each row's loss, it gives that of the logits instead.
+// Computes each row's loss or, given the gradient of that loss, the gradient of the logits.
 void lc_cpu_cross_entropy(const lc_task *task) {
     const lc_cross_entropy_op *op = &task->node->cross_entropy;
     lc_matrix logits = lc_task_operand(task, op->logits);
@@ -144,12 +146,12 @@ void lc_cpu_cross_entropy(const lc_task *task) {
     const float *gradients = lc_task_operand(task, op->gradient).data;
     for (int64_t row; lc_task_claim(task, logits.rows, &row);) {
         if (!lc_task_index_fits(task, labels[row], logits.cols)) continue;
-        float *x = lc_row(logits, row), *out = lc_row(lc_task_result(task, 0), row), spare[RUN];
+        float *x = lc_row(logits, row), *out = lc_row(lc_task_result(task, 0), row), scratch[CHUNK];
         float largest = task->kernels->maximum(x, logits.cols);
         double total = 0;
-        for (int64_t at = 0; at < logits.cols; at += RUN)
-            total += task->kernels->exponentials(x + at, lc_min(RUN, logits.cols - at), largest, 1,
-                                                 gradients ? out + at : spare);
+        for (int64_t at = 0; at < logits.cols; at += CHUNK)
+            total += task->kernels->exponentials(x + at, lc_min(CHUNK, logits.cols - at), largest,
+                                                 1, gradients ? out + at : scratch);
         if (!gradients) {
             *out = total >= 1 ? lc_log(total) + ((double)largest - x[labels[row]]) : NAN;
             continue;

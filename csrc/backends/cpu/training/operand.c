@@ -1,7 +1,7 @@
 #include "backends/cpu/training/operand.h"
 
-// Between so many rows, a share of the next tile is prefetched.
-enum { PACED_ROWS = 48, LINE = 64 };
+// A share of the next tile is prefetched before each PACED_ROWS rows.
+enum { PACED_ROWS = 48, CACHE_LINE = 64 };
 
 void lc_read_region(const lc_kernels *kernels, lc_view v, lc_region r, lc_rows_view out) {
     float *data = v.data;
@@ -11,7 +11,7 @@ void lc_read_region(const lc_kernels *kernels, lc_view v, lc_region r, lc_rows_v
         return;
     }
     lc_rows_view from = {data + r.row * v.stride + r.col, v.stride};
-    kernels->map((lc_mapping){LC_IDENTITY, LC_ALONE}, out, from, from, r.n_rows, r.n_cols);
+    kernels->map((lc_mapping){LC_IDENTITY, LC_UNARY}, out, from, from, r.n_rows, r.n_cols);
 }
 
 void lc_lay_out_rows(const lc_kernels *kernels, lc_view a, int64_t row, int n_rows, int64_t first,
@@ -21,13 +21,14 @@ void lc_lay_out_rows(const lc_kernels *kernels, lc_view a, int64_t row, int n_ro
         (lc_rows_view){laid_out + first * a.rows + row * LC_FLOAT_DEPTH, LC_FLOAT_DEPTH});
 }
 
-// Where stored row `row`, a multiple of LC_PANEL, has the unit that holds this column.
+// Returns the address of the unit that holds this column, in the panel that starts at stored row
+// `row`.
 static const uint8_t *unit_at(lc_view v, int64_t row, int64_t column) {
     return (const uint8_t *)v.data + row * lc_row_bytes(v.type->format, v.stride) +
            lc_row_bytes(v.type->format, column) * LC_PANEL;
 }
 
-// As [column][LC_PANEL].
+// Dequantises the columns from `first` of the panel at stored row `row`, to out[count][LC_PANEL].
 static void read_panel(const lc_kernels *kernels, lc_view v, int64_t row, int64_t first, int count,
                        float *out) {
     lc_format format = v.type->format;
@@ -41,6 +42,7 @@ static void read_panel(const lc_kernels *kernels, lc_view v, int64_t row, int64_
     kernels->dequantize(LC_TYPE_WIDE, (const uint8_t *)wide, within, count, out);
 }
 
+// Copies a region of b to tile[r.n_rows][LC_PANEL], dequantising and transposing as needed.
 static void read_tile(const lc_kernels *kernels, lc_view b, lc_region r, float *tile) {
     if (r.n_cols < LC_PANEL) memset(tile, 0, r.n_rows * LC_PANEL * sizeof(float));
     if (!b.type) {
@@ -57,10 +59,10 @@ static void read_tile(const lc_kernels *kernels, lc_view b, lc_region r, float *
     }
 }
 
-// The memory of a tile, as runs of bytes.
+// The memory of a tile, to prefetch: equal spans of bytes, `distance` apart.
 typedef struct {
     const uint8_t *start;
-    int64_t n_runs, run_bytes, distance, done; // `done` counts the runs' bytes end to end
+    int64_t n_spans, span_bytes, distance, done; // `done` counts the bytes prefetched
 } footprint;
 
 static footprint footprint_of(lc_view b, lc_region r) {
@@ -75,9 +77,10 @@ static footprint footprint_of(lc_view b, lc_region r) {
 }
 
 static void prefetch_until(footprint *f, int64_t end) {
-    for (; f->done < end && f->n_runs;
-         f->n_runs--, f->start += f->distance, f->done += f->run_bytes)
-        for (int64_t at = 0; at < f->run_bytes; at += LINE) __builtin_prefetch(f->start + at, 0, 2);
+    for (; f->done < end && f->n_spans;
+         f->n_spans--, f->start += f->distance, f->done += f->span_bytes)
+        for (int64_t at = 0; at < f->span_bytes; at += CACHE_LINE)
+            __builtin_prefetch(f->start + at, 0, 2);
 }
 
 static lc_region tile_at(lc_view b, lc_region region, int64_t index) {
@@ -102,7 +105,7 @@ void lc_multiply_region(const lc_kernels *kernels, const float *a, int64_t a_row
         read_tile(kernels, b, own, tile);
         footprint next =
             index + 1 < n_tiles ? footprint_of(b, tile_at(b, region, index + 1)) : (footprint){0};
-        int64_t next_bytes = next.n_runs * next.run_bytes;
+        int64_t next_bytes = next.n_spans * next.span_bytes;
         for (int64_t row = 0; row < region.n_rows; row += PACED_ROWS) {
             prefetch_until(&next, next_bytes * (row + PACED_ROWS) / region.n_rows);
             kernels->multiply_floats(&(lc_float_product){

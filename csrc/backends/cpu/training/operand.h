@@ -1,7 +1,7 @@
-// Products of any two matrices in float32, each plain or transposed: what training is made of.
+// Training's float32 products of any two matrices, each plain or transposed.
 //
-// The first operand is copied into the kernel's layout. The second is taken a tile at a time into
-// the L1 cache, from packed weights too.
+// The first operand is copied into the kernel's layout. The second is copied a tile at a time into
+// the L1 cache, and dequantised there if it is a weight.
 //
 // However the work is cut, each chunk of LC_FLOAT_DEPTH is summed from 0 and then added to the
 // total. One running sum over a vocabulary would drop the many small terms that follow a large one.
@@ -9,10 +9,11 @@
 
 #include "backends/cpu/cpu.h"
 
+// A matrix as an operand of a product.
 typedef struct {
     void *data;
-    const lc_type *type; // NULL unless it is packed
-    int64_t rows, cols;  // once transposed
+    const lc_type *type; // the type of a packed weight, or NULL for dense float32
+    int64_t rows, cols;  // its shape after any transposition
     int64_t stride;      // the length of a stored row
     bool transposed;
 } lc_view;
@@ -29,8 +30,9 @@ typedef struct {
     int64_t row, col, n_rows, n_cols;
 } lc_region;
 
-// Copies the columns from `first`, a multiple of LC_FLOAT_DEPTH, of some rows of a dense operand
-// to their place in [column / LC_FLOAT_DEPTH][row][LC_FLOAT_DEPTH].
+// Copies one chunk of columns of some rows of a dense operand into `laid_out`, which is
+// [column / LC_FLOAT_DEPTH][row][LC_FLOAT_DEPTH]. The chunk starts at column `first`, a multiple of
+// LC_FLOAT_DEPTH.
 void lc_lay_out_rows(const lc_kernels *kernels, lc_view a, int64_t row, int n_rows, int64_t first,
                      float *laid_out);
 
@@ -47,7 +49,7 @@ typedef struct {
     lc_rows_view start, between, end;
 } lc_sums;
 
-// A region of a * b, whose first column is a multiple of LC_PANEL. `a` has `a_rows` rows, and has
-// been laid out.
+// Computes a region of a @ b, whose first column is a multiple of LC_PANEL. `a` has `a_rows` rows,
+// laid out by lc_lay_out_rows.
 void lc_multiply_region(const lc_kernels *kernels, const float *a, int64_t a_rows, lc_view b,
                         lc_region region, lc_sums sums);

@@ -1,8 +1,9 @@
-// The op "product": first operands are laid out, and then workers claim regions of the result.
+// The op "product": workers first lay out each term's first operand, and then claim regions of the
+// result.
 #include "backends/cpu/training/operand.h"
 
 // A region's sums and a chunk of its rows stay in the L2 cache while the tiles pass.
-enum { MOST_ROWS = 528, MOST_PANELS = 6, ROW_TILE = 12, LAID_OUT_ROWS = 32, REGIONS_EACH = 3 };
+enum { MAX_ROWS = 528, MAX_PANELS = 6, ROW_TILE = 12, LAID_OUT_ROWS = 32, REGIONS_PER_WORKER = 3 };
 
 typedef struct {
     lc_view a, b;
@@ -33,24 +34,25 @@ static size_t set_up(product *p, const lc_task *task) {
                                         view_of(task, op->b[i], op->transpose_b[i]), NULL};
         p->flipped &= !p->terms[i].b.type;
     }
-    lc_carver carver = lc_task_scratch(task);
+    lc_bump bump = lc_task_scratch(task);
     for (term *t = p->terms; t < p->terms + p->n_terms; t++) {
         if (p->flipped) *t = (term){lc_transposed(t->b), lc_transposed(t->a), NULL};
-        t->laid_out = lc_carve(&carver, lc_laid_out_size(t->a.rows, t->a.cols));
+        t->laid_out = lc_bump_alloc(&bump, lc_laid_out_size(t->a.rows, t->a.cols));
     }
     p->rows = p->terms[0].a.rows;
     p->cols = p->terms[0].b.cols;
-    int64_t n_ranges = lc_ceil_div(p->rows, MOST_ROWS), n_panels = lc_ceil_div(p->cols, LC_PANEL),
+    int64_t n_ranges = lc_ceil_div(p->rows, MAX_ROWS), n_panels = lc_ceil_div(p->cols, LC_PANEL),
             n_workers = task->worker->count;
     p->region_rows = lc_round_up(lc_ceil_div(p->rows, n_ranges), ROW_TILE);
-    p->n_strips =
-        lc_max(lc_ceil_div(n_panels, MOST_PANELS), lc_ceil_div(REGIONS_EACH * n_workers, n_ranges));
+    p->n_strips = lc_max(lc_ceil_div(n_panels, MAX_PANELS),
+                         lc_ceil_div(REGIONS_PER_WORKER * n_workers, n_ranges));
     p->n_strips = lc_min(lc_round_up(p->n_strips, n_workers), n_panels);
-    // An odd number of lines, so that rows do not compete for sets of the cache.
+    // The stride is an odd number of cache lines, so that rows do not compete for sets of the
+    // cache.
     p->sums.stride = lc_ceil_div(n_panels, p->n_strips) * LC_PANEL + LC_ALIGNMENT / sizeof(float);
     p->sums.data =
-        lc_carve_own(&carver, task->worker, p->region_rows * p->sums.stride * sizeof(float));
-    return carver.used;
+        lc_bump_per_worker(&bump, task->worker, p->region_rows * p->sums.stride * sizeof(float));
+    return bump.used;
 }
 
 size_t lc_cpu_product_scratch(const lc_task *task) {
@@ -62,7 +64,8 @@ static int64_t pieces_of(lc_view a) {
     return lc_ceil_div(a.rows, LAID_OUT_ROWS) * lc_ceil_div(a.cols, LC_FLOAT_DEPTH);
 }
 
-// Transposed or not, successive pieces go forward through the stored rows.
+// Lays out one piece of a term's first operand. Transposed or not, successive pieces go forward
+// through the stored rows.
 static void lay_out_piece(const lc_kernels *kernels, const term *t, int64_t piece) {
     int64_t n_chunks = lc_ceil_div(t->a.cols, LC_FLOAT_DEPTH),
             n_bands = lc_ceil_div(t->a.rows, LAID_OUT_ROWS);
@@ -72,13 +75,15 @@ static void lay_out_piece(const lc_kernels *kernels, const term *t, int64_t piec
                     chunk * LC_FLOAT_DEPTH, t->laid_out);
 }
 
+// Returns a view of `m` from the region's first element.
 static lc_rows_view corner(const product *p, lc_matrix m, lc_region r) {
     return (lc_rows_view){
         m.data ? lc_row(m, p->flipped ? r.col : r.row) + (p->flipped ? r.row : r.col) : NULL,
         m.cols};
 }
 
-// Whole panels go straight from the addend and to the result, whose traffic the arithmetic hides.
+// Computes one region. Whole panels go straight from the addend and to the result, whose traffic
+// the arithmetic hides.
 static void compute(const lc_kernels *kernels, const product *p, lc_region r) {
     bool whole = !p->flipped && r.n_cols % LC_PANEL == 0;
     lc_rows_view start = corner(p, p->addend, r), out = corner(p, p->out, r);

@@ -1,7 +1,8 @@
 // The device kernels and their arguments, as C, CUDA and GLSL all read them.
 //
-// Every kernel runs in `n_groups` groups of LC_GROUP_SIZE threads. Addresses are the device's, and
-// 0 stands for an absent operand. Vulkan promises 128 bytes of arguments and no more.
+// Every kernel runs in `n_groups` workgroups (CUDA's thread blocks) of LC_GROUP_SIZE threads.
+// Addresses are the device's, and 0 stands for an absent operand. Vulkan promises 128 bytes of
+// arguments and no more.
 #ifndef LC_ARGUMENTS_H
 #define LC_ARGUMENTS_H
 
@@ -23,20 +24,20 @@
     X(mix_experts, experts)                                                                        \
     X(store, attention) X(attend_rows, attention) X(attend_tiles, attention) X(merge, attention)
 
-// Moves 16 bytes a thread. With no source, it writes zeros.
+// copy moves `count` units of 16 bytes, one a thread. If `from` is 0, it writes zeros.
 struct lc_copy_arguments {
     uint32_t n_groups, count;
-    uint64_t result, source;
+    uint64_t result, from;
 };
 
 // What is done with a second operand.
 #define LC_WITH_NOTHING 0u
 #define LC_WITH_ADDEND 1u
 #define LC_WITH_FACTOR 2u
-#define LC_WITH_REPLACEMENT 3u // of the rows whose index is not 0
+#define LC_WITH_REPLACEMENT 3u // it replaces the rows whose index is not 0
 
-// result = activation(x * factor), with `other`. Without a replacement, indices pick rows of x;
-// one that is not below `n_table_rows` sets the word at `fault`.
+// map computes activation(x * factor), combined with `other`. Without a replacement, indices pick
+// rows of x; one that is not below `n_table_rows` sets the word at `fault`.
 struct lc_map_arguments {
     uint32_t n_groups, cols;
     uint64_t result, x, other, indices, fault;
@@ -44,8 +45,9 @@ struct lc_map_arguments {
     float factor;
 };
 
-// A group for each run of `cols` values. to_halves pads its rows to whole steps, scales them into
-// float16's range, and writes to `factors` what their products must be multiplied by.
+// norm and to_halves have a workgroup for each `cols` values. to_halves pads its rows to whole
+// steps, scales them into float16's range, and writes to `factors` what their products must be
+// multiplied by.
 struct lc_norm_arguments {
     uint32_t n_groups, cols;
     uint64_t result, x, weight, bias, factors;
@@ -62,11 +64,11 @@ struct lc_rope_arguments {
 };
 
 // A product's mode is an activation, plus these.
-#define LC_MODE_COMBINATION 4u // the bit at which it starts
+#define LC_MODE_COMBINATION 4u // the bit at which an LC_WITH_ value starts
 #define LC_MODE_GATED 64u
-#define LC_MODE_WIDE 128u // a group of few_product takes 32 rows of weights, not 16
-// From this bit: if not 0, a weight is a stack of experts, `other` holds an expert for each result
-// row, and so many choices share a row of x.
+#define LC_MODE_WIDE 128u // a workgroup of few_product takes 32 rows of weights, not 16
+// The bit at which a count of choices starts. If that is not 0, a weight is a stack of experts,
+// `other` holds an expert for each result row, and that many result rows share a row of x.
 #define LC_MODE_CHOICES 16u
 
 #define LC_FEW_TOKENS 4u
@@ -82,7 +84,7 @@ struct lc_product_arguments {
     float epsilon;
 };
 
-// `experts` and `shares` have `n_used` words for each token.
+// `experts` and `shares` are [token][n_used].
 struct lc_experts_arguments {
     uint32_t n_groups, cols;
     uint64_t result, x, experts, shares;
@@ -93,20 +95,21 @@ struct lc_experts_arguments {
 #define LC_QUERY_TILE 128u
 #define LC_KEY_CHUNK 128u
 
-// `places` starts with four words for each token: the offset from `places` of its sequence's page
-// addresses, its own index, and the first and end index of the keys that it sees. A sequence's
-// positions, if there is a bias, run backwards from its page addresses.
+// `token_table` starts with four words for each token: the offset from `token_table` of its
+// sequence's page addresses, its own index, and the first and end index of the keys that it sees. A
+// sequence's positions, if there is a bias, run backwards from its page addresses.
 //
-// Each token has a query row for each of the `n_sharing` heads that share a key head. A tile is two
+// Each token has a query row for each of the `gqa_ratio` heads that share a KV head. A tile is two
 // words: the first of some rows of one sequence, and their number.
 //
-// With several splits, each takes its turn of the chunks of keys and leaves a summary: for each
-// token, head and split, the weighted values, the largest score and the sum of the weights.
+// With several KV splits, as in flash decoding, each takes every n_kv_splits-th chunk of keys. It
+// writes to `partials`, which is [token][head][KV split][head_size + 2]: the weighted values, the
+// largest score and the sum of exponentials.
 struct lc_attention_arguments {
     uint32_t n_groups, n_tokens;
-    uint64_t result, q, k, v, table, bias, places, tiles, summaries;
-    uint32_t slot_offset, head_bytes, head_size, n_heads, n_sharing;
-    uint32_t table_cols, interleaved, bias_reach, n_tiles, n_splits;
+    uint64_t result, q, k, v, table, bias, token_table, tiles, partials;
+    uint32_t slot_offset, head_bytes, head_size, n_heads, gqa_ratio;
+    uint32_t table_cols, interleaved, max_distance, n_tiles, n_kv_splits;
     float scale, cap;
 };
 

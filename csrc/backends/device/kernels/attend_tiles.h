@@ -1,42 +1,48 @@
-// Attention for a tile of query rows, a page at a time, with heads padded to SIZE dimensions. Its
-// two products take float16 and sum in float32. Each team of 32 threads has 16 rows.
+// Attention for a tile of query rows, as in prefill, with an online softmax over a page at a time.
+// Heads are padded to SIZE dimensions. Its two products take float16 and sum in float32. Each warp
+// of 32 threads has 16 rows.
 #include "pages.h"
 
-// In fours of halves. The padding spreads rows over the banks.
+// Strides and offsets count fours of float16s. The padding avoids bank conflicts.
 CONSTANT uint BY_DIMENSION = SIZE / 4u + 2u, BY_KEY = PAGE / 4u + 2u;
 CONSTANT uint KEYS_START = LC_QUERY_TILE * BY_KEY, VALUES_START = KEYS_START + PAGE * BY_DIMENSION;
 
-// The weights as [row][key], the keys as [key][dimension], and the values as [dimension][key].
+// Shared memory has the softmax weights as [row][key], the keys as [key][dimension], and the values
+// as [dimension][key].
 SHARED(uvec2 halves[VALUES_START + SIZE * BY_KEY];)
 #include "fragments.h"
 
-// A thread turns squares of four tokens by four dimensions: half of the threads keys, half values.
+// Copies a page's keys and values to shared memory. A thread transposes squares of four tokens by
+// four dimensions; half of the threads take keys, and half values.
 FUNCTION void stage_page(address head, uint n_keys) {
     bool of_keys = THREAD < 128u;
-    uint slot = THREAD % 8u * 4u;
+    uint in_page = THREAD % 8u * 4u;
     for_unrolled (uint part = 0u; part < SIZE; part += 64u) {
         uint d = part + THREAD % 128u / 8u * 4u;
         vec4 square[4];
         for_unrolled (uint i = 0u; i < 4u; i++) {
-            if (of_keys) square[i] = d + i < p.head_size ? load_keys(head, slot, d + i) : vec4(0.f);
+            if (of_keys)
+                square[i] = d + i < p.head_size ? load_keys(head, in_page, d + i) : vec4(0.f);
             else
-                square[i] = slot + i < n_keys && d < p.head_size ? load_values(head, slot + i, d)
-                                                                 : vec4(0.f);
+                square[i] = in_page + i < n_keys && d < p.head_size
+                                ? load_values(head, in_page + i, d)
+                                : vec4(0.f);
         }
         for_unrolled (uint i = 0u; i < 4u; i++)
-            s.halves[of_keys ? KEYS_START + (slot + i) * BY_DIMENSION + d / 4u
-                             : VALUES_START + (d + i) * BY_KEY + slot / 4u] =
+            s.halves[of_keys ? KEYS_START + (in_page + i) * BY_DIMENSION + d / 4u
+                             : VALUES_START + (d + i) * BY_KEY + in_page / 4u] =
                 as_halves(vec4(square[0][i], square[1][i], square[2][i], square[3][i]));
     }
 }
 
-tall_fragment queries[SIZE / 4u / FRAGMENT_FOURS];
+a_fragment queries[SIZE / 4u / FRAGMENT_FOURS];
 
-// They pass through the place of the weights, 32 dimensions at a time.
+// Loads the warp's queries into fragments, 32 dimensions at a time, through the shared memory of
+// the softmax weights.
 FUNCTION void load_queries(uvec2 tile, uint head) {
-    uint team_row = THREAD / 32u * 16u;
+    uint warp_row = THREAD / 32u * 16u;
     for_unrolled (uint part = 0u; part < SIZE / 32u; part++) {
-        for (uint r = team_row + THREAD % 32u / 8u; r < team_row + 16u; r += 4u) {
+        for (uint r = warp_row + THREAD % 32u / 8u; r < warp_row + 16u; r += 4u) {
             vec4 four;
             for_unrolled (uint i = 0u; i < 4u; i++) {
                 uint d = 32u * part + THREAD % 8u * 4u + i;
@@ -44,28 +50,29 @@ FUNCTION void load_queries(uvec2 tile, uint head) {
             }
             s.halves[r * BY_KEY + THREAD % 8u] = as_halves(four);
         }
-        team_barrier();
+        warp_barrier();
         for_unrolled (uint k = 0u; k < 8u; k += FRAGMENT_FOURS)
-            queries[(8u * part + k) / FRAGMENT_FOURS] = load_tall(team_row * BY_KEY + k, BY_KEY);
-        team_barrier();
+            queries[(8u * part + k) / FRAGMENT_FOURS] =
+                load_a_fragment(warp_row * BY_KEY + k, BY_KEY);
+        warp_barrier();
     }
 }
 
 FUNCTION void run() {
     // The last tiles of a prompt have the most keys, so they start first.
-    uint head = GROUP % p.n_heads, team_row = THREAD / 32u * 16u, pair = THREAD % 4u;
+    uint head = GROUP % p.n_heads, warp_row = THREAD / 32u * 16u, pair = THREAD % 4u;
     uvec2 tile = load_words2(p.tiles + (p.n_tiles - 1u - GROUP / p.n_heads) * 8u);
     load_queries(tile, head);
     // A thread has two rows, eight apart, and in each fragment two neighbouring columns of both.
-    uint own_row = team_row + THREAD % 32u / 4u, rows[2];
-    place at[2];
+    uint thread_row = warp_row + THREAD % 32u / 4u, rows[2];
+    token_info at[2];
     for_unrolled (uint r = 0u; r < 2u; r++) {
-        rows[r] = tile[0] + min(own_row + 8u * r, tile[1] - 1u);
-        at[r] = place_of(rows[r] / p.n_sharing);
+        rows[r] = tile[0] + min(thread_row + 8u * r, tile[1] - 1u);
+        at[r] = token_info_of(rows[r] / p.gqa_ratio);
     }
-    uint first = place_of(tile[0] / p.n_sharing).first,
-         end = place_of((tile[0] + tile[1] - 1u) / p.n_sharing).end;
-    vec2 largest = vec2(NO_SCORE), total = vec2(0.f);
+    uint first = token_info_of(tile[0] / p.gqa_ratio).first,
+         end = token_info_of((tile[0] + tile[1] - 1u) / p.gqa_ratio).end;
+    vec2 max_score = vec2(NO_SCORE), total = vec2(0.f);
     vec4 sums[SIZE / 8u];
     for_unrolled (uint n = 0u; n < SIZE / 8u; n++) sums[n] = vec4(0.f);
 
@@ -78,7 +85,8 @@ FUNCTION void run() {
             for_unrolled (uint k = 0u; k < SIZE / 4u; k += FRAGMENT_FOURS)
                 scores[n] = multiply_add(
                     queries[k / FRAGMENT_FOURS],
-                    load_short(KEYS_START + 8u * n * BY_DIMENSION + k, BY_DIMENSION), scores[n]);
+                    load_b_fragment(KEYS_START + 8u * n * BY_DIMENSION + k, BY_DIMENSION),
+                    scores[n]);
         }
         bool plain =
             p.cap == 0.f && p.bias == 0u && base >= at[1].first && base + PAGE <= at[0].end;
@@ -88,41 +96,41 @@ FUNCTION void run() {
                 // Twice NO_SCORE has no weight even in a row that has seen no key yet.
                 scores[i / 4u][i % 4u] =
                     key >= at[r].first && key < at[r].end
-                        ? adjusted(scores[i / 4u][i % 4u], at[r], key, rows[r], head)
+                        ? cap_and_bias(scores[i / 4u][i % 4u], at[r], key, rows[r], head)
                         : 2.f * NO_SCORE;
             }
         }
-        vec2 highest = largest;
+        vec2 new_max = max_score;
         for_unrolled (uint i = 0u; i < 16u; i++)
-            highest[i / 2u % 2u] = max(highest[i / 2u % 2u], scores[i / 4u][i % 4u]);
-        highest = across_four(highest, true);
-        vec2 kept =
-            vec2(exponential(largest[0] - highest[0]), exponential(largest[1] - highest[1]));
-        largest = highest;
-        total = total * kept;
+            new_max[i / 2u % 2u] = max(new_max[i / 2u % 2u], scores[i / 4u][i % 4u]);
+        new_max = across_four(new_max, true);
+        vec2 correction =
+            vec2(exponential(max_score[0] - new_max[0]), exponential(max_score[1] - new_max[1]));
+        max_score = new_max;
+        total = total * correction;
         for_unrolled (uint i = 0u; i < 8u; i++) {
             uint n = i / 2u, r = i % 2u;
-            vec2 two = vec2(exponential(scores[n][2u * r] - largest[r]),
-                            exponential(scores[n][2u * r + 1u] - largest[r]));
+            vec2 two = vec2(exponential(scores[n][2u * r] - max_score[r]),
+                            exponential(scores[n][2u * r + 1u] - max_score[r]));
             total[r] += two[0] + two[1];
-            s.halves[(own_row + 8u * r) * BY_KEY + 2u * n + pair / 2u][pair % 2u] =
+            s.halves[(thread_row + 8u * r) * BY_KEY + 2u * n + pair / 2u][pair % 2u] =
                 packHalf2x16(two);
         }
-        team_barrier();
+        warp_barrier();
         for_unrolled (uint n = 0u; n < SIZE / 8u; n++)
-            sums[n] = sums[n] * vec4(kept[0], kept[0], kept[1], kept[1]);
+            sums[n] = sums[n] * vec4(correction[0], correction[0], correction[1], correction[1]);
         for_unrolled (uint k = 0u; k < PAGE / 4u; k += FRAGMENT_FOURS) {
-            tall_fragment weights = load_tall(team_row * BY_KEY + k, BY_KEY);
+            a_fragment weights = load_a_fragment(warp_row * BY_KEY + k, BY_KEY);
             for_unrolled (uint n = 0u; n < SIZE / 8u; n++)
                 sums[n] = multiply_add(
-                    weights, load_short(VALUES_START + 8u * n * BY_KEY + k, BY_KEY), sums[n]);
+                    weights, load_b_fragment(VALUES_START + 8u * n * BY_KEY + k, BY_KEY), sums[n]);
         }
         barrier();
     }
 
     total = across_four(total, false);
     for_unrolled (uint r = 0u; r < 2u; r++) {
-        if (own_row + 8u * r >= tile[1]) continue;
+        if (thread_row + 8u * r >= tile[1]) continue;
         address result = element(p.result, query_of(rows[r], head), p.head_size, 0u);
         float inverse = 1.f / total[r];
         for_unrolled (uint i = 0u; i < SIZE / 4u; i++) {

@@ -1,8 +1,9 @@
 // What every device kernel starts with.
 //
 // The kernels are written once, in what GLSL and CUDA have in common. Each platform's dialect.h
-// supplies the rest: vectors, loads and stores, and sums over a group. A kernel defines run(), and
-// has its arguments in `p` and its SHARED memory in `s`.
+// supplies the rest: vectors, loads and stores, and reductions over a workgroup. A kernel defines
+// run(), and has its arguments in `p` and its SHARED memory in `s`. GROUP is its workgroup's index,
+// and THREAD its index within that.
 
 CONSTANT uint F32 = 0u, F16 = 1u, Q8_0 = 8u, BF16 = 30u;
 CONSTANT uint PANEL = 32u, BLOCK = 32u, PAGE = 32u;
@@ -12,7 +13,7 @@ LC_ACTIVATION_LIST(LC_ACTIVATION_CONSTANT)
 
 FUNCTION uint ceil_div(uint a, uint b) { return (a + b - 1u) / b; }
 
-// Of a four-byte element in a matrix.
+// Returns the address of an element in a matrix of four-byte values.
 FUNCTION address element(address matrix, uint row, uint stride, uint column) {
     return matrix + (address(row) * stride + column) * 4u;
 }
@@ -36,7 +37,7 @@ FUNCTION uvec2 as_halves(vec4 x) {
     return uvec2(packHalf2x16(vec2(x[0], x[1])), packHalf2x16(vec2(x[2], x[3])));
 }
 
-// Indexing by a variable would move the vector out of registers.
+// Returns x[i]. Indexing by a variable would move the vector out of registers.
 FUNCTION float pick(vec4 x, uint i) {
     return i == 0u ? x[0] : i == 1u ? x[1] : i == 2u ? x[2] : x[3];
 }
@@ -67,7 +68,7 @@ FUNCTION float combine(uint combination, float x, address other) {
     return combination == LC_WITH_FACTOR ? x * load_float(other) : x;
 }
 
-// Dimension d of a head, rotated by a row of a rope table that is `width` wide.
+// Returns dimension d of a head after RoPE, given a row of a RoPE table that is `width` wide.
 FUNCTION float rotated(address head, uint d, address table, uint width, bool interleaved) {
     float x = load_float(head + 4u * d);
     if (d >= width) return x;
@@ -79,9 +80,10 @@ FUNCTION float rotated(address head, uint d, address table, uint width, bool int
     return x * load_float(table + 4u * pair) + (second ? across : -across);
 }
 
-// For the kernels that give each row whole groups, and each thread a column.
-FUNCTION uint own_row(uint cols) { return GROUP / ceil_div(cols, LC_GROUP_SIZE); }
+// These give a thread its element, in kernels that have whole workgroups for each row and a thread
+// for each column.
+FUNCTION uint thread_row(uint cols) { return GROUP / ceil_div(cols, LC_GROUP_SIZE); }
 
-FUNCTION uint own_column(uint cols) {
+FUNCTION uint thread_column(uint cols) {
     return GROUP % ceil_div(cols, LC_GROUP_SIZE) * LC_GROUP_SIZE + THREAD;
 }

@@ -1,23 +1,25 @@
-// A product with SIZE tokens, which is bound by reading the weights. It is all float32.
+// A product with SIZE tokens, as in decode, which is bound by reading the weights. It is all
+// float32.
 //
-// The group's threads are quads of rows times slices of the depth. They pass along it a block each
-// at a time, and add up their sums at the end. A norm's scale is applied to those, so that the
-// tokens are read only once.
+// Each thread has four rows of weights and one slice of the depth. The slices move along the depth
+// a block each at a time, and their sums are added up at the end. A fused norm's scale is applied
+// to those sums, so that the tokens are read only once.
 #include "product.h"
 #include "rows.h"
 
-CONSTANT uint MOST_SLICES = SIZE == 1u ? 64u : 32u;
-// A staged block is its eight quads and then the sums of its quarters, which also spread blocks
-// over the banks.
+CONSTANT uint MAX_SLICES = SIZE == 1u ? 64u : 32u;
+// A staged block is its eight quads and then the sums of its quarters, which also avoid bank
+// conflicts.
 CONSTANT uint STAGED = 9u;
 
-SHARED(vec4 staged[SIZE * MOST_SLICES * STAGED];)
+SHARED(vec4 staged[SIZE * MAX_SLICES * STAGED];)
 
-// Returns this thread's share of the sum of squares.
+// Copies the next `n_slices` blocks of token t to shared memory, times any norm weight. Returns
+// this thread's share of their sum of squares.
 FUNCTION float stage(uint t, address row, uint first_block, uint n_slices) {
     uint part = (THREAD + t * 128u) % LC_GROUP_SIZE, column = first_block * BLOCK + 8u * part;
     if (part >= 4u * n_slices) return 0.f;
-    uint at = (t * MOST_SLICES + part / 4u) * STAGED;
+    uint at = (t * MAX_SLICES + part / 4u) * STAGED;
     vec4 squares = vec4(0.f), sums = vec4(0.f);
     for_unrolled (uint i = 0u; i < 2u; i++) {
         vec4 x = load_four(row, column + 4u * i, p.depth);
@@ -41,14 +43,14 @@ FUNCTION void fetch(four_rows rows, uint block) {
 }
 
 FUNCTION void multiply(uint block, uint slice) {
-    for_unrolled (uint group = 0u; group < GROUPS; group++) {
+    for_unrolled (uint group = 0u; group < SCALE_GROUPS; group++) {
         vec4 dots[SIZE];
         for_unrolled (uint t = 0u; t < SIZE; t++) dots[t] = vec4(0.f);
-        for_unrolled (uint i = 0u; i < 8u / GROUPS; i++) {
+        for_unrolled (uint i = 0u; i < 8u / SCALE_GROUPS; i++) {
             uint q = group * 4u + i;
             vec4 x[SIZE];
             for_unrolled (uint t = 0u; t < SIZE; t++)
-                x[t] = s.staged[(t * MOST_SLICES + slice) * STAGED + q];
+                x[t] = s.staged[(t * MAX_SLICES + slice) * STAGED + q];
             for_unrolled (uint j = 0u; j < 4u; j++) {
                 vec4 codes = column_codes(planes[low_plane(q, j)], planes[high_plane(q, j)], q, j);
                 for_unrolled (uint t = 0u; t < SIZE; t++) dots[t] += codes * x[t][j];
@@ -56,9 +58,9 @@ FUNCTION void multiply(uint block, uint slice) {
         }
         scaling f = scaling_of(block_header, block, group);
         for_unrolled (uint t = 0u; t < SIZE; t++) {
-            vec4 quarters = s.staged[(t * MOST_SLICES + slice) * STAGED + 8u];
-            float total =
-                GROUPS == 1u ? sum_of(quarters) : quarters[2u * group] + quarters[2u * group + 1u];
+            vec4 quarters = s.staged[(t * MAX_SLICES + slice) * STAGED + 8u];
+            float total = SCALE_GROUPS == 1u ? sum_of(quarters)
+                                             : quarters[2u * group] + quarters[2u * group + 1u];
             sums[t] += FLOATS ? dots[t] : f.scale * dots[t] - f.offset * total;
         }
     }
@@ -77,7 +79,7 @@ FUNCTION void run() {
     uint n_quads = (p.mode & LC_MODE_WIDE) != 0u ? 8u : 4u, n_slices = LC_GROUP_SIZE / n_quads;
     uint n_rows = gated ? 2u * n_quads : 4u * n_quads, n_choices = p.mode >> LC_MODE_CHOICES;
     uint n_ranges = ceil_div(p.n_tokens, SIZE), first_token = GROUP % n_ranges * SIZE;
-    share own = share_of(GROUP / n_ranges, n_rows);
+    weight_rows own = rows_of_group(GROUP / n_ranges, n_rows);
     uint all_rows = p.rows[own.weight], start = 0u;
     if (n_choices != 0u) {
         wait_for_inputs();
@@ -90,7 +92,7 @@ FUNCTION void run() {
     four_rows rows =
         rows_at(4u * quad < n_rows ? p.weights[own.weight] : p.weights[1],
                 min(first_row + 4u * quad % n_rows, (start + all_rows - 1u) & ~3u), p.depth);
-    // No kernel writes weights, so these can be on their way while the one before finishes.
+    // No kernel writes weights, so these can be loading while the previous kernel finishes.
     fetch(rows, slice);
     wait_for_inputs();
 
@@ -121,7 +123,7 @@ FUNCTION void run() {
     barrier();
     uint token = first_token + own_token, column = first_row + row - start;
     if (own_token >= SIZE || token >= p.n_tokens || column >= all_rows) return;
-    float result = finished(own.weight, token, column, total_of(own_token, row, n_quads) * scale);
+    float result = epilogue(own.weight, token, column, total_of(own_token, row, n_quads) * scale);
     if (gated) result *= biased(1u, column, total_of(own_token, n_rows + row, n_quads) * scale);
     store_float(element(p.results[own.weight], token, all_rows, column), result);
 }

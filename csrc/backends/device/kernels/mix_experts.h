@@ -1,5 +1,6 @@
+// Sums the outputs of each token's experts, weighted by their shares.
 FUNCTION void run() {
-    uint token = own_row(p.cols), column = own_column(p.cols);
+    uint token = thread_row(p.cols), column = thread_column(p.cols);
     if (column >= p.cols) return;
     float sum = 0.f;
     for (uint choice = token * p.n_used; choice < (token + 1u) * p.n_used; choice++)

@@ -1,3 +1,4 @@
+// RMS norm, or layer norm if `centered`. A workgroup has one row.
 FUNCTION void run() {
     address x = element(p.x, GROUP, p.cols, 0u);
     float mean = 0.f, squares = 0.f;

@@ -1,26 +1,28 @@
 // Reading the pages of state/pages.h, for a cache of TYPE.
 
 CONSTANT uint ELEMENT = TYPE == F32 ? 4u : TYPE == F16 ? 2u : 1u;
-// Below any real score, and safe to subtract from itself.
+// The score of a masked key. It is below any real score, and safe to subtract from itself.
 CONSTANT float NO_SCORE = -1e30f;
 
-struct place {
+// One token's entry in p.token_table: its sequence's page addresses, its own index, and the keys
+// [first, end) that it sees.
+struct token_info {
     address pages;
     uint own, first, end;
 };
 
-FUNCTION place place_of(uint token) {
-    uvec4 words = load_words4(p.places + 16u * token);
-    place at;
-    at.pages = p.places + words[0];
+FUNCTION token_info token_info_of(uint token) {
+    uvec4 words = load_words4(p.token_table + 16u * token);
+    token_info at;
+    at.pages = p.token_table + words[0];
     at.own = words[1];
     at.first = words[2];
     at.end = words[3];
     return at;
 }
 
-// A key head's share of the page that holds token `index`.
-FUNCTION address head_at(place at, uint index, uint head) {
+// Returns the address of a KV head's part of the page that holds token `index`.
+FUNCTION address head_at(token_info at, uint index, uint head) {
     uvec2 words = load_words2(at.pages + index / PAGE * 8u);
     return (address(words[1]) << 32 | words[0]) + (p.slot_offset + head * p.head_bytes);
 }
@@ -33,19 +35,19 @@ FUNCTION uint values_start() {
     return key_scales_start() + (TYPE == Q8_0 ? 4u * value_width() : 0u);
 }
 
-// These four give offsets within a head's share.
-FUNCTION uint key_offset(uint slot, uint d) { return (d * PAGE + slot) * ELEMENT; }
+// These four give byte offsets within a head's part, for dimension d of the page's token `in_page`.
+FUNCTION uint key_offset(uint in_page, uint d) { return (d * PAGE + in_page) * ELEMENT; }
 
-FUNCTION uint value_offset(uint slot, uint d) {
-    return values_start() + ((d / PANEL * PAGE + slot) * PANEL + d % PANEL) * ELEMENT;
+FUNCTION uint value_offset(uint in_page, uint d) {
+    return values_start() + ((d / PANEL * PAGE + in_page) * PANEL + d % PANEL) * ELEMENT;
 }
 
-FUNCTION uint key_scale_offset(uint slot, uint d) {
-    return key_scales_start() + (d / BLOCK * PAGE + slot) * 4u;
+FUNCTION uint key_scale_offset(uint in_page, uint d) {
+    return key_scales_start() + (d / BLOCK * PAGE + in_page) * 4u;
 }
 
-FUNCTION uint value_scale_offset(uint slot, uint d) {
-    return values_start() + PAGE * value_width() + (d / BLOCK * PAGE + slot) * 4u;
+FUNCTION uint value_scale_offset(uint in_page, uint d) {
+    return values_start() + PAGE * value_width() + (d / BLOCK * PAGE + in_page) * 4u;
 }
 
 FUNCTION vec4 load_elements(address at) {
@@ -56,16 +58,16 @@ FUNCTION vec4 load_elements(address at) {
                 signed_byte(word, 3u));
 }
 
-// Dimension d of four tokens.
-FUNCTION vec4 load_keys(address head, uint slot, uint d) {
-    vec4 x = load_elements(head + key_offset(slot, d));
-    return TYPE == Q8_0 ? x * as_floats(load_words4(head + key_scale_offset(slot, d))) : x;
+// Loads dimension d of four tokens' keys.
+FUNCTION vec4 load_keys(address head, uint in_page, uint d) {
+    vec4 x = load_elements(head + key_offset(in_page, d));
+    return TYPE == Q8_0 ? x * as_floats(load_words4(head + key_scale_offset(in_page, d))) : x;
 }
 
-// Four dimensions of one token.
-FUNCTION vec4 load_values(address head, uint slot, uint d) {
-    vec4 x = load_elements(head + value_offset(slot, d));
-    return TYPE == Q8_0 ? x * load_float(head + value_scale_offset(slot, d)) : x;
+// Loads four dimensions of one token's value.
+FUNCTION vec4 load_values(address head, uint in_page, uint d) {
+    vec4 x = load_elements(head + value_offset(in_page, d));
+    return TYPE == Q8_0 ? x * load_float(head + value_scale_offset(in_page, d)) : x;
 }
 
 FUNCTION float load_rotated(address head, uint token, uint d) {
@@ -73,27 +75,27 @@ FUNCTION float load_rotated(address head, uint token, uint d) {
                    p.interleaved != 0u);
 }
 
-// A query row's number among all tokens' heads.
+// Returns a query row's index in [token][query head].
 FUNCTION uint query_of(uint row, uint head) {
-    return (row / p.n_sharing * p.n_heads + head) * p.n_sharing + row % p.n_sharing;
+    return (row / p.gqa_ratio * p.n_heads + head) * p.gqa_ratio + row % p.gqa_ratio;
 }
 
-// With the scale, which is then in every score.
+// Loads dimension d of a query, after RoPE and times the scale of the scores.
 FUNCTION float load_query(uint row, uint head, uint d) {
-    return load_rotated(element(p.q, query_of(row, head), p.head_size, 0u), row / p.n_sharing, d) *
+    return load_rotated(element(p.q, query_of(row, head), p.head_size, 0u), row / p.gqa_ratio, d) *
            p.scale;
 }
 
-FUNCTION int position_of(place at, uint index) {
+FUNCTION int position_of(token_info at, uint index) {
     return int(load_word(at.pages - 4u * (index + 1u)));
 }
 
-// Capped and biased, for a key that the row sees.
-FUNCTION float adjusted(float score, place at, uint key, uint row, uint head) {
+// Soft-caps and biases the score of a key that the row sees.
+FUNCTION float cap_and_bias(float score, token_info at, uint key, uint row, uint head) {
     if (p.cap != 0.f) score = p.cap * hyperbolic_tangent(score / p.cap);
     if (p.bias == 0u) return score;
-    int reach = int(p.bias_reach),
-        away = max(-reach, min(position_of(at, key) - position_of(at, at.own), reach));
-    return score + load_float(element(p.bias, uint(reach + away), p.n_heads * p.n_sharing,
-                                      head * p.n_sharing + row % p.n_sharing));
+    int limit = int(p.max_distance),
+        relative = max(-limit, min(position_of(at, key) - position_of(at, at.own), limit));
+    return score + load_float(element(p.bias, uint(limit + relative), p.n_heads * p.gqa_ratio,
+                                      head * p.gqa_ratio + row % p.gqa_ratio));
 }

@@ -1,5 +1,6 @@
+// Applies RoPE. A thread has one element of the result.
 FUNCTION void run() {
-    uint row = own_row(p.cols), column = own_column(p.cols), d = column % p.head_size;
+    uint row = thread_row(p.cols), column = thread_column(p.cols), d = column % p.head_size;
     if (column >= p.cols) return;
     store_float(element(p.result, row, p.cols, column),
                 rotated(element(p.x, row, p.cols, column - d), d,

@@ -1,6 +1,7 @@
-// A device's own sine is coarse for large angles, so the angle is reduced in whole numbers.
+// Computes RoPE's cosines and sines. A device's own sine is coarse for large angles, so range
+// reduction is done in integers.
 
-// What is left of |angle| after whole turns, in units of 2^-32 turns. For |angle| < 2^32.
+// Returns |angle| modulo a whole turn, in units of 2^-32 turns. It needs |angle| < 2^32.
 FUNCTION uint turns_of(float angle) {
     uint bits = floatBitsToUint(angle), mantissa = (bits & 0x7fffffu) | 0x800000u;
     int shift = 150 - int(bits >> 23 & 255u);
@@ -18,7 +19,7 @@ FUNCTION float sine_of(uint turns) {
 }
 
 FUNCTION void run() {
-    uint row = own_row(p.cols), i = own_column(p.cols);
+    uint row = thread_row(p.cols), i = thread_column(p.cols);
     if (i >= p.cols) return;
     float frequency = load_float(p.table + 4u * i);
     if (p.divisors != 0u) frequency /= load_float(p.divisors + 4u * i);

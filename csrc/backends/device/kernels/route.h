@@ -1,6 +1,7 @@
-// A group chooses a token's experts from its row of scores.
+// Routes tokens to experts. A workgroup picks one token's top experts from its row of scores.
 
-// Orders every float, NaN too, so that each rank is taken exactly once.
+// Returns a sort key for an expert's score. It orders every float, NaN too, so that each rank is
+// taken exactly once.
 FUNCTION uint order_of(uint expert) {
     uint bits = load_word(element(p.x, GROUP, p.cols, expert));
     return bits >> 31 == 0u ? bits | 0x80000000u : ~bits;

@@ -1,4 +1,4 @@
-// Four floats of a row from `column`, which is a multiple of 4. Past its end they are 0.
+// Loads four floats of a row from `column`, which is a multiple of 4. Past its end they are 0.
 FUNCTION vec4 load_four(address row, uint column, uint cols) {
     if (cols % 4u == 0u)
         return column < cols ? as_floats(load_words4(row + 4u * column)) : vec4(0.f);

@@ -1,9 +1,10 @@
-// Writes keys and values to the cache. A thread has one dimension of one token's head.
+// Writes keys and values to the KV cache. A thread has one dimension of one token's head.
 #include "pages.h"
 
 SHARED(float magnitudes[LC_GROUP_SIZE];)
 
-// Of this thread's block of dimensions. Compared as an integer, a NaN is the largest.
+// Returns the int8 scale of this thread's block of dimensions. Magnitudes are compared as integers,
+// so a NaN is the largest.
 FUNCTION float byte_scale(float x) {
     barrier();
     s.magnitudes[THREAD] = x;
@@ -30,12 +31,12 @@ FUNCTION void run() {
     float key_scale = TYPE == Q8_0 ? byte_scale(key) : 1.f;
     float value_scale = TYPE == Q8_0 ? byte_scale(value) : 1.f;
     if (!busy) return;
-    place at = place_of(token);
+    token_info at = token_info_of(token);
     address head = head_at(at, at.own, item % p.n_heads);
-    uint slot = at.own % PAGE;
-    store_element(head + key_offset(slot, d), key, key_scale);
-    store_element(head + value_offset(slot, d), value, value_scale);
+    uint in_page = at.own % PAGE;
+    store_element(head + key_offset(in_page, d), key, key_scale);
+    store_element(head + value_offset(in_page, d), value, value_scale);
     if (TYPE != Q8_0 || d % BLOCK != 0u) return;
-    store_float(head + key_scale_offset(slot, d), key_scale);
-    store_float(head + value_scale_offset(slot, d), value_scale);
+    store_float(head + key_scale_offset(in_page, d), key_scale);
+    store_float(head + value_scale_offset(in_page, d), value_scale);
 }

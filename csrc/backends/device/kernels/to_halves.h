@@ -1,3 +1,4 @@
+// Converts tokens to float16 for tiled_product, applying any fused norm. A workgroup has one token.
 #include "rows.h"
 
 FUNCTION vec4 weighted(vec4 x, uint column) {

@@ -24,7 +24,7 @@ false;
 CONSTANT uint UNIT_LENGTH = LC_SCALING_LIST(LC_LENGTH_IF) 0;
 CONSTANT uint HALVES = LC_SCALING_LIST(LC_HALVES_IF) 0;
 CONSTANT uint WORDS = LC_SCALING_LIST(LC_WORDS_IF) 0;
-CONSTANT uint GROUPS = LC_SCALING_LIST(LC_GROUPS_IF) 0;
+CONSTANT uint SCALE_GROUPS = LC_SCALING_LIST(LC_GROUPS_IF) 0;
 CONSTANT bool MINS = LC_SCALING_LIST(LC_MINS_IF) false;
 
 CONSTANT bool FLOATS = SCALING == LC_FLOATS;
@@ -41,7 +41,7 @@ struct four_rows {
     uint lane, depth;
 };
 
-// `row` is a multiple of 4.
+// Locates four neighbouring rows of a packed matrix. `row` is a multiple of 4.
 FUNCTION four_rows rows_at(address matrix, uint row, uint depth) {
     four_rows rows;
     rows.lane = row % PANEL;
@@ -54,13 +54,14 @@ FUNCTION address unit_at(four_rows rows, uint block) {
     return rows.panel + address(block / UNIT_BLOCKS) * (UNIT_BYTES * PANEL);
 }
 
-// Counting from the unit's first word, which follows its halves.
+// Loads one word of the block's unit for each of the four rows, counting from the first word after
+// the unit's float16s.
 FUNCTION uvec4 fetch_word(four_rows rows, uint block, uint word) {
     return load_constant4(unit_at(rows, block) + (2u * HALVES + 4u * word) * PANEL +
                           4u * rows.lane);
 }
 
-// Past the end of a row of floats, its last column comes again.
+// Returns the address of a column of float weights. Past the end of a row, it is the last column's.
 FUNCTION address column_at(four_rows rows, uint column) {
     return rows.panel + (address(min(column, rows.depth - 1u)) * PANEL + rows.lane) * (BITS / 8u);
 }
@@ -73,7 +74,7 @@ FUNCTION uvec4 fetch_plane(four_rows rows, uint block, uint plane) {
     return uvec4(even[0], even[1], odd[0], odd[1]);
 }
 
-// The two planes that hold column j of quad q. Only with F32 do they depend on j.
+// These give the two planes that hold column j of quad q. Only with F32 do they depend on j.
 FUNCTION uint low_plane(uint q, uint j) {
     return BITS == 32u ? 4u * q + j : FLOATS ? 2u * q : q % LOW_BITS;
 }
@@ -87,7 +88,7 @@ FUNCTION uint byte_bits(uint word, uint first, uint count) {
     return word >> first & 0x01010101u * ((1u << count) - 1u);
 }
 
-// Each byte of the quad is an index.
+// Replaces each byte of the quad, a 4-bit index, by its entry in LC_NONLINEAR_LIST.
 FUNCTION uint nonlinear_codes(uint quad) {
     const uint codes[16] = {LC_NONLINEAR_LIST};
     uvec4 table = uvec4(0u);
@@ -97,7 +98,7 @@ FUNCTION uint nonlinear_codes(uint quad) {
                       pick_bytes(table[2], table[3], within), 0x3210u | (nibbles ^ within) >> 1);
 }
 
-// What column_codes adds to each code.
+// Returns the constant that column_codes adds to each code.
 FUNCTION float code_bias() { return CODE_BITS < 8u ? SMALL_BYTE_BIAS : 0.f; }
 
 FUNCTION vec4 float_column(uvec4 low, uvec4 high, uint j) {
@@ -119,7 +120,7 @@ FUNCTION vec4 coded_column(uvec4 low, uvec4 high, uint q, uint j) {
     return codes;
 }
 
-// Column j of quad q, for each of the four rows. A float is its own code.
+// Returns the codes in column j of quad q, for each of the four rows. A float is its own code.
 FUNCTION vec4 column_codes(uvec4 low, uvec4 high, uint q, uint j) {
     return FLOATS ? float_column(low, high, j) : coded_column(low, high, q, j);
 }
@@ -149,7 +150,7 @@ FUNCTION float six_bit_value(uint own, uint nibbles, uint b) {
     return byte_value(four >> b % 4u * 8u, 0u);
 }
 
-// weight = scale * code - offset, for the codes that column_codes gives.
+// For the codes that column_codes gives, a weight is scale * code - offset.
 struct scaling {
     vec4 scale, offset;
 };
@@ -158,7 +159,7 @@ FUNCTION scaling scaling_of(header h, uint block, uint group) {
     scaling f;
     f.scale = FLOATS ? vec4(1.f) : from_halves(h.halves[0]);
     f.offset = MINS ? from_halves(h.halves[1]) : vec4(0.f);
-    uint g = block % UNIT_BLOCKS * GROUPS + group;
+    uint g = block % UNIT_BLOCKS * SCALE_GROUPS + group;
     for_unrolled (uint r = 0u; r < 4u; r++) {
         uint word = h.words[0][r], last = h.words[2][r], own = word >> g % 4u * 8u;
         if (SCALING == LC_BLOCK_OFFSETS) {

@@ -1,4 +1,4 @@
-// AVX2, with FMA and F16C.
+// The kernel set for AVX2, with FMA and F16C. vector/prelude.h explains what it defines.
 #include <immintrin.h>
 
 #include "backends/cpu/kernels/vector/prelude.h"
@@ -43,7 +43,7 @@ LC_INLINE vf vf_load_f16(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si12
 
 LC_INLINE vi vi_load_halves(const void *at) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
 
-// Sixteen bytes, for vi_look_up.
+// Loads a table of sixteen bytes, for vi_look_up.
 LC_INLINE vi vi_table(const void *at) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(at)); }
 
 LC_INLINE vf vf_load_bytes(const void *at) {

@@ -5,7 +5,7 @@
 
 #include "backends/cpu/kernels/vector/prelude.h"
 
-static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
+static void quantize(const float *x, int64_t n_blocks, lc_q8_block *out) {
     for (int64_t b = 0; b < n_blocks; b++, x += LC_BLOCK, out += TOKEN_TILE) {
         __m256 parts[4];
         __m256i top = _mm256_setzero_si256();
@@ -29,7 +29,7 @@ static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
         bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
         _mm256_storeu_si256((__m256i *)out->codes, bytes);
 
-        // Each eight codes, summed with 128 added to each.
+        // These are the sums of each eight codes, with 128 added to every code.
         __m256i eights = _mm256_sad_epu8(_mm256_xor_si256(bytes, _mm256_set1_epi8(-128)),
                                          _mm256_setzero_si256());
         __m256i halves = _mm256_add_epi32(eights, _mm256_shuffle_epi32(eights, 0x4e));

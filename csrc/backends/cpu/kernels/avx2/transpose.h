@@ -1,4 +1,4 @@
-// A square of floats, transposed. AVX-512 uses this too.
+// Transposing a square of 8 by 8 floats. AVX-512 uses this too.
 #pragma once
 
 enum { SQUARE = 8 };

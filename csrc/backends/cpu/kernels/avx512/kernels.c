@@ -1,4 +1,5 @@
-// AVX-512, built once with VNNI and once without.
+// The kernel set for AVX-512, built once with VNNI and once without. vector/prelude.h explains what
+// it defines.
 #ifdef LC_EMULATE
 #include "emulation/avx512.h"
 #else
@@ -48,19 +49,19 @@ LC_INLINE vi vi_load_halves(const void *at) {
     return _mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
 }
 
-// Sixteen bytes, for vi_look_up.
+// Loads a table of sixteen bytes, for vi_look_up.
 LC_INLINE vi vi_table(const void *at) { return _mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
 
 #ifndef LC_EMULATE
-// The table's entry for each 16-bit place.
-#define MOST_PERMUTED 1024
-LC_INLINE vi vi_permute_table(const uint16_t *table, int length, vi places) {
-    vi found[MOST_PERMUTED / 64];
+// Looks up each 16-bit index in a table of at most MAX_PERMUTED_ENTRIES entries, by permutes.
+#define MAX_PERMUTED_ENTRIES 1024
+LC_INLINE vi vi_permute_table(const uint16_t *table, int length, vi indices) {
+    vi found[MAX_PERMUTED_ENTRIES / 64];
     for_unrolled (int i = 0; i < length / 64; i++)
-        found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), places,
+        found[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), indices,
                                              _mm512_loadu_si512(table + 64 * i + 32));
     for_unrolled (int bit = 6; 1 << bit < length; bit++) {
-        __mmask32 upper = _mm512_test_epi16_mask(places, _mm512_set1_epi16(1 << bit));
+        __mmask32 upper = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
         for_unrolled (int i = 0; i < length >> (bit + 1); i++)
             found[i] = _mm512_mask_blend_epi16(upper, found[2 * i], found[2 * i + 1]);
     }
@@ -88,7 +89,8 @@ LC_INLINE vf vf_zero_if_less(vf x, vf a, vf b) {
     return _mm512_mask_mov_ps(x, _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), vf_set(0));
 }
 
-// vf_fma, in the sum's own register. Left to itself, GCC moves unrolled sums about and spills them.
+// Computes vf_fma in the sum's own register. Left to itself, GCC moves unrolled sums about and
+// spills them.
 LC_INLINE vf vf_accumulate(vf a, vf b, vf sum) {
 #ifdef LC_EMULATE
     return vf_fma(a, b, sum);

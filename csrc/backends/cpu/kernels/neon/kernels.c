@@ -1,4 +1,5 @@
-// NEON, with the dot product extension.
+// The kernel set for NEON, with the dot product extension. vector/prelude.h explains what it
+// defines.
 #include <arm_neon.h>
 
 #include "backends/cpu/kernels/vector/prelude.h"
@@ -99,7 +100,7 @@ LC_INLINE vi dot_finish(vi dot, int shift) { return vi_shift_left(dot, shift); }
 
 LC_INLINE int sum_of_16(const int8_t *codes) { return vaddlvq_s8(vld1q_s8(codes)); }
 
-static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
+static void quantize(const float *x, int64_t n_blocks, lc_q8_block *out) {
     for (int64_t b = 0; b < n_blocks; b++, x += LC_BLOCK, out += TOKEN_TILE) {
         vi top = vi_set(0);
         for_unrolled (int i = 0; i < LC_BLOCK; i += LANES)

@@ -1,25 +1,28 @@
-// The formulas. Every float operation here, and its order, is part of the definition.
+// The scalar kernel set, which is the reference for the others. Every float operation here, and its
+// order, is part of the definition.
 #include "backends/cpu/kernels/kernels.h"
 #include "base/numbers.h"
 
-static void quantize(const float *x, int64_t n_blocks, lc_activations *out) {
+static void quantize(const float *x, int64_t n_blocks, lc_q8_block *out) {
     for (int64_t b = 0; b < n_blocks; b++, x += LC_BLOCK, out++) {
-        float scale = lc_round_to_bytes(x, LC_BLOCK, out->codes);
+        float scale = lc_quantize_int8(x, LC_BLOCK, out->codes);
         int sums[2] = {0, 0};
         for (int i = 0; i < LC_BLOCK; i++) sums[i / 16] += out->codes[i];
         lc_set_offsets(out, scale, sums[0], sums[1]);
     }
 }
 
-static float add_unit(lc_format format, const lc_unit *w, const lc_activations *x, float sum) {
+// Adds to `sum` the dot product of one row's unit with a token's blocks. Codes are scaled up to 8
+// bits, and their scales down to match, so that the token's offset serves every type.
+static float add_unit(lc_format format, const lc_unit *w, const lc_q8_block *x, float sum) {
     int groups = lc_block_groups(format), length = LC_BLOCK / groups;
-    int stretch = 1 << (8 - lc_code_bits(format));
+    int to_8_bits = 1 << (8 - lc_code_bits(format));
     for (int g = 0; g < lc_unit_length(format) / length; g++) {
-        const lc_activations *block = x + g / groups;
+        const lc_q8_block *block = x + g / groups;
         int dot = 0;
         for (int i = 0; i < length; i++)
             dot += w->codes[g * length + i] * block->codes[g % groups * length + i];
-        float wide_dot = dot * stretch, scale = w->scales[g] / stretch;
+        float wide_dot = dot * to_8_bits, scale = w->scales[g] / to_8_bits;
         float offset = groups == 1 ? block->offset : block->half_offsets[g % groups];
         if (lc_has_mins(format)) {
             sum = fmaf(wide_dot * block->scale, scale, sum);
@@ -104,7 +107,7 @@ static float dot(const float *x, const float *y, int64_t count) {
     float lanes[LC_SUM_LANES] = {0};
     for (int64_t i = 0; i < count; i++)
         lanes[i % LC_SUM_LANES] = fmaf(x[i], y[i], lanes[i % LC_SUM_LANES]);
-    return lc_fold_lanes(lanes, LC_SUM_LANES);
+    return lc_reduce_lanes(lanes, LC_SUM_LANES);
 }
 
 static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
@@ -116,7 +119,7 @@ static void rms_norm(const float *x, const float *weight, int64_t count, float e
 static void center(const float *x, int64_t count, float *out) {
     float lanes[LC_SUM_LANES] = {0};
     for (int64_t i = 0; i < count; i++) lanes[i % LC_SUM_LANES] += x[i];
-    float mean = lc_fold_lanes(lanes, LC_SUM_LANES) / count;
+    float mean = lc_reduce_lanes(lanes, LC_SUM_LANES) / count;
     for (int64_t i = 0; i < count; i++) out[i] = x[i] - mean;
 }
 
@@ -131,10 +134,10 @@ static float exponentials(const float *x, int64_t count, float shift, float scal
     float lanes[LC_SUM_LANES] = {0};
     for (int64_t i = 0; i < count; i++)
         lanes[i % LC_SUM_LANES] += out[i] = lc_exp((x[i] - shift) * scale);
-    return lc_fold_lanes(lanes, LC_SUM_LANES);
+    return lc_reduce_lanes(lanes, LC_SUM_LANES);
 }
 
-static void blend(float *x, float x_weight, const float *y, float y_weight, int64_t count) {
+static void axpby(float *x, float x_weight, const float *y, float y_weight, int64_t count) {
     for (int64_t i = 0; i < count; i++) x[i] = fmaf(x[i], x_weight, y[i] * y_weight);
 }
 

@@ -1,22 +1,25 @@
 // Products of a quantised panel with quantised activations, for every type at once: the format is
 // a compile-time constant in each instance.
 //
-// A few tiles of tokens each unpack the weights in registers. More tokens unpack CHUNK blocks into
-// the L1 cache and then go past them a tile at a time. Both run the same block_product.
+// With few tokens, as in decode, each tile of them unpacks the weights in registers. With many, as
+// in prefill, CHUNK blocks are unpacked into the L1 cache once and reused by every tile. Both paths
+// run block_product.
 //
-// With DOT_16_BITS a block is summed in as many chains as
-// keep the sums from overflowing, and 8-bit codes are taken as two nibbles.
+// With DOT_16_BITS a block is summed in as many chains as keep the 16-bit sums from overflowing,
+// and an 8-bit code is taken as two 4-bit digits.
 #pragma once
 
 #include "backends/cpu/kernels/vector/float_product.h"
 
 enum { WIDE_SUMS = DOT_STYLE != DOT_16_BITS };
 enum { UNIT_BLOCKS = LC_MAX_UNIT / LC_BLOCK, PLANE = 4 * LC_PANEL };
-enum { CHUNK = SUMS_IN_REGISTERS && WIDE_SUMS ? 2 * UNIT_BLOCKS : UNIT_BLOCKS }; // blocks
+// A chunk has this many blocks.
+enum { CHUNK = SUMS_IN_REGISTERS && WIDE_SUMS ? 2 * UNIT_BLOCKS : UNIT_BLOCKS };
 enum { FEW_TILES = SUMS_IN_REGISTERS ? 4 : 2 };
 
+// The scales and mins of one block of a panel, as [group][vector of rows].
 typedef struct {
-    vf scales[2][PANEL_VECTORS], mins[2][PANEL_VECTORS]; // by group
+    vf scales[2][PANEL_VECTORS], mins[2][PANEL_VECTORS];
 } block_factors;
 
 typedef struct {
@@ -25,8 +28,10 @@ typedef struct {
 } unpacked_chunk;
 _Static_assert(sizeof(unpacked_chunk) <= LC_UNPACK_SCRATCH, "the scratch must hold a chunk");
 
+// Returns the number of digits in which a code is multiplied.
 LC_INLINE int digits_of(lc_format f) { return !WIDE_SUMS && lc_code_bits(f) == 8 ? 2 : 1; }
 
+// Returns how many quads one integer sum can take without overflowing.
 LC_INLINE int chain_length(lc_format f) {
     int quads = LC_QUADS / lc_block_groups(f);
     return WIDE_SUMS || f.bits == 8 || f.bits <= 4 ? quads
@@ -44,6 +49,8 @@ LC_INLINE vi load_plane(const uint8_t *planes, int plane, int vector) {
     return vi_load(planes + plane * PLANE + vector * sizeof(vi));
 }
 
+// Converts 8-bit codes to what the dot product takes: signed or unsigned bytes, or one digit of
+// each.
 LC_INLINE vi from_bytes(vi bytes, int digit) {
 #if DOT_STYLE == DOT_SIGNED
     bytes = vi_xor(bytes, vi_set(0x80808080));
@@ -51,7 +58,8 @@ LC_INLINE vi from_bytes(vi bytes, int digit) {
     return WIDE_SUMS ? bytes : move_bits(bytes, 4 * digit, 4, 0);
 }
 
-// DOT_UNSIGNED takes codes at the top of their bytes. The others scale their sums afterwards.
+// Unpacks one quad of codes for one vector of rows. DOT_UNSIGNED takes codes at the top of their
+// bytes; the other styles scale their sums afterwards.
 LC_INLINE vi packed_codes(lc_format f, const uint8_t *planes, int digit, int quad, int vector) {
     if (f.bits == 8) return from_bytes(load_plane(planes, quad, vector), digit);
     const int low = lc_low_bits(f.bits), extra = f.bits - low;
@@ -76,8 +84,8 @@ LC_INLINE vi field_of(vi word, int first, int count) {
     return vi_and(vi_shift_right(word, first), vi_set((1 << count) - 1));
 }
 
-// The small integer that a unit's factor multiplies, for the scale or the min of group g.
-LC_INLINE vf multiple(lc_format f, const uint8_t *unit, bool min, int g, int v) {
+// Returns the small integer that a unit's factor multiplies, for the scale or the min of group g.
+LC_INLINE vf sub_scale(lc_format f, const uint8_t *unit, bool min, int g, int v) {
     const uint8_t *words = unit + 2 * lc_unit_halves(f) * LC_PANEL;
     vi bits;
     switch (f.scaling) {
@@ -125,25 +133,26 @@ LC_INLINE void read_factors(lc_format f, const uint8_t *restrict unit,
         }
         for_unrolled (int g = 0; g < groups * UNIT_BLOCKS; g++) {
             block_factors *block = out + g / groups;
-            block->scales[g % groups][v] = vf_mul(factor, multiple(f, unit, false, g, v));
+            block->scales[g % groups][v] = vf_mul(factor, sub_scale(f, unit, false, g, v));
             if (lc_has_mins(f))
-                block->mins[g % groups][v] = vf_mul(min_factor, multiple(f, unit, true, g, v));
+                block->mins[g % groups][v] = vf_mul(min_factor, sub_scale(f, unit, true, g, v));
         }
     }
 }
 
-// What a block's share of each stream of prefetch weights is, in bytes.
+// Returns the bytes of each prefetch stream that correspond to one block of a panel.
 LC_INLINE int stream_bytes(lc_format f) {
     return lc_row_bytes(f, LC_MAX_UNIT) * LC_PANEL / UNIT_BLOCKS / LC_STREAMS;
 }
 
-LC_INLINE int fetches(lc_format f) { return lc_ceil_div(stream_bytes(f), 64); }
+LC_INLINE int prefetches_per_block(lc_format f) { return lc_ceil_div(stream_bytes(f), 64); }
 
 enum { SPACING = PANEL_VECTORS / TILE_VECTORS };
 
-// The integer sums of one group of a block, for TILE_VECTORS of rows and `tokens` tokens.
+// Computes the integer dot products of one group of a block, for `tokens` tokens and TILE_VECTORS
+// vectors of rows.
 LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *codes, int group,
-                          int vector, const lc_activations *x, pacer *pacer,
+                          int vector, const lc_q8_block *x, pacer *pacer,
                           vi totals[][TILE_VECTORS]) {
     const int quads = LC_QUADS / lc_block_groups(f), length = chain_length(f);
     for_unrolled (int chain = 0; chain < digits_of(f) * quads / length; chain++) {
@@ -151,9 +160,10 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
                   first = group * quads + chain / digits_of(f) * length;
         vi dots[TOKEN_TILE][TILE_VECTORS];
         for_unrolled (int q = first; q < first + length; q++) {
-            // A line at a time among the arithmetic: a burst of prefetches would stall it.
-            const int turn = vector / TILE_VECTORS * LC_QUADS + q;
-            if (!unpacked && digit == 0 && turn % SPACING == 0 && turn / SPACING < fetches(f))
+            // Prefetches are spread among the arithmetic, which a burst of them would stall.
+            const int step = vector / TILE_VECTORS * LC_QUADS + q;
+            if (!unpacked && digit == 0 && step % SPACING == 0 &&
+                step / SPACING < prefetches_per_block(f))
                 prefetch_streams(&pacer->prefetch, pacer->share);
             vi weights[TILE_VECTORS];
             for_unrolled (int v = 0; v < TILE_VECTORS; v++)
@@ -178,11 +188,11 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
                 totals[t][v] = chain ? vi_add(totals[t][v], sum) : sum;
             }
         // Makes the next chain load its activations again, which is cheaper than spilling them.
-        FORGET_MEMORY();
+        COMPILER_BARRIER();
     }
 }
 
-// A tile's sums: in registers where there are enough of them, and else where the caller has them.
+// A tile's float sums: in registers if the set has enough of them, and else in the caller's memory.
 typedef struct {
     float *memory;
     vf held[SUMS_IN_REGISTERS ? TOKEN_TILE : 1][PANEL_VECTORS];
@@ -197,7 +207,7 @@ LC_INLINE void set_sum(tile_sums *s, int t, int v, vf sum) {
     else vf_store(s->memory + t * LC_PANEL + v * LANES, sum);
 }
 
-LC_INLINE void open_sums(tile_sums *s, int tokens, float *memory, bool fresh) {
+LC_INLINE void load_sums(tile_sums *s, int tokens, float *memory, bool fresh) {
     s->memory = memory;
     for_unrolled (int i = 0; i < tokens * PANEL_VECTORS; i++)
         if (fresh || SUMS_IN_REGISTERS)
@@ -205,14 +215,15 @@ LC_INLINE void open_sums(tile_sums *s, int tokens, float *memory, bool fresh) {
                     fresh ? vf_set(0) : vf_load(memory + i * LANES));
 }
 
-LC_INLINE void close_sums(const tile_sums *s, int tokens) {
+LC_INLINE void store_sums(const tile_sums *s, int tokens) {
     if (!SUMS_IN_REGISTERS) return;
     for_unrolled (int i = 0; i < tokens * PANEL_VECTORS; i++)
         vf_store(s->memory + i * LANES, get_sum(s, i / PANEL_VECTORS, i % PANEL_VECTORS));
 }
 
+// Adds one block's contribution to a tile's sums. `codes` is packed planes unless `unpacked`.
 LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void *codes,
-                             const block_factors *factors, const lc_activations *x, pacer *pacer,
+                             const block_factors *factors, const lc_q8_block *x, pacer *pacer,
                              tile_sums *sums) {
     for_unrolled (int vector = 0; vector < PANEL_VECTORS; vector += TILE_VECTORS)
         for_unrolled (int g = 0; g < lc_block_groups(f); g++) {
@@ -235,14 +246,15 @@ LC_INLINE void block_product(lc_format f, bool unpacked, int tokens, const void 
         }
 }
 
-// It fetches a fixed number of lines with each block, and moves on by the pacer's share with each.
+// Multiplies one tile of tokens by the whole panel, unpacking it in registers. With each block it
+// prefetches a fixed number of lines, moving on by the pacer's share for each.
 LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p, int first_token,
                         pacer *pacer) {
     const int unit_blocks = lc_unit_length(f) / LC_BLOCK;
-    const lc_activations *x = p->x + first_token * p->n_blocks;
+    const lc_q8_block *x = p->x + first_token * p->n_blocks;
     const uint8_t *at = p->panel;
     tile_sums sums;
-    open_sums(&sums, tokens, p->sums + first_token * LC_PANEL, true);
+    load_sums(&sums, tokens, p->sums + first_token * LC_PANEL, true);
     for (int64_t left = p->n_blocks; left > 0; left -= unit_blocks) {
         block_factors factors[UNIT_BLOCKS];
         read_factors(f, at, factors);
@@ -253,7 +265,7 @@ LC_INLINE void one_tile(lc_format f, int tokens, const lc_code_product *p, int f
             x += TOKEN_TILE;
         }
     }
-    close_sums(&sums, tokens);
+    store_sums(&sums, tokens);
 }
 
 LC_INLINE int unpacked_vectors(lc_format f) { return digits_of(f) * LC_QUADS * PANEL_VECTORS; }
@@ -266,7 +278,7 @@ typedef struct {
     bool first;
 } chunk_pass;
 
-// Returns the end of what it read.
+// Unpacks a chunk of blocks from `at`, and returns the address after them.
 LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, chunk_pass *pass) {
     unpacked_chunk *chunk = pass->chunk;
     for_rolled (int b = 0; b < pass->n_blocks; b++, at += f.bits * PLANE) {
@@ -284,20 +296,22 @@ LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, chunk_pass *pass
     return at;
 }
 
-LC_INLINE void unpacked_tile(lc_format f, chunk_pass *pass, const lc_activations *x, float *memory,
+// Multiplies one tile of tokens by the unpacked chunk, while prefetching the next tile's
+// activations, which are `next_x` bytes on.
+LC_INLINE void unpacked_tile(lc_format f, chunk_pass *pass, const lc_q8_block *x, float *memory,
                              intptr_t next_x) {
     const vi *codes = pass->chunk->codes;
     const block_factors *factors = pass->chunk->factors, *end = factors + pass->n_blocks;
     tile_sums sums;
-    if (pass->first) open_sums(&sums, TOKEN_TILE, memory, true);
-    else open_sums(&sums, TOKEN_TILE, memory, false);
+    if (pass->first) load_sums(&sums, TOKEN_TILE, memory, true);
+    else load_sums(&sums, TOKEN_TILE, memory, false);
     for_rolled (; factors < end; factors++, codes += unpacked_vectors(f), x += TOKEN_TILE) {
         prefetch_share(&pass->pacer);
         for_unrolled (size_t line = 0; line < TOKEN_TILE * sizeof *x; line += 64)
             lc_prefetch_line(x, next_x + line);
         block_product(f, true, TOKEN_TILE, codes, factors, x, NULL, &sums);
     }
-    close_sums(&sums, TOKEN_TILE);
+    store_sums(&sums, TOKEN_TILE);
 }
 
 LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
@@ -323,8 +337,8 @@ LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
         many_tiles(f, p, p->n_tokens / TOKEN_TILE);
         first = p->n_tokens / TOKEN_TILE * TOKEN_TILE;
     } else {
-        pacer.share =
-            lc_ceil_div(stream_bytes(f), fetches(f) * lc_ceil_div(p->n_tokens, TOKEN_TILE));
+        pacer.share = lc_ceil_div(stream_bytes(f),
+                                  prefetches_per_block(f) * lc_ceil_div(p->n_tokens, TOKEN_TILE));
     }
     for_rolled (; first < p->n_tokens; first += TOKEN_TILE) {
         const int tokens = lc_min(TOKEN_TILE, p->n_tokens - first);
@@ -332,7 +346,7 @@ LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
             if (tokens == n) one_tile(f, n, p, first, &pacer);
     }
 }
-_Static_assert(LC_TOKEN_PANEL % TOKEN_TILE == 0, "a range of tokens is whole tiles");
+_Static_assert(LC_MAX_PRODUCT_TOKENS % TOKEN_TILE == 0, "a range of tokens is whole tiles");
 
 #define INSTANCE(name, number, bits, scaling, nonlinear)                                           \
     __attribute__((noinline)) static void multiply_##name(const lc_code_product *p) {              \

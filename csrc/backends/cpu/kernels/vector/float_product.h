@@ -20,10 +20,11 @@ LC_INLINE vf load_weights(int type, const char *at, const float *scales, int64_t
 
 LC_INLINE int column_bytes(int type) { return LC_PANEL * (type == LC_F32 ? 4 : type < 0 ? 1 : 2); }
 
-// One k, for `rows` rows against `vectors` vectors of the panel from `first_vector`.
+// Accumulates one k, for `rows` rows of x against `vectors` vectors of the panel from
+// `first_vector`.
 LC_INLINE void float_step(int type, int rows, int vectors, const char *panel, const float *scales,
                           int64_t k, int first_vector, const float *x, vf sums[][PANEL_VECTORS]) {
-    // The shorter side of the tile stays in registers, and the longer one passes by it.
+    // The shorter side of the tile stays in registers, and the longer one streams past it.
     const bool by_row = rows >= vectors;
     vf weights[PANEL_VECTORS], values[FLOAT_TILE];
     for_unrolled (int i = 0; i < rows * vectors; i++) {
@@ -112,7 +113,8 @@ __attribute__((noinline)) static void f32_tiles(const lc_float_product *p, pacer
     float_tiles(LC_F32, p, f);
 }
 
-// Converting 16-bit weights competes with multiplying them, so many short tiles share the work.
+// Tells whether to convert a 16-bit panel to float32 once, beforehand. Converting competes with
+// multiplying, so this pays when many short tiles would each repeat it.
 LC_INLINE bool worth_converting(int type, int n_rows) {
     return (type == LC_F16 || type == LC_BF16) && FLOAT_TILE <= 6 && n_rows >= 4 * FLOAT_TILE;
 }
@@ -123,7 +125,8 @@ LC_INLINE void convert_panel(int type, const char *from, int64_t depth, float *t
             vf_store(to + k * LC_PANEL + v * LANES, load_weights(type, from, NULL, k, v));
 }
 
-// Not inlined, so that other products do not pay for its stack frame.
+// Converts the panel and multiplies by that. It is not inlined, so that other products do not pay
+// for its stack frame.
 __attribute__((noinline)) static void converted_tiles(const lc_float_product *p, pacer f) {
     _Alignas(64) float panel[LC_FLOAT_DEPTH * LC_PANEL];
     if (p->type == LC_F16) convert_panel(LC_F16, p->panel, p->depth, panel);

@@ -6,7 +6,8 @@
 
 enum { SUM_VECTORS = LC_SUM_LANES / LANES };
 
-// The first `count` lanes (perhaps none, perhaps all) come from memory, and the rest are `filler`.
+// Loads the first `count` lanes (perhaps none, perhaps all) from memory, and sets the rest to
+// `filler`.
 LC_INLINE vf load_some(const float *x, int64_t count, float filler) {
     if (count >= LANES) return vf_load(x);
     return vf_load_first(x, lc_max(count, 0), vf_set(filler));
@@ -17,13 +18,14 @@ LC_INLINE void store_some(float *out, int64_t count, vf value) {
     else vf_store_first(out, lc_max(count, 0), value);
 }
 
-// lc_fold_lanes, with its first steps taken on whole vectors.
-LC_INLINE float fold(vf *sums) {
+// Adds up sums[SUM_VECTORS] in the order of lc_reduce_lanes, taking the first steps on whole
+// vectors.
+LC_INLINE float reduce_lanes(vf *sums) {
     for_unrolled (int width = SUM_VECTORS / 2; width > 0; width /= 2)
         for_unrolled (int v = 0; v < width; v++) sums[v] = vf_add(sums[v], sums[v + width]);
     float lanes[LANES];
     vf_store(lanes, sums[0]);
-    return lc_fold_lanes(lanes, LANES);
+    return lc_reduce_lanes(lanes, LANES);
 }
 
 LC_INLINE vf vf_exp(vf x) {
@@ -38,7 +40,7 @@ LC_INLINE vf vf_exp(vf x) {
     return vf_zero_if_less(vf_mul(sum, power), x, vf_set(LC_EXP_MIN));
 }
 
-// x * sigmoid(z)
+// Returns x * sigmoid(z).
 LC_INLINE vf vf_gate(vf x, vf z) {
     return vf_div(x, vf_add(vf_set(1), vf_exp(vf_sub(vf_set(0), z))));
 }
@@ -107,7 +109,7 @@ static float dot(const float *x, const float *y, int64_t count) {
             sums[v] = vf_fma(load_some(x + at, count - at, -0.f), load_some(y + at, count - at, 0),
                              sums[v]);
         }
-    return fold(sums);
+    return reduce_lanes(sums);
 }
 
 static void rms_norm(const float *x, const float *weight, int64_t count, float epsilon,
@@ -125,7 +127,7 @@ static void center(const float *x, int64_t count, float *out) {
     for (int64_t i = 0; i < count; i += LC_SUM_LANES)
         for_unrolled (int v = 0; v < SUM_VECTORS; v++)
             sums[v] = vf_add(sums[v], load_some(x + i + v * LANES, count - i - v * LANES, 0));
-    vf mean = vf_set(fold(sums) / count);
+    vf mean = vf_set(reduce_lanes(sums) / count);
     for (int64_t i = 0; i < count; i += LANES)
         store_some(out + i, count - i, vf_sub(load_some(x + i, count - i, 0), mean));
 }
@@ -159,10 +161,10 @@ static float exponentials(const float *x, int64_t count, float shift, float scal
     for (; i + LC_SUM_LANES <= count; i += LC_SUM_LANES)
         add_exponentials(x + i, LC_SUM_LANES, shift, scale, out + i, sums);
     add_exponentials(x + i, count - i, shift, scale, out + i, sums);
-    return fold(sums);
+    return reduce_lanes(sums);
 }
 
-static void blend(float *x, float x_weight, const float *y, float y_weight, int64_t count) {
+static void axpby(float *x, float x_weight, const float *y, float y_weight, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES)
         store_some(x + i, count - i,
                    vf_fma(load_some(x + i, count - i, 0), vf_set(x_weight),

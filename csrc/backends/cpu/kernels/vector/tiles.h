@@ -3,7 +3,7 @@
 
 #include "backends/cpu/kernels/vector/code_product.h"
 
-// At the top of their bytes, as read_factors scales them.
+// Unpacks one quad of codes to the top of their bytes, which is what read_factors scales for.
 LC_INLINE vi eight_bit_codes(lc_format f, const uint8_t *planes, int quad, int vector) {
     if (f.bits == 8) return load_plane(planes, quad, vector);
     const int low = lc_low_bits(f.bits), extra = f.bits - low, lowest = 8 - lc_code_bits(f);
