@@ -1,5 +1,5 @@
 cdef class Spans:
-    """The memory of some contiguous arrays, pinned for as long as this lives."""
+    """The buffers of some contiguous arrays, which stay valid for as long as this object lives."""
 
     cdef Py_buffer *views
     cdef c.lc_span *spans
@@ -25,6 +25,7 @@ cdef class Spans:
         PyMem_Free(self.spans)
 
     cdef void *sized(self, int index, size_t size) except? NULL:
+        """Returns an array's memory, after checking that it has `size` bytes."""
         if self.spans[index].size != size:
             raise ValueError(f"expected {size} bytes, got {self.spans[index].size}")
         return self.spans[index].data
@@ -40,6 +41,7 @@ cdef c.flag poll_python(void *data) noexcept nogil:
 
 
 cdef c.flag poll_with_gil(void *data) noexcept with gil:
+    """Tells whether to stop, after running signal handlers. An exception is kept for `finish`."""
     cdef Call call = <Call>data
     try:
         PyErr_CheckSignals()
@@ -50,7 +52,7 @@ cdef c.flag poll_with_gil(void *data) noexcept with gil:
 
 
 cdef class Call:
-    """How one native call runs, and how it ended."""
+    """The threads, cancellation and profile of one native call, and how it ended."""
 
     cdef c.lc_run_options options
     cdef Handle pool
@@ -73,6 +75,7 @@ cdef class Call:
             self.options.profile = &self.profile
 
     cdef int finish(self, c.lc_status status) except -1:
+        """Ends the call, and raises the exception of its poll or else that of its status."""
         self.succeeded = status == c.LC_OK
         # A traceback may keep this call, but must not keep the pool's threads.
         self.pool.close()
@@ -84,6 +87,7 @@ cdef class Call:
             self.error = None
 
     cdef const c.lc_run_options *start(self) except NULL:
+        """Returns the options for the engine, or raises ClosedError if the call has ended."""
         self.pool.get()
         return &self.options
 

@@ -48,6 +48,7 @@ def round_to_type(int type, values, out):
 
 
 cdef c.lc_shape to_shape(shape) except *:
+    """Converts a tuple of type, packed, rows and columns."""
     return c.lc_shape(shape[0], shape[1], shape[2], shape[3])
 
 
@@ -82,8 +83,8 @@ cdef class File(Handle):
 
 cdef class Backend(Handle):
     def __cinit__(self, str name not None):
-        cdef bytes spelled = name.replace("\0", "?").encode(errors="replace")
-        cdef const char *text = spelled
+        cdef bytes encoded = name.replace("\0", "?").encode(errors="replace")
+        cdef const char *text = encoded
         cdef c.lc_status status
         with nogil:
             status = c.lc_backend_open(text, <c.lc_backend **>&self.pointer)

@@ -5,7 +5,7 @@ cdef wait_for_other_threads(Handle context):
 
 
 cdef class Forward:
-    """How to run a model over a batch. It serves one native call, or one driver."""
+    """The graph and options of a forward pass. It serves one native call, or one driver."""
 
     cdef c.lc_forward native
     cdef Handle graph
@@ -41,6 +41,7 @@ cdef c.lc_group_params to_group_params(group, c.lc_span frequencies) except *:
 
 
 cdef void *optional(Spans given, int index, size_t size) except? NULL:
+    """Returns the memory of an array of `size` bytes, or NULL if the array is empty."""
     return given.sized(index, size) if given.spans[index].size else NULL
 
 
@@ -61,7 +62,7 @@ cdef class Context(Handle):
         return <c.lc_context *>self.get()
 
     def close(self):
-        """Abort a running call and, if it is another thread's, wait for it."""
+        """Aborts a running call and, if it is another thread's, waits for it."""
         if self.pointer == NULL:
             return
         cdef Handle held = self.hold()
@@ -88,12 +89,12 @@ cdef class Context(Handle):
             <c.flag *>optional(given, 4, count),
         )
         cdef Spans results = Spans(outputs, True)
-        cdef const c.lc_forward *how = forward.start()
+        cdef const c.lc_forward *native = forward.start()
         cdef Handle held = self.hold()
         cdef c.lc_status status
         with nogil:
             status = c.lc_context_step(
-                <c.lc_context *>held.pointer, how, &batch, results.spans, results.count
+                <c.lc_context *>held.pointer, native, &batch, results.spans, results.count
             )
         forward.finish(status)
 
@@ -144,15 +145,18 @@ cdef class Context(Handle):
         return n_kept
 
     def remove(self, int32_t seq_id, int64_t start, int64_t stop, Forward replay):
-        """Without a replay it is quick, and keeps the GIL so that no watching thread is refused."""
+        """Drops a sequence's tokens at positions from `start` up to `stop`.
+
+        Without a replay it is quick, and keeps the GIL so that no watching thread is refused.
+        """
         if replay is None:
             check(c.lc_memory_remove(self.context(), seq_id, start, stop, NULL))
             return
-        cdef const c.lc_forward *how = replay.start()
+        cdef const c.lc_forward *native = replay.start()
         cdef Handle held = self.hold()
         cdef c.lc_status status
         with nogil:
-            status = c.lc_memory_remove(<c.lc_context *>held.pointer, seq_id, start, stop, how)
+            status = c.lc_memory_remove(<c.lc_context *>held.pointer, seq_id, start, stop, native)
         replay.finish(status)
 
     def drop(self, int32_t seq_id):
@@ -171,14 +175,14 @@ cdef class Context(Handle):
         self, int32_t seq_id, int64_t start, int64_t stop, int64_t delta, int64_t divisor,
         Forward replay,
     ):
-        cdef const c.lc_forward *how = NULL
+        cdef const c.lc_forward *native = NULL
         if replay is not None:
-            how = replay.start()
+            native = replay.start()
         cdef Handle held = self.hold()
         cdef c.lc_status status
         with nogil:
             status = c.lc_memory_move(
-                <c.lc_context *>held.pointer, seq_id, start, stop, delta, divisor, how
+                <c.lc_context *>held.pointer, seq_id, start, stop, delta, divisor, native
             )
         if replay is None:
             check(status)
@@ -199,6 +203,6 @@ cdef class Context(Handle):
         check(status)
 
     def read_state(self, int32_t seq_id, data):
-        """Keeps the GIL, so that no other thread changes the bytes once they are checked."""
+        """Loads saved state, keeping the GIL so that no thread changes the bytes once checked."""
         cdef Spans given = Spans([data])
         check(c.lc_state_read(self.context(), seq_id, given.spans[0]))

@@ -1,4 +1,5 @@
 cdef int check(c.lc_status status) except -1:
+    """Raises the exception for a failed status, with the calling thread's latest message."""
     if status == c.LC_OK:
         return 0
     cdef const c.lc_error *error = c.lc_last_error()
@@ -31,7 +32,7 @@ cdef class Handle:
         return self.pointer
 
     cdef Handle hold(self):
-        """A second reference, for a call during which another thread may close this one."""
+        """Returns a second reference, for a call during which another thread may close this one."""
         cdef Handle held = Handle.__new__(Handle)
         held.pointer = c.lc_retain(self.get())
         return held
@@ -47,7 +48,7 @@ cdef class Handle:
 
 
 def live_objects():
-    """Count the live native objects by kind. Kinds at zero are left out."""
+    """Counts the live native objects by kind. Kinds at zero are left out."""
     return {
         c.lc_kind_name(<c.lc_kind>kind).decode(): c.lc_live_count(<c.lc_kind>kind)
         for kind in range(<int>c.LC_KIND_COUNT)

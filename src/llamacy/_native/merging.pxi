@@ -2,8 +2,8 @@
 
 cdef struct Symbol:  # a token of a word that is being merged
     int32_t token  # -1 once it has been merged into the one before it
-    Py_ssize_t before  # its neighbours; -1 at either end of the word
-    Py_ssize_t after
+    Py_ssize_t previous  # its neighbours; -1 at either end of the word
+    Py_ssize_t following
 
 cdef struct Pair:  # two neighbouring symbols that can merge
     int64_t rank
@@ -93,17 +93,17 @@ cdef class BytePairEncoder:
 
     cdef list characters(self, str word):
         """Returns the tokens from which merging starts."""
-        cdef list ids = [], spelled
-        cdef Py_UCS4 letter
+        cdef list ids = [], fallback
+        cdef Py_UCS4 character
         cdef int32_t token
-        for letter in word:
-            token = self.tokens.slot(&letter, 1)[0]
+        for character in word:
+            token = self.tokens.slot(&character, 1)[0]
             if token >= 0:
                 ids.append(token)
                 continue
-            spelled = [self.byte_tokens[byte] for byte in (<str>letter).encode()]
-            if -1 not in spelled:
-                ids += spelled
+            fallback = [self.byte_tokens[byte] for byte in (<str>character).encode()]
+            if -1 not in fallback:
+                ids += fallback
             elif self.unknown >= 0 and ids[-1:] != [self.unknown]:
                 ids.append(self.unknown)
         return ids
@@ -113,11 +113,11 @@ cdef class BytePairEncoder:
         cdef int32_t token
         cdef Pair pair
         for left in range(count):
-            size = self.offer(symbols, left, heap, size)
+            size = self.push_pair(symbols, left, heap, size)
         while size > 0:
             pair = heap_pop(heap, size)
             size -= 1
-            left, right = pair.left, symbols[pair.left].after
+            left, right = pair.left, symbols[pair.left].following
             if symbols[left].token != pair.first or right < 0:
                 continue
             if symbols[right].token != pair.second:
@@ -131,20 +131,20 @@ cdef class BytePairEncoder:
             if token in self.special:
                 continue
             symbols[left].token, symbols[right].token = token, -1
-            symbols[left].after = symbols[right].after
-            if symbols[left].after >= 0:
-                symbols[symbols[left].after].before = left
-            size = self.offer(symbols, symbols[left].before, heap, size)
-            size = self.offer(symbols, left, heap, size)
+            symbols[left].following = symbols[right].following
+            if symbols[left].following >= 0:
+                symbols[symbols[left].following].previous = left
+            size = self.push_pair(symbols, symbols[left].previous, heap, size)
+            size = self.push_pair(symbols, left, heap, size)
         return 0
 
-    cdef Py_ssize_t offer(
+    cdef Py_ssize_t push_pair(
         self, const Symbol *symbols, Py_ssize_t left, Pair *heap, Py_ssize_t size
     ) except -1:
         """Puts a symbol and the next on the heap if they can merge. Returns the heap's size."""
-        if left < 0 or symbols[left].after < 0:
+        if left < 0 or symbols[left].following < 0:
             return size
-        cdef int32_t first = symbols[left].token, second = symbols[symbols[left].after].token
+        cdef int32_t first = symbols[left].token, second = symbols[symbols[left].following].token
         cdef int64_t rank = self.rank(first, second)
         if rank < 0:
             return size
@@ -169,6 +169,8 @@ cdef class BytePairEncoder:
         cdef str left = <str>self.tokens.strings[first], right = <str>self.tokens.strings[second]
         if len(left) + len(right) > table.longest:
             return -1
-        cdef Py_ssize_t end = spell(left, table.letters, 0)
-        table.letters[end] = " "
-        return table.slot(table.letters, spell(right, table.letters, end + spaced))[0]
+        cdef Py_ssize_t end = copy_code_points(left, table.key_buffer, 0)
+        table.key_buffer[end] = " "
+        return table.slot(
+            table.key_buffer, copy_code_points(right, table.key_buffer, end + spaced)
+        )[0]

@@ -67,6 +67,7 @@ cdef class Op:
             field += 1
 
     cdef int fill(self, c.lc_call *call, dict arguments) except -1:
+        """Writes named operands or attributes to their positions in a call."""
         cdef int position, kind
         for name, value in arguments.items():
             if name not in self.fields:

@@ -1,5 +1,5 @@
 def read_strings(bytearray data not None, Py_ssize_t at, Py_ssize_t count, list out not None):
-    """Append GGUF strings to `out` until it has `count` or `data` runs out, and return where.
+    """Appends GGUF strings to `out` until it has `count` or `data` ends, and returns the offset.
 
     A vocabulary makes this the hot loop of opening a file.
     """
@@ -13,11 +13,11 @@ def read_strings(bytearray data not None, Py_ssize_t at, Py_ssize_t count, list 
     return at
 
 
-cdef Py_ssize_t spell(str text, Py_UCS4 *letters, Py_ssize_t at) noexcept:
-    """Copies a text to `letters` from index `at` on, and returns where it ends."""
-    cdef Py_UCS4 letter
-    for letter in text:
-        letters[at] = letter
+cdef Py_ssize_t copy_code_points(str text, Py_UCS4 *key_buffer, Py_ssize_t at) noexcept:
+    """Copies a text to `key_buffer` from index `at` on, and returns where it ends."""
+    cdef Py_UCS4 character
+    for character in text:
+        key_buffer[at] = character
         at += 1
     return at
 
@@ -31,7 +31,7 @@ cdef class StringTable:
 
     cdef tuple strings
     cdef int32_t[::1] slots  # open addressing; -1 where empty
-    cdef Py_UCS4 *letters  # the key of a search, with room for the longest string and a space
+    cdef Py_UCS4 *key_buffer  # the key of a search, with room for the longest string and a space
     cdef Py_ssize_t longest
     cdef uint64_t seed
 
@@ -44,15 +44,15 @@ cdef class StringTable:
         # Python's hashes differ from process to process, so no file can be made to collide.
         self.seed = <uint64_t><int64_t>hash("seed")
         self.slots = array("i", [-1]) * (1 << (2 * <object>len(strings)).bit_length())
-        self.letters = <Py_UCS4 *>PyMem_Malloc((self.longest + 1) * sizeof(Py_UCS4))
-        if self.letters == NULL:
+        self.key_buffer = <Py_UCS4 *>PyMem_Malloc((self.longest + 1) * sizeof(Py_UCS4))
+        if self.key_buffer == NULL:
             raise MemoryError
         for string in strings:
-            self.slot(self.letters, spell(string, self.letters, 0))[0] = index
+            self.slot(self.key_buffer, copy_code_points(string, self.key_buffer, 0))[0] = index
             index += 1
 
     def __dealloc__(self):
-        PyMem_Free(self.letters)
+        PyMem_Free(self.key_buffer)
 
     @cython.boundscheck(False)
     @cython.wraparound(False)
@@ -82,4 +82,4 @@ cdef class StringTable:
         """Returns the index of a text, or -1."""
         if len(text) > self.longest:
             return -1
-        return self.slot(self.letters, spell(text, self.letters, 0))[0]
+        return self.slot(self.key_buffer, copy_code_points(text, self.key_buffer, 0))[0]

@@ -11,7 +11,7 @@
 // A later llamacy may add members at the end of llamacy_driver, and changes nothing else.
 enum { LLAMACY_DRIVER_VERSION = 1 };
 
-// Tokens are appended to their sequences. Each array has `n_tokens` elements.
+// A batch of tokens to append to their sequences. Each array has `n_tokens` elements.
 typedef struct {
     int64_t n_tokens;
     const int32_t *tokens;
@@ -26,19 +26,22 @@ struct llamacy_driver {
     int version;
     int n_vocab;
     PyObject *owner;
-    // `logits` has room for `n_rows` rows of n_vocab, which must be the number of wanted tokens.
+    // Decodes a batch, and writes logits[n_rows][n_vocab]. `n_rows` must be the number of wanted
+    // tokens.
     int (*decode)(llamacy_driver *self, const llamacy_batch *batch, float *logits, int64_t n_rows);
     // Drops the tokens at positions from `start` up to `stop`; INT64_MAX reaches the end.
     int (*remove)(llamacy_driver *self, int32_t seq_id, int64_t start, int64_t stop);
-    // Replaces `to` with `from`.
+    // Replaces sequence `to` with a copy of sequence `from`.
     int (*copy)(llamacy_driver *self, int32_t from, int32_t to);
     const char *(*error)(void);
-    // With the GIL: sets the exception that Python's own call would have raised, and returns -1.
+    // Sets the exception that Python's own call would have raised, and returns -1. It needs the
+    // GIL.
     int (*set_exception)(int status);
 };
 
-// With the GIL. The driver keeps the context's adapters and threads as they are now, and keeps its
-// memory alive until it is closed. NULL comes with a Python exception.
+// Opens a driver for a context, or returns NULL with a Python exception set. It needs the GIL. The
+// driver keeps the context's adapters and threads as they are now, and keeps its memory alive until
+// it is closed.
 static inline llamacy_driver *llamacy_open(PyObject *context) {
     PyObject *module = PyImport_ImportModule(LLAMACY_DRIVER_NAME);
     if (!module) return NULL;
@@ -51,7 +54,7 @@ static inline llamacy_driver *llamacy_open(PyObject *context) {
     return driver;
 }
 
-// With the GIL.
+// Closes a driver, which may be NULL. It needs the GIL.
 static inline void llamacy_close(llamacy_driver *driver) {
     if (driver) Py_DECREF(driver->owner);
 }
