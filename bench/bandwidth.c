@@ -12,12 +12,13 @@ typedef struct {
     uint64_t words[8];
 } line;
 
-enum { N_LINES = 1 << 24, MOST_THREADS = 1024 };
+enum { N_LINES = 1 << 24, MAX_THREADS = 1024 };
 
 static line *lines;
-static size_t share, ahead, n_streams;
+static size_t share, prefetch_distance, n_streams;
 
-// Several streams at once keep more reads in flight than one does.
+// Reads one thread's share of the memory. Several streams at once keep more reads in flight than
+// one does.
 static void *read_share(void *index) {
     const line *from = lines + (size_t)index * share;
     // An odd length keeps the streams out of each other's cache sets.
@@ -25,7 +26,7 @@ static void *read_share(void *index) {
     uint64_t sum = 0;
     for (size_t i = 0; i < length; i++)
         for (const line *at = from + i; at < from + n_streams * length; at += length) {
-            if (ahead) __builtin_prefetch(at + ahead);
+            if (prefetch_distance) __builtin_prefetch(at + prefetch_distance);
             sum += at->words[0];
         }
     return (void *)sum;
@@ -40,7 +41,7 @@ static double seconds(void) {
 int main(int argc, char **argv) {
     size_t n_threads = argc == 2 ? atoi(argv[1]) : 0;
     lines = aligned_alloc(2 << 20, N_LINES * sizeof(line));
-    if (n_threads < 1 || n_threads > MOST_THREADS || !lines) return 1;
+    if (n_threads < 1 || n_threads > MAX_THREADS || !lines) return 1;
 #ifdef MADV_HUGEPAGE
     madvise(lines, N_LINES * sizeof(line), MADV_HUGEPAGE);
 #endif
@@ -48,8 +49,8 @@ int main(int argc, char **argv) {
     share = N_LINES / n_threads;
     double best = 0;
     for (int attempt = 0; attempt < 12; attempt++) {
-        pthread_t threads[MOST_THREADS];
-        ahead = (size_t[]){0, 16, 64}[attempt % 3];
+        pthread_t threads[MAX_THREADS];
+        prefetch_distance = (size_t[]){0, 16, 64}[attempt % 3];
         n_streams = (size_t[]){1, 4, 8, 12}[attempt / 3];
         double start = seconds();
         for (size_t i = 0; i < n_threads; i++)

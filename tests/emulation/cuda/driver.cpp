@@ -56,6 +56,7 @@ template <class T, class Handle> CUresult destroy(Handle handle) {
     return CUDA_SUCCESS;
 }
 
+// Runs a stream's waiting launches, and returns the sticky error, if any.
 CUresult finish(stream *s) {
     for (const launch &each : s->waiting)
         if (current = &each;
@@ -92,8 +93,8 @@ CUresult release(uint64_t address) {
 extern "C" {
 int64_t stand_in_objects() { return n_objects + allocations.size(); }
 int64_t stand_in_graph_launches() { return n_graph_launches; }
-// Every allocation after so many more fails; none if it is negative.
 void stand_in_fail_captures(bool fail) { captures_fail = fail; }
+// Makes every allocation after the next `count` fail, or none if `count` is negative.
 void stand_in_allow_allocations(int count) { allocations_left = count; }
 void stand_in_set_lost(int lost) { sticky = lost ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS; }
 

@@ -50,7 +50,8 @@ inline void unpack_halves(uint32_t word, float (&x)[2]) {
     x[0] = halves[0], x[1] = halves[1];
 }
 
-// What each lane of this warp gave. Turns alternate, as a lane may be one exchange ahead.
+// Exchanges a value within the warp, and returns all 32 lanes' values. Two buffers alternate, as a
+// lane may be one exchange ahead.
 template <class T> const T *exchange(const T &own) {
     static T given[2][256];
     static bool turns[256];

@@ -1,4 +1,4 @@
-// Jumps between stacks are what the checked longjmp exists to refuse.
+// Fibres jump between stacks, which the fortified longjmp would refuse.
 #undef _FORTIFY_SOURCE
 #include "threads.h"
 

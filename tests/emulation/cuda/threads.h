@@ -10,7 +10,7 @@ extern index3 threadIdx, blockIdx;
 
 void __syncthreads();
 void __syncwarp();
-// Has the launch fail, as it would on a GPU.
+// Makes the launch fail, as it would on a GPU.
 void report_fault();
-// Returns false after a fault, or if threads wait for each other for ever.
+// Runs `thread` as every thread of `n_blocks` blocks. Returns false after a fault or a deadlock.
 bool run_grid(void (*thread)(), uint32_t n_blocks);
