@@ -226,7 +226,8 @@ def test_many_branches_along_one_text_decode_it_once(gemma, monkeypatch, branch)
     """The branches sort before the text's next token in one case, and after it in the other."""
     from llamacy.runtime.executor import Executor
 
-    prompts = [TOKENS[:length] for length in range(10, len(TOKENS), 10)]
+    text = some_tokens(2000)
+    prompts = [text[:length] for length in range(20, len(text), 20)]
     full = Context(gemma, n_ctx=9999)
     expected = llamacy.score(full, prompts, [branch])
     counts, run = [], Executor.run

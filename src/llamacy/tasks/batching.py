@@ -78,8 +78,29 @@ def _job_key(job: Job, end: int | None = None) -> Ids:
     return _cache_key(job.encoder_input, job.tokens[:end])
 
 
+def _largest_branch_last(jobs: Sequence[_Job]) -> list[_Job]:
+    """Reorders sorted jobs so that, wherever they part, the branch with the most jobs goes last.
+
+    A fork needs its checkpoint until its last branch starts. In this order a job holds at most
+    log2(n_jobs) of them, where a long text with many short branches could need one for each.
+    """
+    n_shared = np.array([common_prefix_length(a.tokens, b.tokens) for a, b in pairwise(jobs)])
+    ordered: list[_Job] = []
+    branches = [(0, len(jobs))]
+    while branches:
+        first, end = branches.pop()
+        if end - first <= 1:
+            ordered += jobs[first:end]
+            continue
+        within = n_shared[first : end - 1]
+        cuts = first + 1 + np.flatnonzero(within == within.min())
+        parts = sorted(pairwise([first, *cuts.tolist(), end]), key=lambda part: part[1] - part[0])
+        branches += reversed(parts)
+    return ordered
+
+
 def _find_fork_lengths(jobs: Sequence[Job]) -> None:
-    """Notes where each sorted job must checkpoint its sliding window, for later jobs to copy."""
+    """Notes where each job must checkpoint its sliding window, for later jobs to copy."""
     for job, following in reversed(list(pairwise(jobs))):
         n_shared = common_prefix_length(job.tokens, following.tokens[: following.first_wanted])
         inherited = [length for length in following.fork_lengths if length < n_shared]
@@ -95,6 +116,7 @@ class _Batcher(Generic[_Job]):
         # Sorting makes neighbours of the jobs that share a prefix.
         jobs = sorted(jobs, key=lambda job: _job_key(job).tobytes())
         if self._executor.frees_windows:
+            jobs = _largest_branch_last(jobs)
             _find_fork_lengths(jobs)
         self.waiting = deque(jobs)
         self.running: dict[int, _Job] = {}  # by sequence id
