@@ -11,7 +11,6 @@ import numpy as np
 from llamacy import _native
 from llamacy._support import arguments
 from llamacy._support.arguments import Floats
-from llamacy._support.cpu import new_pool
 from llamacy._support.resource import check_open, handle_of
 from llamacy.errors import UnsupportedError
 from llamacy.gguf import types
@@ -24,6 +23,7 @@ from llamacy.runtime.params import ContextParams
 from llamacy.runtime.threads import ThreadPool
 from llamacy.runtime.timing import OpTimes
 from llamacy.tensor import Graph, Scheduler
+from llamacy.tensor.scheduler import pool_of
 
 # This stands in for the adapter hash of tokens whose state cannot be recomputed from their ids.
 NOT_REPRODUCIBLE = 0
@@ -65,8 +65,8 @@ class Executor:
         self.profiles: tuple[OpTimes, ...] = ()
         self.frees_windows = self.definition.declared.state.has("windowed") and not params.swa_full
         self._adapted_graphs = GraphCache()
-        self._pool = new_pool()
         self.scheduler = Scheduler(model.weights.offload.backends, n_threads=params.n_threads)
+        self._pool = pool_of(self.scheduler)
         self.native = self._new_native(params.n_ctx)
         model.register(self)
 
@@ -95,7 +95,6 @@ class Executor:
         self.abort()
         self.native.close()
         self.scheduler.close()
-        self._pool.close()
         self._adapted_graphs.clear()
         self.adapters, self.pools, self.abort_callback = Adapters(), None, None
 

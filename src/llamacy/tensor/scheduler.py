@@ -138,3 +138,8 @@ class Scheduler(Resource[_native.Scheduler]):
 
     def _describe(self) -> str:
         return f"{', '.join(backend.name for backend in self.backends)}; {self.size} bytes"
+
+
+def pool_of(scheduler: Scheduler) -> _native.Pool:
+    """Returns a scheduler's threads, which the context that holds it shares."""
+    return scheduler._pool  # noqa: SLF001
