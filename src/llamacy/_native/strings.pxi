@@ -40,7 +40,7 @@ cdef class StringTable:
         self.strings = strings
         for string in strings:
             if not isinstance(string, str):
-                raise errors.ModelFileError(f"the vocabulary has {string!r:.80}, which is no string")
+                raise errors.ModelFileError(f"a token or merge is no string: {string!r:.80}")
             self.longest = max(self.longest, len(<str>string))
         # Python's hashes differ from process to process, so no file can be made to collide.
         self.seed = <uint64_t><int64_t>hash("seed")
