@@ -218,6 +218,15 @@ def test_a_weight_too_large_for_its_type_is_named(folder):
         Model(folder, quantize="f16")
 
 
+def test_a_padding_id_past_the_position_table_is_named(folder):
+    roberta = CONFIG | {"model_type": "roberta", "pad_token_id": 9}
+    (folder / "config.json").write_text(json.dumps(roberta))
+    table = {"embeddings.position_embeddings.weight": np.ones((4, 64), "f4")}
+    save_file(table, folder / "model.safetensors")
+    with pytest.raises(ModelFileError, match="pad_token_id leaves none of the 4 positions"):
+        Model(folder)
+
+
 def test_a_damaged_conversion_is_made_again(folder, cache):
     Model(folder)
     files_in(cache)[0].write_bytes(b"GGUF")

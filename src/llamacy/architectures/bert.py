@@ -1,6 +1,7 @@
 """BERT, RoBERTa and XLM-RoBERTa, with or without a classifier. A norm follows each part."""
 
 from llamacy._support.settings import Settings
+from llamacy.errors import ModelFileError
 from llamacy.modeling import blocks
 from llamacy.modeling.architecture import Encoder
 from llamacy.modeling.conversion import (
@@ -31,6 +32,8 @@ def convert_settings(config: Settings) -> Metadata:
 
 def adjust(tensors: LazyTensors, config: Settings) -> None:
     if (table := tensors.get("position_embd.weight")) and (first := _unused_positions(config)):
+        if first >= table.shape[0]:
+            raise ModelFileError(f"pad_token_id leaves none of the {table.shape[0]} positions")
         shape = (table.shape[0] - first, *table.shape[1:])
         tensors["position_embd.weight"] = table.changed(lambda values: values[first:], shape)
     # The pooler serves only a classifier of whole texts.
