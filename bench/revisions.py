@@ -41,16 +41,29 @@ for _ in sys.stdin:
         context.decode(tokens[at : at + step])
     print(n_tokens / (time.perf_counter() - started), flush=True)
 """
+# The same for `generate`, with so many random prompts of 24 tokens and so many new tokens for each.
+_REPLIES = """
+import sys, time, llamacy, numpy
+model, (threads, n_prompts, n_new) = llamacy.Model(sys.argv[1]), map(int, sys.argv[2:])
+sampling = llamacy.Sampling(logit_bias=dict.fromkeys(model.tokenizer.eos_ids, -numpy.inf))
+prompts = numpy.random.default_rng(0).integers(model.n_vocab, size=(n_prompts, 24)).tolist()
+llamacy.generate(model, prompts, max_tokens=1)
+for _ in sys.stdin:
+    context = llamacy.Context(model, n_ctx=32768, n_threads=threads)
+    started = time.perf_counter()
+    llamacy.generate(context, prompts, max_tokens=n_new, sampling=sampling)
+    print(n_prompts * n_new / (time.perf_counter() - started), flush=True)
+"""
 _ROUNDS_PER_PROCESS = 6
 
 
-def rates(python: Path, *arguments: object) -> Iterator[float]:
+def rates(python: Path, program: str, *arguments: object) -> Iterator[float]:
     """Yields the tokens a second of each round.
 
     A process serves several rounds, so that the two revisions run within moments of each other. It
     is then replaced, since where its weights lie in memory changes its speed.
     """
-    command = [str(each) for each in (python, "-c", _RATES, *arguments)]
+    command = [str(each) for each in (python, "-c", program, *arguments)]
     while True:
         with Popen(command, stdin=PIPE, stdout=PIPE, bufsize=0) as process:
             assert process.stdin
@@ -79,11 +92,19 @@ def tests_of(
     result = partial(Result, model.stem, n_threads=threads)
     timed = partial(result, less_is_better=True)
     return {
-        "pp512": (result("pp512"), lambda python: rates(python, model, threads, 512, 512)),
-        "tg128": (result("tg128"), lambda python: rates(python, model, threads, 128, 1)),
+        "pp512": (result("pp512"), lambda python: rates(python, _RATES, model, threads, 512, 512)),
+        "tg128": (result("tg128"), lambda python: rates(python, _RATES, model, threads, 128, 1)),
         "start": (
             timed("first token, ms"),
             partial(first_token_times, model=model, threads=threads),
+        ),
+        "reply": (
+            result("one reply"),
+            lambda python: rates(python, _REPLIES, model, threads, 1, 128),
+        ),
+        "list": (
+            result("32 replies"),
+            lambda python: rates(python, _REPLIES, model, threads, 32, 64),
         ),
         **{
             f"fork{n}": (timed(f"a fork among {n}, µs"), partial(fork_times, model=model, count=n))

@@ -378,6 +378,8 @@ typedef struct {
     const int32_t *positions; // NULL continues each sequence; else they rise within a sequence
     const bool *wanted;       // which tokens have a row in the outputs
     const bool *checkpoints;  // if set, the tokens after which the sequence may later be cut
+    // If set, each token's own adapter hash, for a graph that applies adapters to some rows only.
+    const uint64_t *adapter_hashes;
 } lc_batch;
 
 // Runs one step: evaluates the graph over the batch, in micro-batches. Each output has a row for
@@ -395,6 +397,9 @@ void lc_context_commit(lc_context *context);
 
 // Makes the running call, if any, return LC_ABORTED soon. Any thread may call this.
 void lc_context_abort(lc_context *context);
+// Counts the calls so far that could have changed the context, so that one user of it can tell
+// whether there has been another. Any thread may call this.
+int64_t lc_context_n_changes(const lc_context *context);
 // Tells whether another thread of this process is inside a call on the context.
 bool lc_context_busy_elsewhere(const lc_context *context);
 
@@ -489,34 +494,35 @@ lc_status lc_update_parameters(const lc_update *rule, const lc_span *arrays, int
 
 // ---- Sampling ----
 
-// The settings of a sampler, applied in this order: bias, penalty, temperature, top-k, top-p,
-// min-p.
+// How a token is chosen. The settings apply in the order of the fields.
 typedef struct {
     const int32_t *bias_tokens;
     const float *biases;
     int n_biases;
-    float repeat_penalty;
+    float repeat_penalty, presence_penalty, frequency_penalty;
     float temperature; // 0 is greedy
     int top_k;         // 0 is off
     double top_p, min_p;
 } lc_sampling;
 
-// The logits to choose from, and the tokens to penalise.
+// One choice of a token. Its result depends on these fields alone.
 typedef struct {
-    const float *logits;   // [n_vocab]
-    const int32_t *recent; // [n_recent]
-    int64_t n_recent;
-} lc_sampler_input;
+    const lc_sampling *settings;
+    const float *logits; // [n_vocab]
+    lc_span allowed;     // unless it is empty, a bit for each token that may be chosen
+    lc_span recent;      // the int32 ids that the repetition penalty falls on
+    lc_span generated;   // those that the presence and frequency penalties fall on
+    uint64_t seed, step; // `step` is the index into the random stream of `seed`
+} lc_draw;
 
-// Creates a sampler with a copy of the settings. It holds scratch memory, so it serves one thread
-// at a time.
-lc_status lc_sampler_new(const lc_sampling *settings, int n_vocab, lc_sampler **sampler);
-// Samples a token. The result depends on the arguments alone: `step` is the index into the random
-// stream of `seed`.
-lc_status lc_sampler_draw(lc_sampler *sampler, const lc_sampler_input *input, uint64_t seed,
-                          uint64_t step, int32_t *token);
-// Writes the distribution that lc_sampler_draw samples from to probs[n_vocab].
-lc_status lc_sampler_probs(lc_sampler *sampler, const lc_sampler_input *input, float *probs);
+// Creates a sampler, which holds working memory. A second call at the same time fails with LC_BUSY.
+lc_status lc_sampler_new(int n_vocab, lc_sampler **sampler);
+// Makes the draws in parallel, into tokens[n_draws]. A token is -1 if its logits hold NaN or
+// infinity, or every token is ruled out.
+lc_status lc_sampler_draw(lc_sampler *sampler, const lc_draw *draws, int n_draws,
+                          const lc_run_options *options, int32_t *tokens);
+// Writes the distribution that a draw samples from to probs[n_vocab]. If it has none, they are 0.
+lc_status lc_sampler_probs(lc_sampler *sampler, const lc_draw *draw, float *probs);
 // Writes log(sum(exp(row))) for each row of logits[n_rows][n_cols] to results[n_rows].
 lc_status lc_log_sum_exp(const float *logits, int64_t n_rows, int64_t n_cols, double *results);
 

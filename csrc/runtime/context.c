@@ -54,6 +54,7 @@ static lc_status enter(lc_context *context, int use) {
 
 lc_status lc_context_enter(lc_context *context) {
     LC_TRY(enter(context, LONG_USE));
+    atomic_fetch_add(&context->n_changes, 1);
     lc_context_end_step(context, true);
     return LC_OK;
 }
@@ -79,6 +80,8 @@ void lc_context_retract(lc_context *context) { end_own_step(context, false); }
 void lc_context_commit(lc_context *context) { end_own_step(context, true); }
 
 void lc_context_abort(lc_context *context) { atomic_store(&context->aborted, true); }
+
+int64_t lc_context_n_changes(const lc_context *context) { return atomic_load(&context->n_changes); }
 
 bool lc_context_busy_elsewhere(const lc_context *context) {
     const void *caller = atomic_load(&context->caller);

@@ -13,6 +13,7 @@ struct lc_context {
     const void *opener; // the thread that ran that step
     atomic_int use;     // whether a quick or a long call is in progress; see context.c
     atomic_bool aborted;
+    _Atomic int64_t n_changes;
     _Atomic(const void *) caller; // the thread that is inside a call, or NULL
     atomic_int callers_fork_count;
 };

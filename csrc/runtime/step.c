@@ -138,12 +138,13 @@ static lc_status choose_position(step *s, const lc_sequence *sequence, int64_t i
     return LC_OK;
 }
 
-// Returns the adapter hash under which the tokens' ids would reproduce their state, or 0 if none
+// Returns the adapter hash under which the ids would reproduce token i's state, or 0 if none
 // would. An encoder always takes a sequence whole, but a decoder without causal attention gives
 // state that no prefix of the sequence would.
-static uint64_t reproducing_hash(const step *s) {
+static uint64_t reproducing_hash(const step *s, int64_t i) {
     bool reproducible = s->batch->tokens && (s->forward->causal || s->forward->stage == LC_ENCODER);
-    return reproducible ? s->forward->adapter_hash : 0;
+    if (!reproducible) return 0;
+    return s->batch->adapter_hashes ? s->batch->adapter_hashes[i] : s->forward->adapter_hash;
 }
 
 static lc_status append_token(step *s, int64_t i) {
@@ -163,7 +164,7 @@ static lc_status append_token(step *s, int64_t i) {
     }
     s->placements[i] = (placement){sequence, index};
 
-    uint64_t hash = reproducing_hash(s);
+    uint64_t hash = reproducing_hash(s, i);
     if (index == 0) tokens->adapter_hash = hash;
     if (hash && hash == tokens->adapter_hash && tokens->n_exact == index &&
         s->positions[i] == index)

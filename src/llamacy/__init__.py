@@ -23,6 +23,7 @@ from llamacy.model import Model
 from llamacy.runtime.batch import Batch, Output
 from llamacy.runtime.lora import LoRA
 from llamacy.runtime.threads import ThreadPool
+from llamacy.tasks.engine import Engine
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion
@@ -90,6 +91,7 @@ __all__ = [
     "Completion",
     "Context",
     "ContextFullError",
+    "Engine",
     "LlamacyError",
     "LoRA",
     "Model",

@@ -158,3 +158,50 @@ def test_a_killed_job_does_only_the_rest(model, tiny_path, tmp_path, capsys):
     found = [(each["row"], each["input"], each["text"]) for each in records(tmp_path / "out.jsonl")]
     assert found == [(i + 1, prompts[i], reply.text) for i, reply in enumerate(expected)]
     assert not journal.exists()
+
+
+BAD_ROWS = {
+    "in.jsonl": '"a"\n{broken\n"LONG"\n7\n"b"\n',
+    "in.csv": "id,text\n1,a\n2,\n3,LONG\n4,x,y\n5,b\n",
+}
+
+
+@pytest.mark.parametrize("task", [["embed"], ["run", "--raw", "-n", "3"]], ids=str)
+@pytest.mark.parametrize("name", BAD_ROWS)
+def test_skip_errors_records_each_bad_row_and_goes_on(tiny_path, tmp_path, capsys, task, name):
+    (tmp_path / name).write_text(BAD_ROWS[name].replace("LONG", "x" * 2000))
+    (tmp_path / "good.txt").write_text("a\nb\n")
+    job = [*task, "-m", tiny_path, "-o", tmp_path / "out", "-i"]
+    assert command(*job, tmp_path / name) != 0
+    assert command(*job, tmp_path / "good.txt") == 0
+    expected = [record | {"row": 0} for record in records(tmp_path / "out")]
+    capsys.readouterr()
+    assert command(*job, tmp_path / name, "--skip-errors") == 0
+    assert "3 of 5 rows failed" in capsys.readouterr().err
+    first, *bad, last = records(tmp_path / "out")
+    assert [record | {"row": 0} for record in (first, last)] == expected
+    assert [set(record) for record in bad] == [{"row", "input", "error"}] * 3
+    assert "2000 tokens" in bad[1]["error"]
+
+
+def test_a_skipped_row_is_nan_in_an_array(bert_path, tmp_path):
+    out = tmp_path / "out.npy"
+    assert command("embed", "-m", bert_path, "a", "x" * 99, "b", "--skip-errors", "-o", out) == 0
+    assert np.isnan(np.load(out)).all(1).tolist() == [False, True, False]
+
+
+def test_rows_are_printed_in_order_as_they_finish(tiny_path, tmp_path, capsys, monkeypatch):
+    from llamacy.runtime.executor import Executor
+
+    (tmp_path / "in.txt").write_text("".join(f"{999 - i}\n" for i in range(300)))
+    printed, run = [], Executor.run
+
+    def watching(executor, step):
+        printed.extend(capsys.readouterr().out.splitlines())
+        return run(executor, step)
+
+    monkeypatch.setattr(Executor, "run", watching)
+    assert command("run", "--raw", "-n", "3", "-m", tiny_path, "-i", tmp_path / "in.txt") == 0
+    assert len(printed) > 200
+    printed += capsys.readouterr().out.splitlines()
+    assert [json.loads(line)["row"] for line in printed] == list(range(1, 301))

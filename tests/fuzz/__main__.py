@@ -17,7 +17,7 @@ TARGETS = {
     each.__name__: each
     for each in (
         *(files.models, files.state, files.adapters, files.checkpoints),
-        *(calls.calls, threads.threads),
+        *(calls.calls, threads.threads, threads.engine),
     )
 }
 _HANG_SECONDS = 60

@@ -14,6 +14,7 @@ RUNS = {
     "checkpoints": 200,
     "calls": 60,
     "threads": 30,
+    "engine": 15,
 }
 
 
@@ -23,7 +24,8 @@ def test_nothing_is_found(tmp_path):
         map(shutil.which, ("gcc", "meson", "ninja", "cython"))
     )
     for target, count in RUNS.items():
-        options = ["--sanitizer", "thread" if target == "threads" else "address"] * can_build
+        sanitizer = "thread" if target in ("threads", "engine") else "address"
+        options = ["--sanitizer", sanitizer] * can_build
         command = [sys.executable, "-m", "fuzz", target, tmp_path, "--count", str(count), *options]
         done = subprocess.run(command, cwd=TESTS, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -1,5 +1,6 @@
-"""Threads that decode, share a pool, abort and close at once. It is meant for ThreadSanitizer."""
+"""Threads that work, cancel, abort and close at once. They are meant for ThreadSanitizer."""
 
+import importlib.util
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -8,6 +9,9 @@ from random import Random
 import llamacy
 from llamacy import Batch, Context, Model
 from llamacy import tensor as lt
+from llamacy.tasks.workspace import loop_of
+
+from fuzz.requests import alone, bits, random_lora, random_options, random_prompt
 
 _INTERRUPTIONS = (llamacy.AbortedError, llamacy.BusyError, llamacy.ClosedError)
 
@@ -52,3 +56,48 @@ def threads(random, samples):
         for each in others:
             each.result()
         return sum(each.result() for each in decodes)
+
+
+def engine(random, samples):
+    """Checks that callers who share a cache too small for them all get their solo bits."""
+    model, n_ctx = Model(samples / "model-plain.gguf"), 60
+    kind = random.choice([llamacy.Engine, llamacy.Engine, Context])
+    shared = kind(
+        model, n_ctx=n_ctx, n_seq_max=random.choice([2, 8]), n_threads=random.randint(1, 3)
+    )
+    loras = [random_lora(model, seed) for seed in range(2)]
+    regexes = ["[a-c]{2,9}x"] if importlib.util.find_spec("llguidance") else []
+    scheduler, faults = loop_of(shared).scheduler, []
+    step = scheduler.step
+
+    def checked_step():
+        step()
+        try:
+            scheduler.check()
+        except AssertionError as error:
+            faults.append(error)
+
+    def ask(own):
+        n_finished = 0
+        for _ in range(4):
+            prompt, options = random_prompt(own, 40), random_options(own, model, loras, regexes)
+            with suppress(llamacy.AbortedError, llamacy.ClosedError):
+                with llamacy.generate(shared, prompt, stream=True, **options) as stream:
+                    for _ in stream:
+                        if own.random() < 0.05:
+                            stream.close()
+                if stream.result:
+                    expected = alone(model, n_ctx, llamacy.generate, prompt, **options)
+                    assert bits(stream.result) == bits(expected)
+                    n_finished += 1
+        return n_finished / 20
+
+    scheduler.step = checked_step
+    with ThreadPoolExecutor(5) as executor, shared:
+        callers = [executor.submit(ask, Random(random.random())) for _ in range(5)]
+        if random.random() < 0.3:
+            time.sleep(random.random() / 5)
+            shared.close()
+        accepted = sum(each.result() for each in callers)
+    assert not faults, faults
+    return accepted

@@ -145,10 +145,10 @@ static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_
     must(lc_context_step(context, &forward,
                          &(lc_batch){n_tokens, tokens, seq_ids, .wanted = wanted},
                          &(lc_span){logits, n_tokens * sizeof *logits}, 1));
-    must(lc_sampler_new(&(lc_sampling){.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9},
-                        VOCABULARY, &sampler));
-    must(lc_sampler_draw(sampler, &(lc_sampler_input){.logits = logits[n_tokens - 1]}, 1, 0,
-                         &drawn));
+    lc_sampling sampling = {.repeat_penalty = 1, .temperature = 0.7f, .top_p = 0.9};
+    must(lc_sampler_new(VOCABULARY, &sampler));
+    must(lc_sampler_draw(sampler, &(lc_draw){&sampling, logits[n_tokens - 1], .seed = 1}, 1,
+                         &forward.options, &drawn));
     for (int i = 0; i < VOCABULARY; i++)
         must(isfinite(logits[n_tokens - 1][i]) ? LC_OK : LC_BAD_STATE);
     printf("%016" PRIx64 " %d\n", lc_checksum(logits, sizeof logits, 0), drawn);

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llamacy import Sampling
-from llamacy.tasks.sampling import log_sum_exp, native_sampler
+from llamacy import Sampling, _native
+from llamacy._support.cpu import new_pool
+from llamacy.tasks.sampling import Chooser, log_sum_exp
 
 from reference.llama import log_softmax
 
@@ -15,6 +16,8 @@ def expected_probs(s, logits, history):
         scores[token] += bias
     for token in set(history if s.repeat_last_n < 0 else history[::-1][: s.repeat_last_n]):
         scores[token] *= 1 / s.repeat_penalty if scores[token] > 0 else s.repeat_penalty
+    counts = np.bincount(history, minlength=len(scores)) if history else 0
+    scores -= counts * s.frequency_penalty + (counts > 0) * s.presence_penalty
     order = np.argsort(-scores, kind="stable")[: s.top_k or None]
     kept = np.exp(log_softmax(scores[order] / s.temperature))
     kept[np.cumsum(kept) - kept >= max(s.top_p, 1e-30)] *= s.top_p == 1
@@ -22,6 +25,20 @@ def expected_probs(s, logits, history):
     probs = np.zeros(len(logits))
     probs[order] = kept / kept.sum()
     return probs
+
+
+def draw_all(sampling, logits, seeds_and_steps, allowed=b""):
+    """Makes the draws in one native call, on three threads."""
+    first = Chooser(sampling, len(logits)).draw(logits, allowed, np.empty(0, np.int32), 0, 0)
+    draws = [first._replace(seed=seed, step=step) for seed, step in seeds_and_steps]
+    return _native.Sampler(len(logits)).draw(draws, _native.Call(new_pool(), 3))
+
+
+def test_a_mask_rules_out_its_zero_bits_and_the_tokens_past_its_end():
+    allowed = np.packbits(np.isin(np.arange(24), [0, 7, *range(8, 16), 21]), bitorder="little")
+    choices = ((seed, 0) for seed in range(999))
+    tokens = draw_all(Sampling(temperature=1), np.zeros(35, "f4"), choices, allowed.tobytes())
+    assert set(tokens) == {0, 7, *range(8, 16), 21}
 
 
 @settings(max_examples=300)
@@ -34,6 +51,8 @@ def expected_probs(s, logits, history):
         min_p=st.sampled_from([0.0, 0.02, 0.4, 1.0]),
         repeat_penalty=st.sampled_from([1.0, 1.5, 0.7]),
         repeat_last_n=st.sampled_from([0, 3, 64, -1]),
+        presence_penalty=st.sampled_from([0.0, 0.6]),
+        frequency_penalty=st.sampled_from([0.0, -0.4]),
         logit_bias=st.sampled_from([None, {0: 3.0, 2: -np.inf}]),
     ),
     n_vocab=st.sampled_from([5, 100, 2051]),
@@ -64,10 +83,9 @@ def test_draws_follow_the_probabilities(vary):
         Sampling(temperature=1, top_p=0.9),
         np.log([0.3, 0.04, 0.4, 0.25, 0.01], dtype="f4"),
     )
-    sampler, none, count = native_sampler(sampling, 5), np.empty(0, np.int32), 20000
-    draws = [
-        sampler.draw(logits, none, *((i, 0) if vary == "seed" else (0, i))) for i in range(count)
-    ]
+    count = 20000
+    choices = ((i, 0) if vary == "seed" else (0, i) for i in range(count))
+    draws = draw_all(sampling, logits, choices)
     shares = np.bincount(draws, minlength=5) / count
     assert shares[1] == shares[4] == 0
     np.testing.assert_allclose(shares, np.array([0.3, 0, 0.4, 0.25, 0]) / 0.95, atol=0.012)
@@ -125,12 +143,7 @@ def test_a_draw_is_splitmix64_through_the_cumulative_probabilities():
         Sampling(temperature=1, top_p=0.9),
         2 * np.random.RandomState(0).randn(999).astype("f4"),
     )
-    cumulative, sampler = (
-        np.cumsum(expected_probs(sampling, logits, [])),
-        native_sampler(sampling, 999),
-    )
-    for step in range(200):
+    cumulative = np.cumsum(expected_probs(sampling, logits, []))
+    for step, token in enumerate(draw_all(sampling, logits, ((5, step) for step in range(200)))):
         share = scramble((scramble(5) + (step + 1) * 0x9E3779B97F4A7C15) % 2**64) / 2**64
-        assert sampler.draw(logits, np.empty(0, "i4"), 5, step) == np.searchsorted(
-            cumulative, share
-        )
+        assert token == np.searchsorted(cumulative, share)

@@ -77,16 +77,21 @@ cdef class Context(Handle):
     def wait(self):
         wait_for_other_threads(self.hold())
 
+    @property
+    def n_changes(self):
+        return c.lc_context_n_changes(self.context())
+
     def step(
-        self, Forward forward not None, tokens, seq_ids, positions, wanted, checkpoints, outputs
+        self, Forward forward not None, tokens, seq_ids, positions, wanted, checkpoints,
+        adapter_hashes, outputs,
     ):
-        arrays = tokens, seq_ids, positions, wanted, checkpoints
+        arrays = tokens, seq_ids, positions, wanted, checkpoints, adapter_hashes
         cdef Spans given = Spans([b"" if array is None else array for array in arrays])
         cdef size_t count = given.spans[3].size
         cdef c.lc_batch batch = c.lc_batch(
             count, <int32_t *>optional(given, 0, 4 * count), <int32_t *>given.sized(1, 4 * count),
             <int32_t *>optional(given, 2, 4 * count), <c.flag *>given.spans[3].data,
-            <c.flag *>optional(given, 4, count),
+            <c.flag *>optional(given, 4, count), <uint64_t *>optional(given, 5, 8 * count),
         )
         cdef Spans results = Spans(outputs, True)
         cdef const c.lc_forward *native = forward.start()

@@ -210,6 +210,7 @@ cdef extern from "llamacy.h" nogil:
         const int32_t *positions
         const flag *wanted
         const flag *checkpoints
+        const uint64_t *adapter_hashes
 
     ctypedef struct lc_bytes:
         size_t host, device, spare
@@ -229,6 +230,7 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_context_step(
         lc_context *, const lc_forward *, const lc_batch *, const lc_span *outputs, int n_outputs
     )
+    int64_t lc_context_n_changes(const lc_context *)
     void lc_context_retract(lc_context *)
     void lc_context_commit(lc_context *)
     void lc_context_abort(lc_context *)
@@ -267,18 +269,17 @@ cdef extern from "llamacy.h" nogil:
         const int32_t *bias_tokens
         const float *biases
         int n_biases
-        float repeat_penalty, temperature
+        float repeat_penalty, presence_penalty, frequency_penalty, temperature
         int top_k
         double top_p, min_p
 
-    ctypedef struct lc_sampler_input:
+    ctypedef struct lc_draw:
+        const lc_sampling *settings
         const float *logits
-        const int32_t *recent
-        int64_t n_recent
+        lc_span allowed, recent, generated
+        uint64_t seed, step
 
-    lc_status lc_sampler_new(const lc_sampling *, int n_vocab, lc_sampler **)
-    lc_status lc_sampler_draw(
-        lc_sampler *, const lc_sampler_input *, uint64_t seed, uint64_t step, int32_t *
-    )
-    lc_status lc_sampler_probs(lc_sampler *, const lc_sampler_input *, float *)
+    lc_status lc_sampler_new(int n_vocab, lc_sampler **)
+    lc_status lc_sampler_draw(lc_sampler *, const lc_draw *, int, const lc_run_options *, int32_t *)
+    lc_status lc_sampler_probs(lc_sampler *, const lc_draw *, float *)
     lc_status lc_log_sum_exp(const float *, int64_t n_rows, int64_t n_cols, double *)

@@ -26,6 +26,10 @@ class _Bar:
         self.bar.update(done - self.bar.n)
 
 
+def silent(done: int, total: int) -> None:
+    """The report of a call that shows no progress."""
+
+
 def annotate(report: Report, text: str) -> None:
     """Shows `text` beside the progress bar, if `report` draws one."""
     if isinstance(report, _Bar):
@@ -44,7 +48,7 @@ def reporting(progress: Progress, label: str, unit: str) -> Iterator[Report]:
     if progress is not None and not isinstance(progress, bool):
         raise TypeError("progress must be None, a bool, or a function of (done, total)")
     if not (_is_interactive() if progress is None else progress):
-        yield lambda done, total: None
+        yield silent
         return
 
     from tqdm import tqdm

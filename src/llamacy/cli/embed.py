@@ -5,15 +5,17 @@ import base64
 import warnings
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from llamacy._support.arguments import Floats
 from llamacy._support.files import replacing
 from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
-from llamacy.cli.table_job import TableJob, add_table_options
-from llamacy.cli.tables import Row
+from llamacy.cli.table_job import Failure, TableJob, add_table_options
 from llamacy.context import Context
-from llamacy.tasks.embedding import embeddings_in_batches
+from llamacy.tasks.embedding import texts_to_embed
+from llamacy.tasks.jobs import ManyInputs
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -31,6 +33,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--truncate", action="store_true", help="cut texts that are too long")
 
 
+def _to_json(vector: Floats) -> str:
+    # The journal holds JSON, and base64 keeps every bit of a vector.
+    return base64.b64encode(vector.tobytes()).decode()
+
+
+def _vector(stored: str) -> Floats:
+    return np.frombuffer(base64.b64decode(stored), np.float32)
+
+
 def execute(arguments: argparse.Namespace) -> None:
     if bool(arguments.texts) == (arguments.input is not None):
         raise ValueError("give either texts or a file of them with --input")
@@ -39,20 +50,15 @@ def execute(arguments: argparse.Namespace) -> None:
     with open_model(arguments, DEFAULT_MODEL) as model:
         context = Context(model, n_threads=arguments.threads, pooling=arguments.pooling)
 
-        def compute(rows: list[Row]) -> Iterator[tuple[int, str]]:
-            texts = (row.value for row in rows)
-            _, batches = embeddings_in_batches(context, texts, normalize, truncate)
-            for first, vectors in batches:
-                for index, vector in enumerate(vectors, first):
-                    # The journal holds JSON, and base64 keeps every bit of a vector.
-                    yield index, base64.b64encode(vector.tobytes()).decode()
+        def make_task(texts: Iterator[Any], errors: str) -> ManyInputs[Floats]:
+            return texts_to_embed(context, texts, normalize, truncate, errors)
 
         settings = ["embed", model.fingerprint, context.pooling, (normalize, truncate)]
-        with job.run(settings, compute) as journal:
-            vectors = (base64.b64decode(journal[index]) for index in range(len(job.rows)))
+        with job.run(settings, make_task, _to_json) as results:
             if job.output is None or job.output.suffix.lower() != ".npy":
                 job.write_jsonl(
-                    {"embedding": np.frombuffer(each, np.float32).tolist()} for each in vectors
+                    each if isinstance(each, Failure) else {"embedding": _vector(each).tolist()}
+                    for each in results
                 )
                 return
             gaps = [a.number + 1 for a, b in pairwise(job.rows) if b.number > a.number + 1]
@@ -68,4 +74,6 @@ def execute(arguments: argparse.Namespace) -> None:
             }
             with replacing(job.output) as partial, partial.open("wb") as file:
                 np.lib.format.write_array_header_1_0(file, header)
-                file.writelines(vectors)
+                missing = np.full(model.n_embd, np.nan, np.float32)
+                for each in results:
+                    file.write((missing if isinstance(each, Failure) else _vector(each)).tobytes())

@@ -10,12 +10,14 @@ from typing import Any
 from llamacy._support.resource import handle_of
 from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
 from llamacy.cli.table_job import TableJob, add_table_options
-from llamacy.cli.tables import Row, read_text
+from llamacy.cli.tables import read_text
 from llamacy.context import Context
 from llamacy.runtime.lora import LoRA
-from llamacy.tasks.generation import Generation, chat, chat_encoder, generate, text_encoder
+from llamacy.tasks.generation import chat, chat_encoder, generate, text_encoder
+from llamacy.tasks.jobs import ManyInputs
+from llamacy.tasks.replies import prompts_to_answer
 from llamacy.tasks.sampling import Sampling
-from llamacy.tasks.stream import Stream
+from llamacy.tasks.stream import Completion, Stream
 from llamacy.tasks.workspace import max_sequence_length, task_context
 
 
@@ -122,19 +124,14 @@ def _reply_to_rows(
         turns = [{"role": "user", "content": value}] if isinstance(value, str) else value
         return chat_encoder(context, parse_special=parse_special)(messages + turns)
 
-    def compute(rows: list[Row]) -> Iterator[tuple[int, dict[str, Any]]]:
-        values = iter([row.value for row in rows])
-        generation = Generation(
-            context, values, encode, starts_text=messages is not None, **options
-        )
-        for index, reply in generation.as_finished():
-            fields = {
-                name: getattr(reply, name) for name in ("text", "finish_reason", "n_prompt_tokens")
-            }
-            fields["n_tokens"] = len(reply.tokens)
-            if options["sampling"].temperature:
-                fields["seed"] = reply.seed
-            yield index, fields
+    def make_task(values: Iterator[Any], errors: str) -> ManyInputs[Any]:
+        starts_text = messages is not None
+        return prompts_to_answer(context, values, encode, starts_text, errors=errors, **options)
+
+    def to_json(reply: Completion) -> dict[str, Any]:
+        names = ("text", "finish_reason", "n_prompt_tokens")
+        fields = {name: getattr(reply, name) for name in names} | {"n_tokens": len(reply.tokens)}
+        return fields | {"seed": reply.seed} if options["sampling"].temperature else fields
 
     adapters = handle_of(context).adapters
     # These are hashed into the journal's name, so a change would orphan existing journals.
@@ -145,17 +142,19 @@ def _reply_to_rows(
         str(template),
         messages,
         parse_special,
-        repr(options),
+        repr(options).replace(", presence_penalty=0.0, frequency_penalty=0.0", "", 1),
     ]
     if adapters.loras:
         settings.append(adapters.hash)
-    with job.run(settings, compute) as journal:
-        job.write_jsonl(journal[index] for index in range(len(job.rows)))
+    with job.run(settings, make_task, to_json) as results:
+        job.write_jsonl(results)
 
 
 def _check_arguments(arguments: argparse.Namespace) -> None:
     if arguments.input is None and (arguments.output or arguments.column or arguments.format):
         raise ValueError("--output, --column and --format go with --input")
+    if arguments.input is None and arguments.skip_errors:
+        raise ValueError("--skip-errors goes with --input")
     if arguments.input is not None and arguments.prompt is not None:
         raise ValueError(
             "give a prompt or --input, not both; --system adds an instruction to each row"

@@ -3,15 +3,17 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 from llamacy._support import arguments as checks
 from llamacy._support.files import replacing, writable
 from llamacy._support.progress import reporting
 from llamacy.cli.journal import Journal, journal_for
 from llamacy.cli.tables import FORMATS, ColumnChoice, Row, errors_by_row, read_rows
+from llamacy.tasks.jobs import ManyInputs
+from llamacy.tasks.waiting import Pending
 
 _NON_JSONL_SUFFIXES = {".npy", ".npz", ".csv", ".tsv", ".xlsx", ".parquet"}
 
@@ -29,6 +31,15 @@ def add_table_options(parser: argparse.ArgumentParser, outputs: str) -> None:
     parser.add_argument(
         "-o", "--output", metavar="FILE", help=f"{outputs} (default: JSONL on stdout)"
     )
+    parser.add_argument(
+        "--skip-errors", action="store_true", help="record a bad row's error, and go on"
+    )
+
+
+class Failure(NamedTuple):
+    """What a row has in place of a result, under --skip-errors."""
+
+    message: str
 
 
 class TableJob:
@@ -48,6 +59,7 @@ class TableJob:
     ) -> None:
         self.rows = [Row(number, text) for number, text in enumerate(texts, 1)]
         self._error_prefix = "text"
+        self._skips_errors = arguments.skip_errors
         self.output = None if arguments.output in (None, "-") else checks.path(arguments.output)
         if self.output:
             writable(self.output)
@@ -57,7 +69,10 @@ class TableJob:
                 )
         if arguments.input is not None:
             self.rows, unit = read_rows(
-                arguments.input, arguments.format, ColumnChoice(arguments.column)
+                arguments.input,
+                arguments.format,
+                ColumnChoice(arguments.column),
+                keep_bad=self._skips_errors,
             )
             self._error_prefix = f"{arguments.input}: {unit}"
             if self.output and self.output.resolve() == checks.path(arguments.input).resolve():
@@ -65,39 +80,89 @@ class TableJob:
 
     @contextmanager
     def run(
-        self, settings: Any, compute: Callable[[list[Row]], Iterator[tuple[int, Any]]]
-    ) -> Iterator[Journal]:
-        """Computes the rows that are not done yet, and gives a journal with every row's result.
+        self,
+        settings: Any,
+        make_task: Callable[[Iterator[Any], str], ManyInputs[Any]],
+        to_json: Callable[[Any], Any],
+    ) -> Iterator[Iterator[Any]]:
+        """Computes the rows that are left, and gives every row's result or Failure in order.
+
+        For standard output, each is given as soon as it and those before it are done.
 
         Args:
             settings: A JSON value with all that the results depend on, besides the rows.
-            compute: A function that takes the remaining rows, and yields an index into them and a
-                result for each, in any order.
+            make_task: A function that takes the remaining rows' values, and the option `errors`.
+            to_json: A function that turns a result of the task into a JSON value.
         """
+        # Failures are not in the journal, so that a job resumed without the flag still meets them.
+        failures = {index: row.error for index, row in enumerate(self.rows) if row.error}
         with journal_for(self.output, [settings, [row.value for row in self.rows]]) as journal:
-            remaining = [index for index in range(len(self.rows)) if index not in journal]
-            if len(journal):
-                print(
-                    f"llamacy: resuming, with {len(remaining)} of {len(self.rows)} rows left",
-                    file=sys.stderr,
-                )
-            rows = [self.rows[index] for index in remaining]
-            with errors_by_row(self._error_prefix, rows), reporting(None, "Rows", "row") as report:
-                for at, result in compute(rows):
-                    journal.add(remaining[at], result)
-                    report(len(journal), len(self.rows))
-            yield journal
 
-    def write_jsonl(self, results: Iterable[dict[str, Any]]) -> None:
+            def in_order(progress: Iterator[None]) -> Iterator[Any]:
+                for index in range(len(self.rows)):
+                    while index not in journal and index not in failures:
+                        next(progress)
+                    yield Failure(failures[index]) if index in failures else journal[index]
+
+            with closing(self._compute(journal, failures, make_task, to_json)) as progress:
+                if self.output:
+                    # An output file is not begun before the end, so that a kill leaves no part.
+                    for _ in progress:
+                        pass
+                yield in_order(progress)
+        if failures:
+            first = min(failures)
+            print(
+                f"llamacy: {len(failures)} of {len(self.rows)} rows failed; the first is number "
+                f"{self.rows[first].number}: {failures[first]}",
+                file=sys.stderr,
+            )
+
+    def _compute(
+        self,
+        journal: Journal,
+        failures: dict[int, str],
+        make_task: Callable[[Iterator[Any], str], ManyInputs[Any]],
+        to_json: Callable[[Any], Any],
+    ) -> Generator[None, None, None]:
+        """Adds each remaining row to the journal or to the failures, and yields after each."""
+        remaining = [i for i in range(len(self.rows)) if i not in journal and i not in failures]
+        if len(journal):
+            print(
+                f"llamacy: resuming, with {len(remaining)} of {len(self.rows)} rows left",
+                file=sys.stderr,
+            )
+        rows = [self.rows[index] for index in remaining]
+        # A bar would be drawn over rows that are printed on the same screen.
+        bar = False if self.output is None and sys.stdout.isatty() else None
+        with errors_by_row(self._error_prefix, rows), reporting(bar, "Rows", "row") as report:
+            task = make_task(
+                (row.value for row in rows), "return" if self._skips_errors else "raise"
+            )
+            jobs = task.checked()
+            # One group may be sorted, to share more prefixes. Printed rows are wanted in order.
+            groups = [jobs] if self.output else [[job] for job in jobs]
+            with Pending(task.run(groups), has_thread=False) as results:
+                for at, result in results:
+                    if isinstance(result, Exception):
+                        failures[remaining[at]] = vars(result).get("reason", str(result))
+                    else:
+                        journal.add(remaining[at], to_json(result))
+                    report(len(journal) + len(failures), len(self.rows))
+                    yield
+
+    def write_jsonl(self, results: Iterable[dict[str, Any] | Failure]) -> None:
         """Writes a line for each row, with its number, its input and the fields of its result."""
         records = (
-            {"row": row.number, "input": row.value, **result}
+            {"row": row.number, "input": row.value}
+            | ({"error": result.message} if isinstance(result, Failure) else result)
             for row, result in zip(self.rows, results, strict=True)
         )
         # The JSON is ASCII, so that every reader splits the same lines and any locale prints them.
         lines = (json.dumps(record) + "\n" for record in records)
         if self.output is None:
-            sys.stdout.writelines(lines)
+            for line in lines:
+                print(line, end="", flush=True)
             return
         with replacing(self.output) as partial, partial.open("w", encoding="ascii") as file:
             file.writelines(lines)

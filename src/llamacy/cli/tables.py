@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -40,10 +40,21 @@ class ColumnChoice(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One input and its `number`: its line, or its row as a spreadsheet shows it, from 1."""
+    """One input and its `number`: its line, or its row as a spreadsheet shows it, from 1.
+
+    A row that could not be read has no value, and `error` says why.
+    """
 
     number: int
     value: Any
+    error: str | None = None
+
+
+def _checked(rows: Iterable[Row], keep_bad: bool) -> Iterator[Row]:
+    for row in rows:
+        if row.error and not keep_bad:
+            raise ValueError(row.error)
+        yield row
 
 
 def read_text(path: str) -> str:
@@ -87,36 +98,39 @@ def _choose_column(names: list[str], choice: ColumnChoice) -> str:
 
 
 def _json_lines(text: str) -> Iterator[Row]:
-    for number, line in _lines(text):
+    for number, line, _ in _lines(text):
         try:
             yield Row(number, json.loads(line))
         except json.JSONDecodeError as error:
-            raise ValueError(
+            message = (
                 f"line {number} is not one whole JSON value ({error.msg}); "
                 "JSONL has one on each line, with no array around them"
-            ) from None
+            )
+            yield Row(number, None, message)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"line {number}: {error}") from None
+            yield Row(number, None, f"line {number}: {error}")
 
 
-def _jsonl_rows(text: str, choice: ColumnChoice) -> Iterator[Row]:
+def _json_input(record: Any, choice: ColumnChoice) -> Any:
+    if isinstance(record, dict):
+        record = record[_choose_column(list(record), choice)]
+    is_chat = isinstance(record, list) and record and all(type(each) is dict for each in record)
+    if not isinstance(record, str) and not is_chat:
+        raise ValueError(f"expected text or a list of messages, not {json.dumps(record):.40}")
+    return record
+
+
+def _jsonl_rows(text: str, choice: ColumnChoice, keep_bad: bool) -> Iterator[Row]:
     if choice.column is None:
         # The keys come from every line, since the first line may lack the one to read.
-        records = (record for _, record in _json_lines(text) if isinstance(record, dict))
-        keys = list({key: None for record in records for key in record})
+        records = (row.value for row in _checked(_json_lines(text), keep_bad))
+        keys = list({key: None for each in records if isinstance(each, dict) for key in each})
         choice = ColumnChoice(_choose_column(keys, choice)) if keys else choice
-    for number, record in _json_lines(text):
-        if isinstance(record, dict):
-            try:
-                record = record[_choose_column(list(record), choice)]
-            except ValueError as error:
-                raise ValueError(f"line {number}: {error}") from None
-        is_chat = isinstance(record, list) and record and all(type(each) is dict for each in record)
-        if not isinstance(record, str) and not is_chat:
-            raise ValueError(
-                f"line {number}: expected text or a list of messages, not {json.dumps(record):.40}"
-            )
-        yield Row(number, record)
+    for row in _json_lines(text):
+        try:
+            yield row if row.error else Row(row.number, _json_input(row.value, choice))
+        except ValueError as error:
+            yield Row(row.number, None, f"line {row.number}: {error}")
 
 
 def _header_by_name(text: str, separators: str, choice: ColumnChoice) -> tuple[str, int] | None:
@@ -159,19 +173,21 @@ def _is_spaced(text: str, separator: str | None, n_title_rows: int) -> bool:
     return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
 
 
-def _check_row(
+def _csv_row(
     number: int, cells: list[str], header: list[str], column_index: int, separator: str | None
-) -> None:
+) -> Row:
     width = max(index for index, name in enumerate(header, 1) if name.strip())
     if "".join(cells[width:]).strip():
-        raise ValueError(
+        message = (
             f"row {number} has {len(cells)} cells, and the header {width}; a text with "
             f"{separator!r} in it needs quotes, and a header under a title needs --column"
         )
+        return Row(number, None, message)
     if column_index >= len(cells) or not cells[column_index].strip():
-        raise ValueError(f"row {number} has nothing in the column {header[column_index]!r}")
+        return Row(number, None, f"row {number} has nothing in the column {header[column_index]!r}")
     if separator == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
         raise ValueError(f"row {number} has a quote that takes in other rows; {_UNQUOTED_HINT}")
+    return Row(number, cells[column_index])
 
 
 def _csv_rows(text: str, choice: ColumnChoice, quoted: bool) -> Iterator[Row]:
@@ -192,8 +208,7 @@ def _csv_rows(text: str, choice: ColumnChoice, quoted: bool) -> Iterator[Row]:
             if number <= n_title_rows or not "".join(cells).strip():
                 continue
             if header:
-                _check_row(number, cells, header, column_index, separator)
-                yield Row(number, cells[column_index])
+                yield _csv_row(number, cells, header, column_index, separator)
             else:
                 header = cells
                 column_index = header.index(
@@ -208,17 +223,26 @@ def format_of(path: str, given: str | None) -> str:
     return given or _BY_SUFFIX.get(Path(path).suffix.lower(), "text")
 
 
-def read_rows(path: str, kind: str | None, choice: ColumnChoice) -> tuple[list[Row], str]:
-    """Returns the rows of a file that are not blank, and their name in errors: "row" or "line"."""
+def read_rows(
+    path: str, kind: str | None, choice: ColumnChoice, *, keep_bad: bool = False
+) -> tuple[list[Row], str]:
+    """Returns the rows of a file that are not blank, and their name in errors: "row" or "line".
+
+    A bad row raises, unless `keep_bad` is set. A file with nothing but bad rows always does.
+    """
     kind = format_of(path, kind)
     if kind == "text" and choice.column is not None:
         raise ValueError(f"--column is for CSV and JSONL; if {path} is one of those, give --format")
     text = read_text(path)
     try:
         if kind in ("csv", "unquoted"):
-            rows, unit = list(_csv_rows(text, choice, kind == "csv")), "row"
+            found, unit = _csv_rows(text, choice, kind == "csv"), "row"
         else:
-            rows, unit = list(_lines(text) if kind == "text" else _jsonl_rows(text, choice)), "line"
+            found = _lines(text) if kind == "text" else _jsonl_rows(text, choice, keep_bad)
+            unit = "line"
+        rows = list(_checked(found, keep_bad))
+        if rows and all(row.error for row in rows):
+            raise ValueError(rows[0].error)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
     if not rows:

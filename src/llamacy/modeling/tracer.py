@@ -6,7 +6,7 @@ one declares it, so the same code says what a file must hold and what a context 
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from llamacy import _native
 from llamacy import tensor as lt
@@ -14,7 +14,7 @@ from llamacy._support.resource import handle_of
 from llamacy._support.settings import Settings
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.state import GroupKey, Slot, StateLayout
-from llamacy.modeling.variant import Variant, control_input, patch_inputs, scale_input
+from llamacy.modeling.variant import Variant, control_input, patch_inputs, rows_input, scale_input
 from llamacy.modeling.weights import EMBEDDINGS, HEAD, Weights
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply, apply_all
@@ -241,7 +241,13 @@ class Tracer(Scope):
         for index, lora in enumerate(self.variant.loras):
             if pair := lora.pairs.get(name):
                 scale = self.input(scale_input(index, pair.rank), (pair.rank,))
-                y = y + self.product(down(self._adopt(pair.a)) * scale, self._adopt(pair.b))
+                changed = y + self.product(down(self._adopt(pair.a)) * scale, self._adopt(pair.b))
+                if self.variant.loras_by_row:
+                    # Adding zeros to the other rows would not leave their bits alone.
+                    rows = cast(str, y.shape[0])
+                    flags = self.input(rows_input(index, rows), (rows,), "int32")
+                    changed = apply("replace_rows", x=y, replacement=changed, flags=flags)
+                y = changed
         return y
 
 

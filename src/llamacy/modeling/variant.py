@@ -1,7 +1,9 @@
 """The ways in which one model's graphs differ."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from llamacy.tensor import Graph
@@ -26,6 +28,10 @@ class LoRAWeights:
     fingerprint: bytes
     sizes: Mapping[str, int]  # by backend
 
+    @cached_property
+    def ranks(self) -> set[int]:
+        return {pair.rank for pair in self.pairs.values()}
+
 
 class Variant(NamedTuple):
     """Scales, vectors and the like are inputs of the graph, so changing them needs no new one."""
@@ -39,26 +45,45 @@ class Variant(NamedTuple):
     patch: tuple[str, ...] = ()
     steered_layers: tuple[int, ...] = ()
     loras: tuple[LoRAWeights, ...] = ()
+    loras_by_row: bool = False  # whether an input says which rows each adapter applies to
+
+
+class _GraphKey(NamedTuple):
+    """A variant that does not keep its adapters alive."""
+
+    rest: Variant
+    loras: "tuple[weakref.ref[LoRAWeights], ...]"
+
+    @classmethod
+    def of(cls, variant: Variant) -> "_GraphKey":
+        rest = variant._replace(loras=()) if variant.loras else variant
+        return cls(rest, tuple(map(weakref.ref, variant.loras)))
 
 
 class GraphCache:
     """Graphs by variant. Threads may share it: at worst, two of them trace the same one."""
 
     def __init__(self) -> None:
-        self._graphs: dict[Variant, Graph] = {}
+        self._graphs: dict[_GraphKey, Graph] = {}
 
     def get(self, variant: Variant, trace: Callable[[Variant], Graph]) -> Graph:
-        graph = self._graphs.get(variant)
+        graph = self._graphs.get(_GraphKey.of(variant))
         if graph is None:
             self.put(variant, graph := trace(variant))
         return graph
 
     def put(self, variant: Variant, graph: Graph) -> None:
-        self._graphs = dict([*self._graphs.items(), (variant, graph)][-_MOST_GRAPHS:])
+        """Adds a graph, and lets go of the oldest and of those whose adapters are gone."""
+        usable = [item for item in self._graphs.items() if all(ref() for ref in item[0].loras)]
+        self._graphs = dict([*usable, (_GraphKey.of(variant), graph)][-_MOST_GRAPHS:])
 
     def keep_only(self, loras: set[LoRAWeights]) -> None:
-        """Let go of the graphs that use other adapters, and so of those adapters' memory."""
-        self._graphs = {v: graph for v, graph in self._graphs.items() if loras.issuperset(v.loras)}
+        """Lets go of the graphs that use other adapters, and so of those adapters' memory."""
+        self._graphs = {
+            key: graph
+            for key, graph in self._graphs.items()
+            if all(ref() in loras for ref in key.loras)
+        }
 
     def clear(self) -> None:
         graphs, self._graphs = self._graphs, {}
@@ -68,6 +93,10 @@ class GraphCache:
 
 def scale_input(lora: int, rank: int) -> str:
     return f"lora {lora} scale {rank}"
+
+
+def rows_input(lora: int, symbol: int | str) -> str:
+    return f"lora {lora} {symbol}"
 
 
 def control_input(layer: int) -> str:

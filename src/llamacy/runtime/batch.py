@@ -48,6 +48,7 @@ class BatchArrays(NamedTuple):
     positions: Ids | None = None
     token_types: Ids | None = None
     checkpoints: Mask | None = None  # the tokens after which the sequence may later be cut
+    adapter_hashes: NDArray[np.uint64] | None = None  # if the tokens' adapters differ
 
     @classmethod
     def joining(cls, parts: Sequence[tuple[int, Ids, int]]) -> "BatchArrays":

@@ -1,6 +1,5 @@
 """The inside of a context: what it holds, and how a step becomes one native call."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +16,7 @@ from llamacy.gguf import types
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.modeling.variant import GraphCache, Variant
 from llamacy.runtime.activations import Patch, captured_names, patch_arrays, pool
-from llamacy.runtime.adapters import Adapters
+from llamacy.runtime.adapters import Adapters, RowAdapters
 from llamacy.runtime.batch import BatchArrays, Output
 from llamacy.runtime.params import ContextParams
 from llamacy.runtime.threads import ThreadPool
@@ -37,7 +36,8 @@ class Step(NamedTuple):
     """A request to run a batch.
 
     With `encoding` the batch goes through the encoder. A decoder can be run that way too, and then
-    caches nothing. The step stops early once `cancelled()` is true.
+    caches nothing. The step stops early once `cancelled()` is true. `adapters` take the place of
+    the context's own.
     """
 
     batch: BatchArrays
@@ -46,6 +46,7 @@ class Step(NamedTuple):
     capture: str | Iterable[str] = ()
     patch: Patch | None = None
     cancelled: Callable[[], bool] = never
+    adapters: Adapters | RowAdapters | None = None
 
 
 class Executor:
@@ -60,7 +61,6 @@ class Executor:
         self.abort_callback: Callable[[], object] | None = None
         self.n_aborts = 0
         self.longest_for_tasks = params.n_ctx  # the most tokens that a task puts in one sequence
-        self.task_lock = threading.Lock()
         self.perf: defaultdict[str, Any] = defaultdict(int)
         self.profiles: tuple[OpTimes, ...] = ()
         self.frees_windows = self.definition.declared.state.has("windowed") and not params.swa_full
@@ -68,6 +68,7 @@ class Executor:
         self.scheduler = Scheduler(model.weights.offload.backends, n_threads=params.n_threads)
         self._pool = pool_of(self.scheduler)
         self.native = self._new_native(params.n_ctx)
+        self.sampler = _native.Sampler(self.definition.declared.n_vocab)
         model.register(self)
 
     def _new_native(self, n_ctx: int) -> _native.Context:
@@ -94,6 +95,7 @@ class Executor:
     def close(self) -> None:
         self.abort()
         self.native.close()
+        self.sampler.close()
         self.scheduler.close()
         self._adapted_graphs.clear()
         self.adapters, self.pools, self.abort_callback = Adapters(), None, None
@@ -121,7 +123,9 @@ class Executor:
         """Returns the context's pooling, or "none" for a call that gives no embeddings."""
         return self.params.pooling if encoding or self.params.output_embeddings else "none"
 
-    def variant(self, adapters: Adapters, encoding: bool, pooling: str, **options: Any) -> Variant:
+    def variant(
+        self, adapters: Adapters | RowAdapters, encoding: bool, pooling: str, **options: Any
+    ) -> Variant:
         """Returns the variant of the graph for a call. `options` are its other fields."""
         steered = not (encoding and self.definition.is_encoder_decoder)
         return Variant(
@@ -131,6 +135,7 @@ class Executor:
             ranked=pooling == "rank",
             steered_layers=tuple(adapters.control) if steered else (),
             loras=adapters.active_loras,
+            loras_by_row=isinstance(adapters, RowAdapters),
             **options,
         )
 
@@ -203,6 +208,7 @@ class Executor:
             batch.positions,
             batch.wanted,
             batch.checkpoints,
+            batch.adapter_hashes,
             outputs,
         )
 
@@ -213,7 +219,7 @@ class Executor:
         n_aborts, started, batch = self.n_aborts, time.perf_counter(), step.batch
         check_open(self, "Context")
         self._check_batch(batch)
-        adapters, n_tokens = self.adapters, len(batch.seq_ids)
+        adapters, n_tokens = step.adapters or self.adapters, len(batch.seq_ids)
         names = self._activation_names(step.encoding)
         inputs = adapters.inputs
         if step.patch is not None:
@@ -228,7 +234,10 @@ class Executor:
             patch=tuple(sorted(step.patch or ())),
         )
         call = self.new_call(n_tokens, n_aborts, step.cancelled)
-        adapter_hash = NOT_REPRODUCIBLE if step.patch else adapters.hash
+        # Rows whose adapters differ have their hashes in the batch.
+        adapter_hash = NOT_REPRODUCIBLE
+        if isinstance(adapters, Adapters) and not step.patch:
+            adapter_hash = adapters.hash
         try:
             results = self._run_variant(variant, batch, inputs, adapter_hash, call)
             output = _output(step, variant, results)

@@ -6,9 +6,6 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from llamacy._support.arguments import Floats
 from llamacy._support.extras import optional_module
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
@@ -103,14 +100,14 @@ class Constraint:
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._tokenizer)
 
-    def mask_logits(self, logits: Floats) -> Floats:
-        """Returns a copy of `logits`, `[n_vocab]`, with -inf for each token that cannot be next."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+    def allowed(self) -> bytearray:
+        """Returns a bit for each token, which is set if the token may be next."""
+        bits = bytearray(self._matcher.compute_bitmask())
         self._check()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
-        eos_ids = [token for token in self._tokenizer.eos_ids if token < len(logits)]
-        allowed[eos_ids] = self._matcher.is_accepting()
-        return np.where(allowed, logits, np.float32(-np.inf))
+        may_end = self._matcher.is_accepting()
+        for token in self._tokenizer.eos_ids:
+            bits[token // 8] = bits[token // 8] & ~(1 << token % 8) | may_end << token % 8
+        return bits
 
     def advance(self, token: int) -> bool:
         """Advances past `token`, and returns whether the grammar allows nothing after it."""

@@ -1,27 +1,26 @@
 """Embedding texts, and reranking documents against a query."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from llamacy._support import arguments
 from llamacy._support.arguments import Floats, Ids, IdsLike
-from llamacy._support.progress import Progress, reporting
+from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
 from llamacy._support.settings import Settings
 from llamacy.context import Context
+from llamacy.engine.request import PoolingRequest
 from llamacy.errors import ContextFullError, UnsupportedError
 from llamacy.formats.sentence_folder import LENGTH_KEY
 from llamacy.model import Model
-from llamacy.runtime.batch import BatchArrays
 from llamacy.tasks import inputs
-from llamacy.tasks.batching import pack_ranges
-from llamacy.tasks.workspace import max_sequence_length, model_of, workspace
+from llamacy.tasks.jobs import Job, ManyInputs, gather
+from llamacy.tasks.waiting import Task, finish
+from llamacy.tasks.workspace import Target, max_sequence_length, model_of
 from llamacy.tokenizer import vocabulary_of
-
-_CALL_TOKENS = 4096
 
 
 class TooLongError(ContextFullError, ValueError):
@@ -31,7 +30,7 @@ class TooLongError(ContextFullError, ValueError):
     """
 
 
-def _max_tokens(m: Model | Context, truncate: bool) -> int:
+def _max_tokens(m: Target, truncate: bool) -> int:
     """Returns the most tokens of one text; with `truncate`, within sentence-transformers' limit."""
     limit = max_sequence_length(m)
     if isinstance(m, Context):
@@ -49,56 +48,29 @@ def _too_long(length: int, limit: int) -> TooLongError:
     )
 
 
-def _pooled_batches(
-    m: Model | Context, texts: Sequence[Ids], token_types: Sequence[Ids], pooling: str
-) -> Iterator[tuple[int, Floats]]:
-    """Yields the index of each batch's first text, and the batch's pooled vectors, a row a text.
+class _Text(Job[Floats]):
+    def __init__(
+        self, tokens: Ids, pooling: str, *, normalize: bool = False, token_types: Ids | None = None
+    ) -> None:
+        self._tokens, self._pooling, self._token_types = tokens, pooling, token_types
+        self._normalize = normalize
 
-    The texts of a batch are concatenated, with no padding.
-    """
-    lengths = list(map(len, texts))
-    with workspace(m, max(lengths, default=1)) as work:
-        context, caches_output = work.context, work.executor.definition.is_encoder_decoder
-        token_budget = min(
-            _CALL_TOKENS,
-            context.n_batch or _CALL_TOKENS,
-            context.n_ctx if caches_output else _CALL_TOKENS,
-        )
-        for first, end in pack_ranges(lengths, token_budget, context.n_seq_max):
-            batch = BatchArrays.joining([(i, ids, 0) for i, ids in enumerate(texts[first:end])])
-            if token_types:
-                batch = batch._replace(token_types=np.concatenate(token_types[first:end]))
-            with work.lock():
-                if caches_output:
-                    context.memory.clear()
-                pooled = work.compute(batch, encoding=True, pooling=pooling).pooled
-            yield first, np.stack(list(pooled.values()))
+    def requests(self) -> list[PoolingRequest]:
+        return [PoolingRequest(self._tokens, self._pooling, self._token_types)]
+
+    def result(self, requests: Sequence[PoolingRequest]) -> Floats:
+        vector = requests[0].pooled
+        assert vector is not None
+        if not self._normalize:
+            return vector.copy()  # A view would keep the whole step's output alive.
+        # Unlike sum, cumsum adds in a fixed order, so every machine gives the same bits.
+        norm = np.sqrt(np.square(vector, dtype=np.float64).cumsum()[-1:])
+        return np.asarray(vector / np.maximum(norm, 1e-12), np.float32)
 
 
-def _gather(
-    batches: Iterator[tuple[int, Floats]], shape: tuple[int, int], progress: Progress
-) -> Floats:
-    rows = np.empty(shape, np.float32)
-    with reporting(progress, "Encoding", "text") as report:
-        for first, batch in batches:
-            rows[first : first + len(batch)] = batch
-            report(first + len(batch), len(rows))
-    return rows
-
-
-def _normalized(rows: Floats) -> Floats:
-    # Unlike sum, cumsum adds in a fixed order, so every machine gives the same bits.
-    norms = np.sqrt(np.cumsum(np.square(rows, dtype=np.float64), axis=1)[:, -1:])
-    return np.asarray(rows / np.maximum(norms, 1e-12), np.float32)
-
-
-def embeddings_in_batches(
-    m: Model | Context, texts: Any, normalize: bool, truncate: bool
-) -> tuple[int, Iterator[tuple[int, Floats]]]:
-    """Checks every text, and returns their number and a lazy iterator over their embeddings.
-
-    It yields the index of each batch's first text, and the batch's vectors, `[n, n_embd]`.
-    """
+def texts_to_embed(
+    m: Target, texts: Any, normalize: bool, truncate: bool, errors: str
+) -> ManyInputs[Floats]:
     model, limit = model_of(m), _max_tokens(m, truncate)
     normalize = arguments.flag("normalize", normalize)
     pooling = m.pooling if isinstance(m, Context) else handle_of(model).definition.pooling
@@ -119,36 +91,93 @@ def embeddings_in_batches(
             ids[limit - 1] = ids[-1]
         return ids[:limit].copy()
 
-    encoded = inputs.prepare_all(texts, encode, "text")
-    batches = _pooled_batches(m, encoded, (), "mean" if pooling == "none" else pooling)
-    return len(encoded), ((at, _normalized(rows) if normalize else rows) for at, rows in batches)
+    def prepare(index: int, text: Any) -> _Text:
+        return _Text(encode(text), "mean" if pooling == "none" else pooling, normalize=normalize)
+
+    return ManyInputs(m, texts, prepare, "text", errors)
 
 
+def embed_task(
+    m: Target,
+    texts: Any,
+    *,
+    normalize: bool = True,
+    truncate: bool = False,
+    as_completed: bool = False,
+    errors: str = "raise",
+    progress: Progress = None,
+) -> Task[Any]:
+    many = texts_to_embed(m, texts, normalize, truncate, errors)
+    if arguments.flag("as_completed", as_completed):
+        return many.as_completed(progress, "Encoding")
+    jobs = many.checked()
+    shape = len(jobs), model_of(m).n_embd
+    rows = [None] * len(jobs) if many.returns_errors else np.empty(shape, np.float32)
+    yield from gather(many.run([job] for job in jobs), jobs, rows, progress, "Encoding", "text")
+    return rows[0] if many.is_single else rows
+
+
+@overload
 def embed(
-    m: Model | Context,
+    m: Target,
     texts: str | IdsLike | Iterable[Any],
     *,
     normalize: bool = True,
     truncate: bool = False,
+    as_completed: Literal[False] = False,
+    errors: Literal["raise"] = "raise",
     progress: Progress = None,
-) -> Floats:
+) -> Floats: ...
+@overload
+def embed(
+    m: Target,
+    texts: str | IdsLike | Iterable[Any],
+    *,
+    normalize: bool = True,
+    truncate: bool = False,
+    as_completed: bool = False,
+    errors: str = "raise",
+    progress: Progress = None,
+) -> Any: ...
+def embed(
+    m: Target,
+    texts: str | IdsLike | Iterable[Any],
+    *,
+    normalize: bool = True,
+    truncate: bool = False,
+    as_completed: bool = False,
+    errors: str = "raise",
+    progress: Progress = None,
+) -> Any:
     """Returns an embedding for each text: float32 `[n_texts, n_embd]`, or `[n_embd]` for one text.
 
     Hidden states are pooled as the context or the model says, and otherwise by their mean.
 
     Args:
-        m: A Model; or a Context, to choose the threads, the adapters or the pooling.
+        m: A Model or an Engine; or a Context, to choose the adapters or the pooling.
         texts: A text or its token ids, or an iterable of those.
         normalize: Whether to scale each vector to length 1.
         truncate: Whether to cut a text that is too long, at the model's sentence-transformers limit
             if it has one. Otherwise such a text raises an error that is both a ValueError and a
             ContextFullError.
+        as_completed: Whether to return an iterator, also async, of `(index, row)` in the order in
+            which they finish. It reads the texts only as it needs them.
+        errors: With "return", the rows come as a list, in which the exception of a bad text
+            takes the place of its row.
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
-    count, batches = embeddings_in_batches(m, texts, normalize, truncate)
-    rows = _gather(batches, (count, model_of(m).n_embd), progress)
-    return rows[0] if inputs.is_single(texts) else rows
+    return finish(
+        embed_task(
+            m,
+            texts,
+            normalize=normalize,
+            truncate=truncate,
+            as_completed=as_completed,
+            errors=errors,
+            progress=progress,
+        )
+    )
 
 
 def _check_reranker(model: Model) -> None:
@@ -166,7 +195,7 @@ def _check_reranker(model: Model) -> None:
 
 
 def rerank(
-    m: Model | Context,
+    m: Target,
     query: str,
     documents: str | Iterable[str],
     *,
@@ -176,7 +205,7 @@ def rerank(
     """Returns a cross-encoder's raw score for each document, float32 `[n_documents]`.
 
     Args:
-        m: A Model that has a classifier head with one output, or a Context of one.
+        m: A Model that has a classifier head with one output, or an Engine or a Context of one.
         query: The text that the documents are scored against.
         documents: A text, or an iterable of texts.
         truncate: Whether to cut a query and a document that are too long together, the longer of
@@ -195,8 +224,8 @@ def rerank(
     query_ids = model.tokenizer.encode(query, add_special=False)
     text_budget = limit - 2 - len(separators)
 
-    def encode_pair(document: str) -> tuple[Ids, Ids]:
-        """Returns the token ids and the token types of the query followed by a document."""
+    def prepare(index: int, document: str) -> _Text:
+        """Joins the query and a document."""
         first, second = query_ids, model.tokenizer.encode(document, add_special=False)
         if (length := len(first) + len(second)) > text_budget:
             if not truncate or text_budget < 2:
@@ -208,8 +237,10 @@ def rerank(
         token_types = np.zeros(len(ids), np.int32)
         if is_bert and handle_of(model).definition.declared.n_token_types > 1:
             token_types[len(first) + 2 :] = 1
-        return ids, token_types
+        return _Text(ids, "rank", token_types=token_types)
 
-    pairs = inputs.prepare_all(documents, encode_pair, "document")
-    batches = _pooled_batches(m, [ids for ids, _ in pairs], [types for _, types in pairs], "rank")
-    return _gather(batches, (len(pairs), 1), progress).reshape(-1)
+    many = ManyInputs(m, documents, prepare, "document", "raise")
+    jobs = many.checked()
+    scores = np.empty((len(jobs), 1), np.float32)
+    finish(gather(many.run([job] for job in jobs), jobs, scores, progress, "Encoding", "text"))
+    return scores.reshape(-1)

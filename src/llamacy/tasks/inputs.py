@@ -3,8 +3,8 @@
 import inspect
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -36,14 +36,20 @@ def is_single(value: Any) -> bool:
     )
 
 
-def as_list(inputs: Any) -> list[Any]:
-    """Returns one input or many as a list of inputs."""
+def as_iterable(inputs: Any) -> Iterable[Any]:
+    """Returns one input or many as an iterable of inputs, without reading them."""
     if is_single(inputs):
         return [inputs]
     if isinstance(inputs, Set) or hasattr(inputs, "columns"):
         kind = "has no order" if isinstance(inputs, Set) else "is a whole table; give one column"
         raise TypeError(f"a {type(inputs).__name__} {kind}")
-    return list(inputs.to_pylist() if hasattr(inputs, "to_pylist") else inputs)
+    values: Iterable[Any] = inputs.to_pylist() if hasattr(inputs, "to_pylist") else inputs
+    return values
+
+
+def as_list(inputs: Any) -> list[Any]:
+    """Returns one input or many as a list of inputs."""
+    return list(as_iterable(inputs))
 
 
 def _is_missing(value: Any) -> bool:
@@ -51,27 +57,44 @@ def _is_missing(value: Any) -> bool:
     return value is None or nan or type(value).__name__ in ("NAType", "NaTType")
 
 
+def naming(error: Exception, what: str | None, index: int) -> Exception:
+    """Has an error's message name its input, as `what` with its index, unless `what` is None.
+
+    The error also gets the attributes `index` and `reason`, the original message.
+    """
+    if what is not None and error.args:
+        vars(error).update(index=index, reason=error.args[0])
+        error.args = (f"the {what} at index {index}: {error.args[0]}", *error.args[1:])
+    return error
+
+
+def each_prepared(
+    values: Iterable[Any], prepare: Callable[[int, Any], _Result], what: str | None, errors: str
+) -> Iterator[_Result | Exception]:
+    """Yields what `prepare` makes of each input's index and value, as it reads them.
+
+    An error is named by `naming`. If `errors` is "return", it is yielded in its input's place.
+    """
+    for index, value in enumerate(values):
+        try:
+            if _is_missing(value):
+                raise ValueError(f"expected text, not {value}")
+            prepared: _Result | Exception = prepare(index, value)
+        except (ValueError, TypeError, ContextFullError) as error:
+            naming(error, what, index)
+            if errors == "raise":
+                raise
+            prepared = error.with_traceback(None)
+        yield prepared
+
+
 def prepare_all(
     inputs: Any, prepare: Callable[[Any], _Result], what: str = "input"
 ) -> list[_Result]:
-    """Calls `prepare` on every input, so that a bad one is found before any work.
-
-    With many inputs, an error's message names the bad one as `what` with its index. The error also
-    gets the attributes `index` and `reason`, the original message.
-    """
-    results: list[_Result] = []
-    values = as_list(inputs)
-    try:
-        for value in values:
-            if _is_missing(value):
-                raise ValueError(f"expected text, not {value}")
-            results.append(prepare(value))
-    except (ValueError, TypeError, ContextFullError) as error:
-        if not is_single(inputs) and error.args:
-            vars(error).update(index=len(results), reason=error.args[0])
-            error.args = (f"the {what} at index {len(results)}: {error.args[0]}", *error.args[1:])
-        raise
-    return results
+    """Calls `prepare` on one input or many, so that a bad one is found before any work."""
+    name = None if is_single(inputs) else what
+    prepared = each_prepared(as_iterable(inputs), lambda _, value: prepare(value), name, "raise")
+    return cast(list[_Result], list(prepared))
 
 
 def _warn_the_user(message: str) -> None:

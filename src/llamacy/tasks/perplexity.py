@@ -1,21 +1,22 @@
 """Perplexity, in the windows that llama-perplexity uses."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from llamacy._support import arguments
-from llamacy._support.arguments import IdsLike
+from llamacy._support.arguments import Ids, IdsLike
 from llamacy._support.exact import exp
-from llamacy._support.progress import Progress, reporting
+from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
-from llamacy.context import Context
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
-from llamacy.tasks.batching import run_in
-from llamacy.tasks.scoring import ScoringJob
-from llamacy.tasks.workspace import check_fits, model_of, workspace
+from llamacy.tasks.jobs import Job, as_finished, gather
+from llamacy.tasks.scoring import ScoringRequest
+from llamacy.tasks.waiting import finish
+from llamacy.tasks.workspace import Target, check_decodes, check_fits, model_of
 from llamacy.tokenizer import vocabulary_of
 
 
@@ -34,16 +35,30 @@ class Perplexity:
     n_tokens: int
 
 
+class _Window(Job[list[float]]):
+    def __init__(self, tokens: Ids) -> None:
+        self._tokens = tokens
+
+    def requests(self) -> list[ScoringRequest]:
+        # The first half is not scored, so that every scored token has enough before it.
+        middle = len(self._tokens) // 2 + 1
+        request = ScoringRequest(self._tokens[:middle], self._tokens[middle:])
+        request.worth_caching = False
+        return [request]
+
+    def result(self, requests: Sequence[ScoringRequest]) -> list[float]:
+        return requests[0].logprobs
+
+
 def perplexity(
-    m: Model | Context, text: str | IdsLike, *, n_ctx: int = 512, progress: Progress = None
+    m: Target, text: str | IdsLike, *, n_ctx: int = 512, progress: Progress = None
 ) -> Perplexity:
     """Measures a decoder-only model's perplexity on a text, as llama-perplexity does.
 
     The text is cut into whole windows, and the tokens after the middle of each are scored.
 
     Args:
-        m: A Model; or a Context, to choose the threads or adapters. Any of a context's sequences
-            may be overwritten.
+        m: A Model, an Engine or a Context. Any of a context's sequences may be changed.
         text: A text or its token ids, at least one window long.
         n_ctx: The number of tokens in a window.
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
@@ -53,7 +68,7 @@ def perplexity(
     n_ctx = arguments.integer("n_ctx", n_ctx, 4)
     if model.decoder_start_id is not None:
         raise UnsupportedError("perplexity needs a decoder-only model; score() takes this one")
-    if isinstance(m, Context) or handle_of(model).definition.declared.n_positions:
+    if not isinstance(m, Model) or handle_of(model).definition.declared.n_positions:
         check_fits("a window", n_ctx, m)
     tokenizer = model.tokenizer
     given = tokenizer.encode(text) if isinstance(text, str) else text
@@ -64,13 +79,13 @@ def perplexity(
     if vocabulary_of(tokenizer).add_bos and tokenizer.bos_id is not None:
         windows[:, 0] = tokenizer.bos_id
 
-    # The first half of a window is not scored, so that every scored token has enough before it.
-    jobs = [ScoringJob(window[: n_ctx // 2 + 1], window[n_ctx // 2 + 1 :]) for window in windows]
-    with workspace(m, n_ctx) as work, reporting(progress, "Perplexity", "window") as report:
-        for done, job in enumerate(jobs, 1):
-            list(run_in(work, [job]))
-            report(done, len(jobs))
-    surprisals = -np.concatenate([job.logprobs for job in jobs])
+    check_decodes(m)
+    jobs = list(enumerate(map(_Window, windows)))
+    logprobs: list[list[float]] = [[]] * len(jobs)
+    # One window fills a step, so running several at once would only take more memory.
+    steps = as_finished(m, ([job] for job in jobs), n_ahead=1)
+    finish(gather(steps, jobs, logprobs, progress, "Perplexity", "window"))
+    surprisals = -np.concatenate(logprobs)
     count = len(surprisals)
     mean = math.fsum(surprisals) / count
     variance = math.fsum((surprisals - mean) ** 2) / count

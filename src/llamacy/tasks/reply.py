@@ -1,17 +1,16 @@
-"""The job that generates one reply, a token at a time."""
+"""The request that generates one reply, a token at a time."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from llamacy import _native
 from llamacy._support.arguments import Floats, Ids
-from llamacy.tasks.batching import Job
+from llamacy.engine.request import DecodingRequest, Draw
+from llamacy.runtime.adapters import Adapters
 from llamacy.tasks.constraint import Constraint
 from llamacy.tasks.reply_text import ReplyText
-from llamacy.tasks.sampling import Sampling, log_sum_exp, penalised_tokens
+from llamacy.tasks.sampling import Chooser, log_sum_exp, no_choice
 from llamacy.tasks.stream import Completion
 from llamacy.tokenizer import Tokenizer, codec_of
 
@@ -47,7 +46,7 @@ class _LogProbabilities:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReplySettings:
     """The settings that all the replies of one call share.
 
     `max_length` is the most tokens of a sequence, and `max_tokens` the most of a reply. With
@@ -58,74 +57,85 @@ class Request:
     decoder_start_id: int | None
     max_length: int
     max_tokens: int
-    sampling: Sampling
-    sampler: _native.Sampler
+    chooser: Chooser
+    adapters: Adapters
     stop: tuple[str, ...]
     logprobs: int | None
     constraint: Constraint | None
     starts_text: bool
 
 
-class Reply(Job):
-    """A job that samples a token from each row of logits, until the reply ends.
+class Reply(DecodingRequest):
+    """A request that samples a token from each row of logits, until the reply ends.
 
-    `generated` has its token ids so far, and `pieces` its text. `index` is that of its prompt.
+    `pieces` has its text so far.
     """
 
-    def __init__(self, request: Request, index: int, prompt: Ids, seed: int | None) -> None:
-        start = request.decoder_start_id
+    def __init__(self, settings: ReplySettings, prompt: Ids, seed: int) -> None:
+        start = settings.decoder_start_id
         tokens = prompt if start is None else np.array([start], np.int32)
-        self.index = index
-        self.max_tokens = min(request.max_tokens, request.max_length - len(tokens))
+        super().__init__(tokens, 0, None if start is None else prompt)
+        self.adapters = settings.adapters
+        self.max_tokens = min(settings.max_tokens, settings.max_length - len(tokens))
+        self._settings, self._seed = settings, seed
+        self._n_prompt_tokens, self._n_given = len(prompt), len(tokens)
+        # The given tokens and the generated ones, with room for more. It is copied when it is full.
+        self._buffer = tokens
+        self.restart()
+
+    def restart(self) -> None:
+        self.tokens, self.n_generated = self._buffer[: self._n_given], 0
         # A reply with no room for a token wants no logits, so it is done from the start.
-        first_wanted = len(tokens) - 1 if self.max_tokens > 0 else len(tokens)
-        # The reply's last token is never decoded, so it takes no room in the cache.
-        max_length = len(tokens) + self.max_tokens - 1
-        super().__init__(tokens, first_wanted, max_length, None if start is None else prompt)
+        self.first_wanted = self._n_given - (self.max_tokens > 0)
         self.pieces: list[str] = []
-        self.generated: list[int] = []
-        self._request = request
-        self._n_prompt_tokens = len(prompt)
-        if seed is None:
-            seed = int.from_bytes(os.urandom(4), "little") if request.sampling.temperature else 0
-        self._seed = seed
-        self._text = ReplyText(request.stop)
-        self._logprobs = None if request.logprobs is None else _LogProbabilities(request.logprobs)
+        self._text = ReplyText(self._settings.stop)
+        n_top = self._settings.logprobs
+        self._logprobs = None if n_top is None else _LogProbabilities(n_top)
         self._constraint: Constraint | None = None
         self._ended = False
 
-    def consume(self, logits: Floats) -> None:
-        request, step, tokenizer = self._request, len(self.generated), self._request.tokenizer
-        if step == 0 and request.constraint:
-            self._constraint = request.constraint.copy()
-        allowed = self._constraint.mask_logits(logits[0]) if self._constraint else logits[0]
-        token = request.sampler.draw(
-            allowed, penalised_tokens(request.sampling, self.tokens), self._seed, step
-        )
+    def draw_from(self, logits: Floats) -> Draw:
+        settings = self._settings
+        if settings.constraint and not self._constraint:
+            self._constraint = settings.constraint.copy()
+        allowed = self._constraint.allowed() if self._constraint else b""
+        return settings.chooser.draw(logits, allowed, self.tokens, self.n_generated, self._seed)
+
+    def consume(self, logits: Floats, token: int | None) -> None:
+        if token is None or token < 0:
+            raise no_choice()
+        settings, tokenizer = self._settings, self._settings.tokenizer
         self._ended = token in tokenizer.eos_ids
         if not self._ended:
-            self.generated.append(token)
+            starts_text = settings.starts_text and self.n_generated == 0
+            self._append(token)
             if self._logprobs:
                 self._logprobs.add(logits[0], token)
-            data = codec_of(tokenizer).reply_bytes(token, request.starts_text and step == 0)
-            self._add_piece(self._text.add(data))
+            self._add_piece(self._text.add(codec_of(tokenizer).reply_bytes(token, starts_text)))
             self._ended = self._text.stopped
             if self._constraint and not self._ended:
                 self._ended = self._constraint.advance(token)
-        if self._ended or len(self.generated) == self.max_tokens:
+        if self._ended or self.n_generated == self.max_tokens:
+            # The last token is never decoded.
             self._add_piece(self._text.finish())
             self._constraint = None
         else:
-            self.tokens = np.concatenate([self.tokens, np.array([token], np.int32)])
+            self.tokens = self._buffer[: self._n_given + self.n_generated]
+
+    def _append(self, token: int) -> None:
+        length = self._n_given + self.n_generated
+        if length == len(self._buffer):
+            self._buffer = np.concatenate([self._buffer, np.empty(length + 32, np.int32)])
+        self._buffer[length] = token
+        self.n_generated += 1
 
     def _add_piece(self, piece: str) -> None:
         if piece:
             self.pieces.append(piece)
 
     def completion(self) -> Completion:
-        """Returns the finished reply, and frees its pieces, which take far more memory than it."""
-        text, tokens = "".join(self.pieces), np.array(self.generated, np.int32)
+        text = "".join(self.pieces)
+        tokens = self._buffer[self._n_given : self._n_given + self.n_generated].copy()
         logprobs = self._logprobs.fields() if self._logprobs else {}
-        self.pieces, self.generated, self._logprobs = [], [], None
         reason = "stop" if self._ended else "length"
         return Completion(text, tokens, self._n_prompt_tokens, reason, self._seed, **logprobs)

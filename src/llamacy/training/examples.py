@@ -9,10 +9,10 @@ import numpy as np
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids
 from llamacy.chat.messages import Messages
+from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
 from llamacy.tasks.inputs import is_single, prepare_all, token_ids
-from llamacy.tasks.prefixes import common_prefix_length
 from llamacy.tokenizer import Tokenizer
 
 IGNORED = -100

@@ -1,0 +1,1 @@
+"""Continuous batching: requests from any number of callers share steps and a prefix cache."""

@@ -1,0 +1,94 @@
+"""The two kinds of work that the scheduler runs: decoding a sequence, and pooling a text."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from llamacy import _native
+from llamacy._support.arguments import Floats, Ids
+from llamacy.runtime.adapters import Adapters
+
+NO_IDS = np.empty(0, np.int32)
+NO_ADAPTERS = Adapters()
+
+
+class Draw(NamedTuple):
+    """One choice of a token, with the fields of the engine's lc_draw."""
+
+    settings: _native.SamplingSettings
+    logits: Floats  # [n_vocab]
+    allowed: bytes | bytearray  # a bit for each token, or empty if all are allowed
+    recent: Ids  # for the repetition penalty
+    generated: Ids  # for the presence and frequency penalties
+    seed: int
+    step: int
+
+
+class Request(ABC):
+    """One unit of work. If it fails by a fault of its own, that is left in `error`."""
+
+    error: Exception | None = None
+    counted = False  # whether its prompt is in the statistics
+
+    @property
+    @abstractmethod
+    def done(self) -> bool:
+        """Whether it has its whole result."""
+
+
+class PoolingRequest(Request):
+    """A text to encode whole, with no cache. `pooled` gets its vector."""
+
+    def __init__(self, tokens: Ids, pooling: str, token_types: Ids | None = None) -> None:
+        self.tokens = tokens
+        self.pooling = pooling
+        self.token_types = token_types
+        self.pooled: Floats | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.pooled is not None
+
+
+class DecodingRequest(Request):
+    """A sequence to decode, which consumes logits and may append tokens in response.
+
+    Args:
+        tokens: The token ids so far, `[n_tokens]`.
+        first_wanted: The index of the first token whose logits it still needs.
+        encoder_input: The token ids for the encoder of an encoder-decoder model, or None.
+    """
+
+    adapters = NO_ADAPTERS  # added to the context's own
+    fork_lengths: tuple[int, ...] = ()  # the lengths of prefixes that later requests will copy
+    worth_caching = True  # whether to keep its sequence once it is done
+    last_seq_id = 0
+    n_generated = 0
+    watched = False  # whether its caller is told of each new token
+    streamed = False  # whether a reader is waiting for each new token
+    n_read = 0  # of the generated tokens of a streamed request
+
+    def __init__(self, tokens: Ids, first_wanted: int, encoder_input: Ids | None) -> None:
+        self.tokens = tokens
+        self.first_wanted = first_wanted
+        self.encoder_input = NO_IDS if encoder_input is None else encoder_input
+
+    @property
+    def done(self) -> bool:
+        return self.first_wanted >= len(self.tokens)
+
+    def draw_from(self, logits: Floats) -> Draw | None:
+        """Says how to choose a token from `logits`, `[1, n_vocab]`, if the request samples."""
+        return None
+
+    @abstractmethod
+    def consume(self, logits: Floats, token: int | None) -> None:
+        """Receives the next wanted logits, `[n_rows, n_vocab]`, and the token of any draw.
+
+        The scheduler advances `first_wanted` past those rows afterwards.
+        """
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Goes back to the start, because Ctrl-C may have left `consume` half done."""

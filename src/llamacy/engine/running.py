@@ -1,0 +1,251 @@
+"""The batch of running requests: who may join it, who must leave it, and its next step."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import NamedTuple
+
+import numpy as np
+
+from llamacy._support.arguments import Floats
+from llamacy.engine.mailbox import Ticket
+from llamacy.engine.plan import Backlog, Budget, Pace, pack_ranges, plan_step
+from llamacy.engine.prefix_cache import Entry, Match, Origin, PrefixCache
+from llamacy.engine.request import DecodingRequest, Draw
+from llamacy.runtime.adapters import AdapterMixer, Adapters
+from llamacy.runtime.batch import BatchArrays, Mask
+from llamacy.runtime.executor import Executor, Step
+
+# The most requests' adapters in one step. Each is computed for every row.
+MAX_ADAPTERS = 16
+# A step has this many tokens, or a micro-batch if that is more. Longer steps are no faster, and
+# requests join only between two.
+_STEP_TOKENS = 512
+# The most rows of logits in one step, which bounds the memory of its output.
+_STEP_ROWS = 128
+
+
+class Limits(NamedTuple):
+    """How a scheduler may use its context."""
+
+    n_running: int  # the most requests at once, which take the lowest sequence ids
+    spare_ids: range  # where finished sequences are kept
+    n_tokens: int  # the most that are cached, unless one request alone needs more
+
+
+def highest_ids(count: int, n_seq_max: int | None) -> range:
+    """Returns the last sequence ids of a context, which its user is least likely to want."""
+    end = n_seq_max or 1 << 30
+    return range(end - 1, max(0, end - count) - 1, -1)
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    """A running request, with its sequence."""
+
+    ticket: Ticket[DecodingRequest]
+    request: DecodingRequest
+    adapters: Adapters  # the context's and its own
+    entry: Entry
+    checkpoints: set[int]  # the lengths at which its sequence may later be cut
+
+
+class Result(NamedTuple):
+    """What a step computed for one member."""
+
+    member: Member
+    logits: Floats  # [n_rows, n_vocab]
+    token: int | None
+
+
+class RunningBatch:
+    """The running requests, the oldest first."""
+
+    def __init__(self, executor: Executor, limits: Limits) -> None:
+        self.cache = PrefixCache(executor, limits.spare_ids)
+        self.pace = Pace()
+        self.members: list[Member] = []
+        self._executor, self._limits = executor, limits
+        self._mixer = AdapterMixer()
+
+    # ---- Joining and leaving ----
+
+    def has_place_for(self, request: DecodingRequest) -> bool:
+        if len(self.members) >= self._limits.n_running:
+            return False
+        if not request.adapters.loras:
+            return True
+        own = (member.request.adapters for member in self.members)
+        hashes = {adapters.hash for adapters in (*own, request.adapters) if adapters.loras}
+        return len(hashes) <= MAX_ADAPTERS
+
+    def join(self, ticket: Ticket[DecodingRequest], shared: Adapters) -> Member | None:
+        """Starts a request from its longest cached prefix, under the context's `shared` adapters.
+
+        It returns None if a member is about to decode that prefix, since waiting is cheaper.
+        """
+        request = ticket.request
+        adapters = shared.plus(request.adapters)
+        origin = Origin(adapters.hash, request.encoder_input.tobytes())
+        match = self.cache.match(origin, request.tokens[: request.first_wanted])
+        if match and not match.ready:
+            holder = next(member for member in self.members if member.entry is match.entry)
+            holder.checkpoints.add(match.length)
+            return None
+        taken = {member.entry.seq_id for member in self.members}
+        # Going back to its own id displaces nobody else who is about to come back.
+        seq_id = next(i for i in chain([request.last_seq_id], count()) if i not in taken)
+        entry = self.cache.start(seq_id, origin, request.tokens, request.first_wanted, match)
+        request.last_seq_id = entry.seq_id
+        checkpoints = _likely_forks(request, entry, match)
+        self.members.append(member := Member(ticket, request, adapters, entry, checkpoints))
+        return member
+
+    def leave(self, member: Member) -> None:
+        """Ends a request's run. Its sequence stays in the cache until the room is needed."""
+        self.members.remove(member)
+        if member.request.worth_caching:
+            self.cache.release(member.entry, member.request.tokens)
+        else:
+            self.cache.evict(member.entry)
+        if not self.members:
+            self._mixer = AdapterMixer()
+
+    def clear(self) -> None:
+        """Forgets every member. The cache must then be rescanned."""
+        self.members, self._mixer = [], AdapterMixer()
+
+    def make_room(self) -> list[Member]:
+        """Frees the cache until every member's present tokens fit, and returns those who had to go.
+
+        Idle sequences go first, and then the newest members. The oldest always stays.
+        """
+        dropped: list[Member] = []
+        while not self._fits():
+            if self.cache.evict_oldest():
+                continue
+            if len(self.members) <= 1:
+                break
+            dropped.append(self.members[-1])
+            self.leave(self.members[-1])
+        return dropped
+
+    def _fits(self) -> bool:
+        used = self._executor.native.used()
+        n_decoded, n_encoded = used["n_tokens"], used["n_encoder_tokens"]
+        for member in self.members:
+            n_decoded += len(member.request.tokens) - member.entry.n_cached
+            if member.entry.needs_encoding:
+                n_encoded += len(member.request.encoder_input)
+        return max(n_decoded, n_encoded) <= self._limits.n_tokens
+
+    # ---- A step ----
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether a reader is waiting on the next step for a token."""
+        return any(
+            member.request.streamed and len(member.request.tokens) == member.entry.n_cached + 1
+            for member in self.members
+        )
+
+    def _budget(self) -> Budget:
+        params = self._executor.params
+        n_tokens = max(_STEP_TOKENS, params.n_ubatch)
+        n_tokens = min(n_tokens, params.n_batch or n_tokens)
+        n_prompt_tokens = self.pace.n_prompt_tokens if self.is_streaming else n_tokens
+        return Budget(n_tokens, n_prompt_tokens, max(_STEP_ROWS, self._limits.n_running))
+
+    def step(self, cancelled: Callable[[], bool]) -> list[Result]:
+        """Decodes the members' next tokens, and draws a token for each that samples."""
+        budget = self._budget()
+        self._encode(budget.n_tokens, cancelled)
+        backlogs = [_backlog(member) for member in self.members]
+        parts = zip(self.members, plan_step(backlogs, budget), strict=True)
+        taken = [(member, part) for member, part in parts if part.n_tokens]
+        started = time.perf_counter()
+        logits = self._decode(taken, cancelled)
+        results, row = [], 0
+        for member, part in taken:
+            member.entry.n_cached += part.n_tokens
+            if part.n_wanted:
+                results.append(Result(member, logits[row : row + part.n_wanted], None))
+                row += part.n_wanted
+        results = self._with_tokens(results, cancelled)
+        n_replies = sum(backlog.n_tokens == 1 for backlog in backlogs)
+        if n_replies:
+            n_others = sum(part.n_tokens for _, part in taken) - n_replies
+            self.pace.record(max(n_others, 0), time.perf_counter() - started)
+        return results
+
+    def _encode(self, max_tokens: int, cancelled: Callable[[], bool]) -> None:
+        """Runs an encoder-decoder model's encoder for the members that have just joined."""
+        members = [member for member in self.members if member.entry.needs_encoding]
+        lengths = [len(member.request.encoder_input) for member in members]
+        for first, end in pack_ranges(lengths, max_tokens):
+            some = members[first:end]
+            batch = BatchArrays.joining(
+                [(member.entry.seq_id, member.request.encoder_input, 0) for member in some]
+            )
+            batch, adapters = self._mixer.mix(batch, [m.adapters for m in some], lengths[first:end])
+            self.cache.run(Step(batch, encoding=True, cancelled=cancelled, adapters=adapters))
+            for member in some:
+                member.entry.needs_encoding = False
+
+    def _decode(
+        self, taken: Sequence[tuple[Member, Backlog]], cancelled: Callable[[], bool]
+    ) -> Floats:
+        parts = []
+        for member, part in taken:
+            start = member.entry.n_cached
+            tokens = member.request.tokens[start : start + part.n_tokens]
+            parts.append((member.entry.seq_id, tokens, part.n_wanted))
+        batch = BatchArrays.joining(parts)
+        if self._executor.frees_windows:
+            batch = batch._replace(checkpoints=_checkpoint_flags(taken))
+        batch, adapters = self._mixer.mix(
+            batch, [member.adapters for member, _ in taken], [part.n_tokens for _, part in taken]
+        )
+        return self.cache.run(Step(batch, cancelled=cancelled, adapters=adapters)).logits
+
+    def _with_tokens(self, results: list[Result], cancelled: Callable[[], bool]) -> list[Result]:
+        """Makes all the draws in one native call."""
+        draws: dict[int, Draw] = {}
+        for index, (member, logits, _) in enumerate(results):
+            try:
+                if draw := member.request.draw_from(logits):
+                    draws[index] = draw
+            except Exception as error:
+                member.request.error = error.with_traceback(None)
+        if draws:
+            call = self._executor.new_call(len(draws), cancelled=cancelled)
+            tokens = self._executor.sampler.draw(list(draws.values()), call)
+            for index, token in zip(draws, tokens, strict=True):
+                results[index] = Result(results[index].member, results[index].logits, token)
+        return results
+
+
+def _backlog(member: Member) -> Backlog:
+    length = len(member.request.tokens)
+    return Backlog(length - member.entry.n_cached, length - member.request.first_wanted)
+
+
+def _likely_forks(request: DecodingRequest, entry: Entry, match: Match | None) -> set[int]:
+    """Returns the lengths at which other requests may want to copy this one."""
+    # A chat's next turn has this prompt, but its template may rewrite the reply.
+    lengths = {*request.fork_lengths, len(request.tokens)}
+    if match:
+        # Only a token that is yet to be decoded can be flagged, and a cut just before one works.
+        lengths.add(max(match.length, entry.n_cached + 1))
+    return lengths
+
+
+def _checkpoint_flags(taken: Sequence[tuple[Member, Backlog]]) -> Mask:
+    flags, row = np.zeros(sum(part.n_tokens for _, part in taken), np.bool_), 0
+    for member, part in taken:
+        for length in member.checkpoints:
+            if 0 < (offset := length - member.entry.n_cached) <= part.n_tokens:
+                flags[row + offset - 1] = True
+        row += part.n_tokens
+    return flags

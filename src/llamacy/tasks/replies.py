@@ -1,0 +1,156 @@
+"""One call of `generate` or `chat`: its checked options, and the forms that its result takes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from llamacy._support import arguments
+from llamacy._support.arguments import Ids
+from llamacy._support.progress import Progress, reporting, silent
+from llamacy.engine.request import NO_ADAPTERS
+from llamacy.runtime.lora import LoRA
+from llamacy.tasks.constraint import Constraint
+from llamacy.tasks.engine import Engine
+from llamacy.tasks.jobs import Job, ManyInputs, gather, take_error
+from llamacy.tasks.reply import Reply, ReplySettings
+from llamacy.tasks.reply_text import stop_strings
+from llamacy.tasks.sampling import Chooser, Sampling, reply_seeds
+from llamacy.tasks.stream import Completion, Stream
+from llamacy.tasks.waiting import Steps, Task
+from llamacy.tasks.workspace import (
+    Target,
+    calling,
+    check_decodes,
+    check_prompt,
+    max_sequence_length,
+    model_of,
+)
+
+GREEDY = Sampling()
+MAX_REPLIES = 1 << 16
+
+# Turns a prompt into token ids.
+Encode: TypeAlias = Callable[[Any], Ids]
+
+
+class _Prompt(Job[Completion | list[Completion]]):
+    """A prompt with a seed for each of its replies."""
+
+    def __init__(self, settings: ReplySettings, ids: Ids, seeds: list[int], as_list: bool) -> None:
+        self._settings, self._ids, self._seeds, self._as_list = settings, ids, seeds, as_list
+
+    def requests(self) -> list[Reply]:
+        return [Reply(self._settings, self._ids, seed) for seed in self._seeds]
+
+    def result(self, requests: Sequence[Reply]) -> Completion | list[Completion]:
+        completions = [reply.completion() for reply in requests]
+        return completions if self._as_list else completions[0]
+
+
+def prompts_to_answer(
+    m: Target,
+    prompts: Any,
+    encode: Encode,
+    starts_text: bool,
+    *,
+    max_tokens: int | None = 256,
+    sampling: Sampling = GREEDY,
+    stop: str | Iterable[str] = (),
+    logprobs: int | None = None,
+    json_schema: Any = None,
+    regex: str | None = None,
+    n: int | None = None,
+    lora: LoRA | None = None,
+    errors: str = "raise",
+) -> ManyInputs[Any]:
+    """Checks the options of `generate`. `starts_text` is as in `ReplySettings`."""
+    model = model_of(m)
+    check_decodes(m)
+    if not isinstance(sampling, Sampling):
+        raise TypeError(f"sampling must be a Sampling, not {type(sampling).__name__}")
+    stop = stop_strings(stop)
+    constrained = json_schema is not None or regex is not None
+    if constrained and stop:
+        raise ValueError("a stop string could cut a constrained reply short; leave stop out")
+    max_length = max_sequence_length(m)
+    if logprobs is not None:
+        logprobs = arguments.integer("logprobs", logprobs, 0, model.n_vocab)
+    n_replies = 1 if n is None else arguments.integer("n", n, 1, MAX_REPLIES)
+    settings = ReplySettings(
+        model.tokenizer,
+        model.decoder_start_id,
+        max_length,
+        max_length if max_tokens is None else arguments.integer("max_tokens", max_tokens),
+        Chooser(sampling, model.n_vocab),
+        NO_ADAPTERS if lora is None else NO_ADAPTERS.with_lora(model, lora, 1.0),
+        stop,
+        logprobs,
+        Constraint.compile(model, json_schema, regex) if constrained else None,
+        starts_text=(starts_text and not constrained) or model.decoder_start_id is not None,
+    )
+
+    def prepare(index: int, prompt: Any) -> _Prompt:
+        ids = encode(prompt)
+        check_prompt(len(ids), m)
+        return _Prompt(settings, ids, reply_seeds(sampling, index, n_replies), n is not None)
+
+    n_seeds = (len(sampling.seed), "seeds") if isinstance(sampling.seed, Sequence) else None
+    return ManyInputs(m, prompts, prepare, "prompt", errors, n_seeds)
+
+
+def _follow(m: Target, reply: Reply, progress: Progress) -> Steps[str, Completion]:
+    """Runs one reply, and reports its tokens. If it is streamed, this yields its text."""
+    n_yielded = n_reported = 0
+    with calling(m) as call, reporting(progress, "Generating", "token") as report:
+        reply.watched = reply.streamed or report is not silent
+        # A reply leaves the scheduler when it is over, and also when it pauses for its reader.
+        while call.n_outstanding or not reply.done:
+            if not call.n_outstanding:
+                call.submit(reply)
+            yield call
+            has_left, n_generated = bool(call.collect()), reply.n_generated
+            if n_generated > n_reported:
+                report(n_reported := n_generated, reply.max_tokens)
+            if reply.streamed:
+                pieces = reply.pieces[n_yielded:]
+                n_yielded += len(pieces)
+                yield from pieces
+                reply.n_read = n_generated
+            if has_left and reply.error:
+                raise take_error(reply)
+    return reply.completion()
+
+
+def generation_task(
+    m: Target,
+    prompts: Any,
+    encode: Encode,
+    starts_text: bool,
+    *,
+    stream: bool = False,
+    as_completed: bool = False,
+    progress: Progress = None,
+    **options: Any,
+) -> Task[Any]:
+    """Returns the result of `generate`. `options` are those of `prompts_to_answer`."""
+    many = prompts_to_answer(m, prompts, encode, starts_text, **options)
+    as_completed = arguments.flag("as_completed", as_completed)
+    is_one_reply = many.is_single and options.get("n") is None and not as_completed
+    if stream and not is_one_reply:
+        raise ValueError("a stream is of one reply; give one input, without n or as_completed")
+    if stream and many.returns_errors:
+        raise ValueError('a stream raises its error; leave errors="return" out')
+    if as_completed:
+        return many.as_completed(progress, "Generating")
+    jobs = many.checked()
+    if is_one_reply and not many.returns_errors:
+        job: Any = jobs[0][1]
+        (reply,) = job.requests()
+        reply.streamed = bool(stream)
+        if stream:
+            # A bar would be drawn over the streamed text, so a stream has one only on request.
+            return Stream(_follow(m, reply, progress or False), has_thread=isinstance(m, Engine))
+        only_waits: Any = _follow(m, reply, progress)
+        return (yield from only_waits)
+    results = [None] * len(jobs)
+    yield from gather(many.run([jobs]), jobs, results, progress, "Generating", "prompt")
+    return results[0] if many.is_single else results

@@ -1,0 +1,148 @@
+"""Waiting for a task, from a thread or from a coroutine.
+
+A task is written once, as a generator that yields its Call whenever it has to wait for that. Any
+other value that it yields is for its user.
+"""
+
+import inspect
+import threading
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from llamacy.engine.call import Call
+from llamacy.errors import AbortedError
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_Self = TypeVar("_Self", bound="Pending[Any]")
+
+Task: TypeAlias = Generator[Call, None, _Result]
+Steps: TypeAlias = Generator[Call | _Item, None, _Result]
+
+
+def _advance(task: Task[_Result]) -> Call | tuple[_Result]:
+    try:
+        return next(task)
+    except StopIteration as end:
+        return (end.value,)
+
+
+def finish(task: Task[_Result]) -> _Result:
+    """Runs a task to its end, and returns its result."""
+    with closing(task):
+        while isinstance(step := _advance(task), Call):
+            step.wait()
+    return step[0]
+
+
+async def finish_async(task: Task[_Result]) -> _Result:
+    """Runs an engine's task to its end, without blocking the event loop."""
+    import asyncio
+
+    # A task starts by tokenising its inputs and compiling any grammar, which may take a while. If
+    # this is cancelled meanwhile, the task is closed as that thread drops it.
+    step = await asyncio.to_thread(_advance, task)
+    with closing(task):
+        while isinstance(step, Call):
+            await step.wait_async()
+            step = _advance(task)
+    return step[0]
+
+
+class _End:
+    """What an iterator gives once it has ended or is closed."""
+
+
+class Pending(Generic[_Item]):
+    """An iterator, for `for` or `async for`, over results as they are computed.
+
+    Nothing runs until it is first read. Closing it, or leaving its `with` block, ends its work.
+    """
+
+    def __init__(self, steps: Steps[_Item, Any], *, has_thread: bool) -> None:
+        self._steps = steps
+        self._has_thread = has_thread
+        self._call: Call | None = None
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def _end(self, value: Any) -> None:
+        """Receives what the task returned."""
+
+    def _advance(self) -> _Item | Call | _End:
+        with self._lock:
+            self._call = None
+            try:
+                step = _End() if self._closed else next(self._steps)
+            except StopIteration as end:
+                self._end(end.value)
+                return _End()
+            if isinstance(step, Call):
+                self._call = step
+            # A close that came just before that line found no call to cancel.
+            return _End() if self._closed else step
+
+    def _next(self) -> _Item | _End:
+        with self._lock:
+            try:
+                while isinstance(step := self._advance(), Call):
+                    step.wait()
+            except BaseException as error:
+                was_closed = self._closed
+                self.close()
+                if was_closed and isinstance(error, AbortedError):
+                    return _End()
+                raise
+            return step
+
+    def close(self) -> None:
+        """Ends the work, also while another thread is waiting for it."""
+        self._closed = True
+        if call := self._call:
+            call.cancel()
+        with self._lock:
+            self._call = None
+            if inspect.getgeneratorstate(self._steps) != inspect.GEN_RUNNING:
+                self._steps.close()
+
+    def __iter__(self: _Self) -> _Self:
+        return self
+
+    def __next__(self) -> _Item:
+        if isinstance(item := self._next(), _End):
+            raise StopIteration
+        return item
+
+    def __aiter__(self: _Self) -> _Self:
+        return self
+
+    async def __anext__(self) -> _Item:
+        item = await (self._next_from_engine() if self._has_thread else self._next_in_a_thread())
+        if isinstance(item, _End):
+            raise StopAsyncIteration
+        return item
+
+    async def _next_from_engine(self) -> _Item | _End:
+        try:
+            while isinstance(step := self._advance(), Call):
+                await step.wait_async()
+        except BaseException:
+            self.close()
+            raise
+        return step
+
+    async def _next_in_a_thread(self) -> _Item | _End:
+        import asyncio
+
+        try:
+            return await asyncio.to_thread(self._next)
+        except asyncio.CancelledError:
+            await asyncio.to_thread(self.close)
+            raise
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
