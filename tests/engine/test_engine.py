@@ -209,7 +209,8 @@ def test_a_long_prompt_arrives_in_pieces_while_a_stream_flows(model, steps):
     generate(context, some_tokens(300), max_tokens=1)
     assert all(batch.seq_ids[0] == 0 for batch in steps[:20])
     assert len(steps) > 4
-    assert max(len(batch.seq_ids) for batch in steps[:2]) <= 1 + 8
+    # Later pieces are sized by the time that this one took.
+    assert next(len(batch.seq_ids) for batch in steps if len(batch.seq_ids) > 1) == 1 + 8
 
 
 def test_a_stream_that_nobody_reads_makes_way_in_a_context(model, steps):
@@ -284,7 +285,7 @@ def test_an_adapter_that_is_gone_does_not_keep_its_memory(model):
     engine, counts = Engine(model), []
     for seed in range(6):
         generate(engine, "a", max_tokens=1, lora=random_lora(model, 3 * seed))
-        until(lambda: not handle_of(engine)._turn)
+        until(lambda: not handle_of(engine)._line)
         counts.append(llamacy.live_objects())
     assert counts[-1] == counts[1]
 

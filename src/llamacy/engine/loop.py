@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import TypeAlias
 
 from llamacy.engine.mailbox import Mailbox
 from llamacy.engine.request import Request
@@ -28,6 +29,9 @@ _MAX_LEAD = 32
 # A waiter looks this often for itself, in case Ctrl-C cut short the thread that was to wake it.
 _POLL_SECONDS = 0.25
 
+# A thread's id, with the mailbox that it is waiting on, if any.
+_Place: TypeAlias = tuple[int, Mailbox | None]
+
 
 class Loop:
     """A scheduler that any number of threads share. `name` is what errors call its owner."""
@@ -37,10 +41,9 @@ class Loop:
         self.has_thread = has_thread
         self.scheduler = Scheduler(executor, limits, math.inf if has_thread else _MAX_LEAD)
         self.callers: dict[Mailbox, int] = {}  # each open call, and the thread that last used it
-        # Its one entry is the thread whose turn it is. Unlike a lock, it can be taken without
-        # waiting and still be given back wherever Ctrl-C strikes.
-        self._turn: dict[None, int] = {}
-        self._waiters: dict[Mailbox, None] = {}
+        # The threads that want to run steps, of which the first may. Unlike a lock, a place here is
+        # given up by one native call whether or not its turn came, so Ctrl-C cannot strand it.
+        self._line: list[_Place] = []
         self._worker: weakref.ref[threading.Thread] | None = None
         _loops.add(self)
 
@@ -63,13 +66,6 @@ class Loop:
         if self.scheduler.n_waiting >= MAX_WAITING:
             raise BusyError(f"{MAX_WAITING} requests are waiting already; try again later")
 
-    @property
-    def is_this_threads_turn(self) -> bool:
-        return self._turn.get(None) == threading.get_ident()
-
-    def _take_turn(self) -> bool:
-        return self._turn.setdefault(None, threading.get_ident()) == threading.get_ident()
-
     def submit(self, request: Request, mailbox: Mailbox) -> None:
         self.check_open()
         self.scheduler.submit(request, mailbox)
@@ -78,18 +74,21 @@ class Loop:
 
     def start(self) -> None:
         """Sees that what has been submitted will run, if the loop has a thread."""
-        if self.has_thread and not self._turn and self.scheduler.has_work:
+        if self.has_thread and not self._line and self.scheduler.has_work:
             threading.Thread(target=self._work, name="llamacy engine", daemon=True).start()
 
     def _work(self) -> None:
-        # Looking again after giving up the turn finds any request that saw it taken.
-        while self.scheduler.has_work and self._take_turn():
+        place = threading.get_ident(), None
+        # Looking again after leaving the line finds any request that saw a thread in it.
+        while self.scheduler.has_work and not self._line:
             try:
-                self._worker = weakref.ref(threading.current_thread())
-                while self.scheduler.has_work:
-                    self._step_for_others()
+                self._line.append(place)
+                if self._line[0] is place:
+                    self._worker = weakref.ref(threading.current_thread())
+                    while self.scheduler.has_work:
+                        self._step_for_others()
             finally:
-                self._turn.clear()
+                self._line.remove(place)
 
     def _step_for_others(self) -> None:
         try:
@@ -110,55 +109,56 @@ class Loop:
                 self.start()
                 self._sleep(mailbox)
             return
-        if self.is_this_threads_turn:
+        place = threading.get_ident(), mailbox
+        if any(thread == place[0] for thread, _ in tuple(self._line)):
             raise BusyError(f"the {self.name} is inside another call")
         try:
+            self._line.append(place)
             while not mailbox.has_news:
                 check()
-                if self._take_turn():
+                if self._line[0] is place:
                     self.scheduler.step()
                 else:
-                    self._sleep(mailbox)
+                    self._sleep(mailbox, place)
         finally:
-            self._pass_turn()
+            self._line.remove(place)
+            self._wake_the_first()
 
     def cancel(self, mailbox: Mailbox) -> None:
         """Has a call's requests dropped, and ends its wait."""
         self.scheduler.cancel(mailbox)
         mailbox.wake()
-        if not (self.has_thread or self._turn):
+        if not (self.has_thread or self._line):
+            place = threading.get_ident(), None
             try:
-                if self._take_turn():
+                self._line.append(place)
+                if self._line[0] is place:
                     self.scheduler.forget_if_abandoned()
             finally:
-                self._pass_turn()
+                self._line.remove(place)
+                self._wake_the_first()
 
-    def _pass_turn(self) -> None:
-        if self.is_this_threads_turn:
-            self._turn.clear()
-        if not self._turn:
-            for successor in tuple(self._waiters)[:1]:
-                successor.wake()
+    def _wake_the_first(self) -> None:
+        for _, mailbox in self._line[:1]:
+            if mailbox:
+                mailbox.wake()
 
-    def _sleep(self, mailbox: Mailbox) -> None:
+    def _sleep(self, mailbox: Mailbox, place: _Place | None = None) -> None:
+        """Returns when there is news, or when `place` is first in the line."""
         bell: SimpleQueue[None] = SimpleQueue()
         listener = partial(bell.put, None)
         try:
             mailbox.listeners.append(listener)
-            self._waiters[mailbox] = None
-            if not mailbox.has_news and (self.has_thread or self._turn):
+            if not (mailbox.has_news or place in self._line[:1]):
                 with suppress(Empty):
                     bell.get(timeout=_POLL_SECONDS)
         finally:
-            self._waiters.pop(mailbox, None)
             with suppress(ValueError):
                 mailbox.listeners.remove(listener)
 
     def after_fork(self) -> None:
         """Ends the calls of the threads that the child process does not have."""
-        if not self.is_this_threads_turn:
-            self._turn.clear()
-        self._waiters.clear()
+        self._line[:] = [place for place in self._line if place[0] == threading.get_ident()]
         for mailbox, thread in tuple(self.callers.items()):
             if thread != threading.get_ident() or mailbox.listeners:
                 mailbox.failure = BusyError("the call was left behind when this process forked")
