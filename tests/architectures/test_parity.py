@@ -98,7 +98,7 @@ def test_long_rope(tmp_path):
     with pytest.raises(ValueError, match="only 128 positions"):
         all_logits(short, TOKENS)
     with pytest.raises(llamacy.ContextFullError, match="long_rope=True"):
-        llamacy.generate(short, TOKENS)
+        llamacy.score(short, TOKENS, [[5]])
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3", "granite", "gpt2"])

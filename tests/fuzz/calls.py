@@ -209,5 +209,5 @@ def calls(random, samples):
     share = sum(session.step() for _ in range(60)) / 60
     del session
     gc.collect()
-    assert llamacy.live_objects() == before
+    assert llamacy.live_objects() == before, llamacy.live_objects()
     return share

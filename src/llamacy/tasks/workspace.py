@@ -2,7 +2,6 @@
 
 import os
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any, TypeAlias
@@ -126,7 +125,6 @@ class _ModelLoops:
 
 
 _model_loops = _ModelLoops()
-_context_loops: "weakref.WeakKeyDictionary[Context, Loop]" = weakref.WeakKeyDictionary()
 if hasattr(os, "register_at_fork"):
     # The parent's contexts may be inside calls that never end in the child.
     os.register_at_fork(after_in_child=_model_loops.forget)
@@ -135,7 +133,11 @@ if hasattr(os, "register_at_fork"):
 def loop_of(m: Context | Engine) -> Loop:
     if isinstance(m, Engine):
         return handle_of(m)
-    return _context_loops.get(m) or _context_loops.setdefault(m, _new_loop(m, m.n_ctx, "Context"))
+    # The context holds it. A table here would keep alive one whose abort callback refers to it.
+    loop: Loop = vars(m).get("_loop") or vars(m).setdefault(
+        "_loop", _new_loop(m, m.n_ctx, "Context")
+    )
+    return loop
 
 
 @contextmanager
