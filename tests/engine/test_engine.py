@@ -210,7 +210,7 @@ def test_a_long_prompt_arrives_in_pieces_while_a_stream_flows(model, steps):
     assert all(batch.seq_ids[0] == 0 for batch in steps[:20])
     assert len(steps) > 4
     # Later pieces are sized by the time that this one took.
-    assert next(len(batch.seq_ids) for batch in steps if len(batch.seq_ids) > 1) == 1 + 8
+    assert next(len(batch.seq_ids) for batch in steps if len(batch.seq_ids) > 1) == 1 + 4
 
 
 def test_a_stream_that_nobody_reads_makes_way_in_a_context(model, steps):

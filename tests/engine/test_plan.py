@@ -39,5 +39,5 @@ def test_pieces_follow_the_clock_as_a_prompt_gets_dearer(gap, first_cost):
         times.append(gap + count * first_cost * (1 + 3 * depth / 4000))
         pace.record(count, times[-1])
         depth += count
-    assert 3 * gap < max(times) < 8 * gap
+    assert 2 * gap < max(times) < 5 * gap
     assert times.count(gap) <= 1 + len(times) / 10

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 # With a prompt in it, a step aims to take this many times as long as one of replies alone.
-_SLOWDOWN = 4
-_SMALLEST_PIECE = 8
+_SLOWDOWN = 3
+_SMALLEST_PIECE = 4
 # After so many steps with prompts, one goes without, to time the replies alone again.
 _STEPS_BETWEEN_TIMINGS = 16
 
