@@ -63,10 +63,14 @@ static inline lc_activation lc_unary_activation(lc_op op) {
     case LC_OP_gelu_tanh: return LC_GELU_TANH;
     case LC_OP_relu: return LC_RELU;
     case LC_OP_tanh: return LC_TANH;
+    case LC_OP_sigmoid: return LC_SIGMOID;
+    case LC_OP_relu_squared: return LC_RELU_SQUARED;
     default: return LC_IDENTITY;
     }
 }
 
-static inline bool lc_op_uses_state(lc_op op) {
-    return op == LC_OP_attention || op == LC_OP_store_kv;
+static inline bool lc_op_attends(lc_op op) { return op == LC_OP_attention || op == LC_OP_store_kv; }
+
+static inline bool lc_op_recurs(lc_op op) {
+    return op == LC_OP_causal_conv || op == LC_OP_delta_rule || op == LC_OP_selective_scan;
 }

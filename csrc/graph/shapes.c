@@ -77,6 +77,26 @@ static const char *binary(inference *s, const lc_binary_op *op) {
 
 static const char *scale(inference *s, const lc_scale_op *op) { return result_like(s, op->x); }
 
+static const char *scale_parts(inference *s, const lc_scale_parts_op *op) {
+    lc_shape x = shape(s, op->x), factors = shape(s, op->factors);
+    REQUIRE(x.cols % factors.cols == 0 && (factors.rows == x.rows || factors.rows == 1),
+            "each row must be a whole number of parts, with a factor for each");
+    return result_like(s, op->x);
+}
+
+static const char *clamped_swiglu(inference *s, const lc_clamped_swiglu_op *op) {
+    REQUIRE(same_shape(s, op->gate, op->up), "the two operands must have one shape");
+    return result_like(s, op->gate);
+}
+
+static const char *take_columns(inference *s, const lc_take_columns_op *op) {
+    lc_shape x = shape(s, op->x);
+    REQUIRE(op->width > 0 && (int64_t)op->first + op->width <= op->period &&
+                x.cols % op->period == 0,
+            "the columns must lie within a period, and a row be a whole number of those");
+    return result(s, x.rows, x.cols / op->period * op->width);
+}
+
 static const char *take_rows(inference *s, const lc_take_rows_op *op) {
     REQUIRE(shape(s, op->indices).cols == 1, "the indices must be a vector of int32");
     return result(s, shape(s, op->indices).rows, shape(s, op->table).cols);
@@ -134,9 +154,34 @@ static const char *route(inference *s, const lc_route_op *op) {
     lc_shape scores = shape(s, op->scores);
     REQUIRE(scores.cols <= LC_MAX_EXPERTS && op->n_used >= 1 && op->n_used <= scores.cols,
             "the number of experts, or of those used, is out of range");
+    REQUIRE(!op->bias ||
+                (s->node->op == LC_OP_sigmoid_route && has_shape(s, op->bias, 1, scores.cols)),
+            "only sigmoid_route takes a bias, which has an element for each expert");
     result(s, scores.rows, op->n_used);
     s->results[0].type = LC_I32;
     return result(s, scores.rows, op->n_used);
+}
+
+static const char *expert_matmul(inference *s, const lc_expert_matmul_op *op) {
+    lc_shape x = shape(s, op->x), weight = shape(s, op->weight), chosen = shape(s, op->experts);
+    REQUIRE(op->width > 0 && weight.rows > 0 && weight.rows % op->width == 0 &&
+                weight.rows / op->width <= LC_MAX_EXPERTS,
+            "the weight must be a stack of matrices, with one for each expert");
+    REQUIRE(chosen.rows == x.rows && chosen.cols <= weight.rows / op->width,
+            "each row of x needs a row of experts");
+    REQUIRE(x.cols == weight.cols || x.cols == chosen.cols * weight.cols,
+            "a row of x must be one input, or one for each of its experts");
+    REQUIRE(!op->bias || has_shape(s, op->bias, 1, weight.rows), "a bias must fit its weight");
+    return result(s, x.rows, chosen.cols * op->width);
+}
+
+static const char *mix_experts(inference *s, const lc_mix_experts_op *op) {
+    lc_shape x = shape(s, op->x), shares = shape(s, op->shares);
+    REQUIRE(same_shape(s, op->shares, op->experts) && shares.rows == x.rows &&
+                x.cols % shares.cols == 0,
+            "each row of x needs a row of experts, with a part and a share for each");
+    REQUIRE(!op->scales || shape(s, op->scales).rows == 1, "the scales must be one row");
+    return result(s, x.rows, x.cols / shares.cols);
 }
 
 static const char *expert_ffn(inference *s, const lc_expert_ffn_op *op) {
@@ -167,10 +212,17 @@ static const char *rope(inference *s, const lc_rope_op *op) {
     return result_like(s, op->x);
 }
 
+static const char *position_scale(inference *s, const lc_position_scale_op *op) {
+    REQUIRE(shape(s, op->positions).cols == 1, "the positions must be a vector of int32");
+    REQUIRE(op->period > 0, "the period must be positive");
+    return result_like(s, op->positions);
+}
+
 static const char *attention(inference *s, const lc_attention_op *op) {
     bool attends = s->node->op == LC_OP_attention;
     REQUIRE(attends ? op->q : op->k && !op->q, "attention needs queries, and store_kv only keys");
     REQUIRE(same_shape(s, op->k, op->v), "keys and values must have one shape");
+    REQUIRE(!op->wanted || !op->k, "the keys of all tokens are needed, and not only the wanted");
     if (op->k) CHECK(check_heads(s, op->k, op->table, op->head_size));
     CHECK(check_norm(s, op->k_norm, op->head_size, op->epsilon));
     if (!attends) return NULL;
@@ -180,7 +232,36 @@ static const char *attention(inference *s, const lc_attention_op *op) {
     lc_shape bias = shape(s, op->bias);
     REQUIRE(!op->bias || (bias.rows % 2 == 1 && bias.cols * op->head_size == shape(s, op->q).cols),
             "the bias must have an odd number of rows, and a column for each head");
+    REQUIRE(!op->sinks || has_shape(s, op->sinks, 1, shape(s, op->q).cols / op->head_size),
+            "each head needs one sink");
     return result_like(s, op->q);
+}
+
+static const char *causal_conv(inference *s, const lc_causal_conv_op *op) {
+    lc_shape x = shape(s, op->x), weight = shape(s, op->weight);
+    REQUIRE(weight.type == LC_F32 || weight.type == LC_F16 || weight.type == LC_BF16,
+            "the weight must not be quantised");
+    REQUIRE(weight.rows == x.cols && weight.cols >= 2 && weight.cols <= LC_MAX_TAPS,
+            "the weight needs a row of a few taps for each column of x");
+    REQUIRE(!op->bias || has_shape(s, op->bias, 1, x.cols), "a bias must fit its weight");
+    return result_like(s, op->x);
+}
+
+static const char *recurrence(inference *s, const lc_recurrence_op *op) {
+    lc_shape x = shape(s, op->x), steps = shape(s, op->steps);
+    int64_t n_heads = steps.cols, width = x.cols - 2 * (int64_t)op->n_key_heads * op->key_size;
+    REQUIRE(op->n_key_heads > 0 && n_heads % op->n_key_heads == 0 && op->key_size > 0 &&
+                op->key_size <= LC_MAX_HEAD_SIZE,
+            "each key head must serve a whole number of heads");
+    REQUIRE(width > 0 && width % n_heads == 0 && width / n_heads <= LC_MAX_HEAD_SIZE,
+            "a row must be the queries, the keys, and the values of a whole number of heads");
+    REQUIRE(steps.rows == x.rows && has_shape(s, op->step_bias, 1, n_heads) &&
+                same_shape(s, op->log_decay, op->step_bias),
+            "each head needs a step for each token, a bias and a decay");
+    REQUIRE(s->node->op == LC_OP_delta_rule ? same_shape(s, op->rates, op->steps) && !op->skip
+                                            : same_shape(s, op->skip, op->step_bias) && !op->rates,
+            "delta_rule takes a rate for each step, and selective_scan a skip for each head");
+    return result(s, x.rows, width);
 }
 
 static lc_shape transposed_if(bool transpose, lc_shape x) {

@@ -25,8 +25,9 @@ enum {
     LC_MAX_HEADS = 4096,
     LC_MAX_HEAD_SIZE = 4096,
     LC_MAX_EXPERTS = 4096,
+    LC_MAX_TAPS = 64,      // of a convolution
     LC_MAX_SYMBOLS = 8,    // the symbolic row counts of one graph
-    LC_MAX_ARGUMENTS = 16, // the operands and attributes of one op
+    LC_MAX_ARGUMENTS = 18, // the operands and attributes of one op
     LC_MAX_RESULTS = 3,    // the results of one op
     LC_MAX_OPS = 64,
 };
@@ -319,6 +320,7 @@ typedef enum {
     LC_GROUP_WINDOWED,       // the KV cache of the tokens that a sliding window can still see
     LC_GROUP_ENCODER_OUTPUT, // the keys and values of the encoder's tokens, for cross-attention
     LC_GROUP_SCRATCH,        // the keys and values of the encoder's tokens, for one micro-batch
+    LC_GROUP_RECURRENT,      // what recurrent layers have made of all the decoder's tokens
     LC_GROUP_KINDS,
 } lc_group_kind;
 
@@ -335,6 +337,7 @@ typedef struct {
     const float *frequencies;
     int n_pairs;
     bool interleaved;
+    int slot_size; // the floats of one slot of a recurrent group, which has no heads
 } lc_group_params;
 
 typedef struct {
@@ -377,7 +380,9 @@ typedef struct {
     const int32_t *seq_ids;
     const int32_t *positions; // NULL continues each sequence; else they rise within a sequence
     const bool *wanted;       // which tokens have a row in the outputs
-    const bool *checkpoints;  // if set, the tokens after which the sequence may later be cut
+    // The tokens after which the sequence may later be cut. If this is NULL, recurrent state is
+    // kept where each sequence that gets several tokens ends, as a prompt does.
+    const bool *checkpoints;
     // If set, each token's own adapter hash, for a graph that applies adapters to some rows only.
     const uint64_t *adapter_hashes;
 } lc_batch;
@@ -408,7 +413,8 @@ bool lc_context_busy_elsewhere(const lc_context *context);
 // The bytes that state takes on the host and on the device.
 typedef struct {
     size_t host, device;
-    size_t spare; // free pages that are kept for reuse, on the device if there is one
+    size_t spare;     // free pages that are kept for reuse, on the device if there is one
+    size_t recurrent; // the part of `host` that is the recurrent state of sequences
 } lc_bytes;
 
 typedef struct {
@@ -441,13 +447,14 @@ lc_status lc_memory_keep(lc_context *context, int32_t seq_id);
 // Makes sequences share the pages that hold the same tokens, and frees working memory.
 lc_status lc_memory_defrag(lc_context *context);
 // Truncates a sequence to the longest prefix of `tokens` that it holds exactly and can continue
-// from.
+// from. That length becomes a checkpoint.
 lc_status lc_memory_keep_prefix(lc_context *context, int32_t seq_id, const int32_t *tokens,
                                 int64_t n_tokens, uint64_t adapter_hash, int64_t *n_kept);
 
-// The next two functions may bring freed tokens back into a sliding window. Those are then decoded
-// again with `replay`, a plain run of the decoder; if that cannot give their bits, the status is
-// LC_UNSUPPORTED.
+// The next two functions may need state that is gone: tokens that had left a sliding window, or
+// recurrent state from earlier on. The tokens are then decoded again with `replay`, a plain run of
+// the decoder; if that cannot give their bits, the status is LC_UNSUPPORTED. So it is for any edit
+// of recurrent state but the removal of a sequence's end.
 //
 // Drops the tokens at positions [start, stop).
 lc_status lc_memory_remove(lc_context *context, int32_t seq_id, int64_t start, int64_t stop,

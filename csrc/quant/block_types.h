@@ -1,4 +1,4 @@
-// Readers for GGUF's types with blocks of 32 weights. Each block starts with a float16 scale.
+// Readers for GGUF's types with blocks of 32 weights. Each block starts with its scale.
 #pragma once
 
 #include "quant/pack.h"
@@ -16,6 +16,11 @@ LC_INLINE void read_Q4_0(const uint8_t *block, lc_fields *fields) {
 }
 
 LC_INLINE void read_IQ4_NL(const uint8_t *block, lc_fields *fields) { read_Q4_0(block, fields); }
+
+LC_INLINE void read_MXFP4(const uint8_t *block, lc_fields *fields) {
+    fields->halves = block;
+    read_nibbles(block + 1, fields->quads);
+}
 
 LC_INLINE void read_Q4_1(const uint8_t *block, lc_fields *fields) {
     fields->halves = block;

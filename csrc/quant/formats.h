@@ -3,8 +3,10 @@
 #ifndef LC_FORMATS_H
 #define LC_FORMATS_H
 
-// X(name, GGUF's number, bits, scaling, nonlinear). A kernel is generated for each.
-#define LC_TUNED_TYPES(X)                                                                          \
+// X(name, GGUF's number, bits, scaling, nonlinear). A kernel is generated for each, and for devices
+// too unless it is MXFP4.
+#define LC_TUNED_TYPES(X) LC_DEVICE_TYPES(X) X(MXFP4, 39, 4, LC_BLOCK_EXPONENTS, true)
+#define LC_DEVICE_TYPES(X)                                                                         \
     X(Q4_0, 2, 4, LC_BLOCK_SCALES, false)                                                          \
     X(Q4_1, 3, 4, LC_BLOCK_OFFSETS, false)                                                         \
     X(Q5_0, 6, 5, LC_BLOCK_SCALES, false)                                                          \
@@ -46,9 +48,13 @@
     /* A 4-bit scale and min each half block, times factors. */                                    \
     X(LC_HALF_SCALES_AND_MINS, 8, 256, 2, 4, 2, true)                                              \
     /* A float32 scale each half block. */                                                         \
-    X(LC_FLOAT_HALF_SCALES, 9, 32, 0, 2, 2, false)
+    X(LC_FLOAT_HALF_SCALES, 9, 32, 0, 2, 2, false)                                                 \
+    /* A power of two a block, whose exponent is a byte before the rest of the header. */          \
+    X(LC_BLOCK_EXPONENTS, 10, 32, 0, 0, 1, false)
 
 // The 16 levels of IQ4_NL and IQ4_XS, plus 128.
 #define LC_NONLINEAR_LIST 1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241
+// The 16 levels of MXFP4, doubled, plus 16. They fit in five bits.
+#define LC_FP4_LIST 16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4
 
 #endif

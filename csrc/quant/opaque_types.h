@@ -175,15 +175,8 @@ LC_INLINE words fp4_codes(words nibbles) {
                       nibbles >> 3 & ONES);
 }
 
-// MXFP4's scale is 2^(byte - 127). It is halved here, as the codes are doubled.
-DECODER(MXFP4) {
-    words byte = element(b, 0, 8, 0);
-    for_each (g, 2) put_scale(b, g, (floats)CHOOSE(byte < 2, (byte + 1) << 21, (byte - 1) << 23));
-    for_each (q, 8) put_quad(b, q, fp4_codes(element(b, 1, 32, q % 4) >> q / 4 * 4));
-}
-
-// NVFP4's scale has 4 bits of exponent and 3 of fraction, and is halved likewise. Its NaN counts as
-// zero.
+// NVFP4's scale has 4 bits of exponent and 3 of fraction, and is halved here, as the codes are
+// doubled. Its NaN counts as zero.
 DECODER(NVFP4) {
     for_each (g, 4) {
         words byte = element(b, 0, 8, g), bits = byte & 127;

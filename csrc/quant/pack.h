@@ -9,7 +9,7 @@
 
 // One GGUF block, in a form common to all types.
 typedef struct {
-    const uint8_t *halves, *words;   // its float16 factors, and its bit-packed scales
+    const uint8_t *halves, *words; // its float16 factors or its exponent, and its bit-packed scales
     uint32_t quads[LC_MAX_UNIT / 4]; // its codes, a byte each
 } lc_fields;
 
@@ -47,7 +47,8 @@ LC_INLINE void lc_pack_units(lc_format format, void read(const uint8_t *, lc_fie
         lc_fields fields;
         read(row, &fields);
         uint16_t *halves = (uint16_t *)panel + lane;
-        uint32_t *words = (uint32_t *)(panel + 2 * lc_unit_halves(format) * LC_PANEL) + lane;
+        uint32_t *words = (uint32_t *)(panel + lc_bytes_before_words(format) * LC_PANEL) + lane;
+        if (lc_has_exponents(format)) panel[lane] = *fields.halves;
         for (int i = 0; i < lc_unit_halves(format); i++)
             memcpy(halves + i * LC_PANEL, fields.halves + 2 * i, 2);
         for (int i = 0; i < lc_unit_words(format); i++, words += LC_PANEL)

@@ -55,7 +55,8 @@ const char *lc_packed_type(int index, lc_type_info *info) {
     if (index < 0 || index >= LC_COUNT(TYPES)) return NULL;
     const lc_type *type = &TYPES[index];
     *info = (lc_type_info){type->id, lc_unit_length(type->format), lc_unit_bytes(type->format),
-                           type->codebook_size, type->format.scaling != LC_OPAQUE};
+                           type->codebook_size,
+                           type->format.scaling != LC_OPAQUE && !lc_has_exponents(type->format)};
     return type->name;
 }
 

@@ -6,6 +6,7 @@
 // A panel of floats is [column][row]. A quantised panel is a series of units, one for each GGUF
 // block:
 //
+//   uint8_t exponents[LC_PANEL]                 in MXFP4 alone
 //   uint16_t halves[n_halves][LC_PANEL]         the float16 factors
 //   uint32_t words[n_words][LC_PANEL]           the bit-packed scales of a K type
 //   uint32_t planes[blocks][bits][LC_PANEL]     the codes of each block of LC_BLOCK weights
@@ -39,7 +40,6 @@ enum { LC_PANEL = 32, LC_BLOCK = 32, LC_QUADS = LC_BLOCK / 4, LC_MAX_UNIT = 256 
     X(IQ1_M, 29, 256, 56, 2048)                                                                    \
     X(TQ1_0, 34, 256, 54, 0)                                                                       \
     X(TQ2_0, 35, 256, 66, 0)                                                                       \
-    X(MXFP4, 39, 32, 17, 0)                                                                        \
     X(NVFP4, 40, 64, 36, 0)                                                                        \
     X(Q1_0, 41, 128, 18, 0)                                                                        \
     X(Q2_0, 42, 64, 18, 0)
@@ -60,7 +60,7 @@ static const struct {
 typedef struct {
     int bits;
     lc_scaling scaling;
-    bool nonlinear;                  // the stored bits pick an 8-bit code out of LC_NONLINEAR_CODES
+    bool nonlinear;                  // the stored bits pick a wider code out of lc_levels
     int opaque_length, opaque_bytes; // the weights and bytes in a unit of an opaque type
 } lc_format;
 
@@ -71,7 +71,11 @@ typedef struct {
 enum { LC_TYPE_WIDE = -1, LC_WIDE_WORDS = 2 + LC_QUADS };
 #define LC_WIDE LC_FORMAT(8, LC_FLOAT_HALF_SCALES, false)
 
-static const uint8_t LC_NONLINEAR_CODES[16] = {LC_NONLINEAR_LIST};
+LC_INLINE bool lc_has_exponents(lc_format f) { return f.scaling == LC_BLOCK_EXPONENTS; }
+LC_INLINE const uint8_t *lc_levels(lc_format f) {
+    static const uint8_t levels[2][16] = {{LC_NONLINEAR_LIST}, {LC_FP4_LIST}};
+    return levels[lc_has_exponents(f)];
+}
 
 LC_INLINE int lc_unit_length(lc_format f) {
     return f.scaling == LC_OPAQUE ? f.opaque_length : LC_SCALINGS[f.scaling].length;
@@ -80,10 +84,17 @@ LC_INLINE int lc_unit_halves(lc_format f) { return LC_SCALINGS[f.scaling].halves
 LC_INLINE int lc_unit_words(lc_format f) { return LC_SCALINGS[f.scaling].words; }
 LC_INLINE int lc_block_groups(lc_format f) { return LC_SCALINGS[f.scaling].groups; }
 LC_INLINE bool lc_has_mins(lc_format f) { return LC_SCALINGS[f.scaling].mins; }
-LC_INLINE int lc_code_bits(lc_format f) { return f.nonlinear ? 8 : f.bits; }
+LC_INLINE int lc_code_bits(lc_format f) {
+    return !f.nonlinear ? f.bits : lc_has_exponents(f) ? 5 : 8;
+}
 LC_INLINE int lc_low_bits(int bits) { return bits < 4 ? 2 : 4; }
-// These three count the bytes of one row.
-LC_INLINE int lc_header_bytes(lc_format f) { return 2 * lc_unit_halves(f) + 4 * lc_unit_words(f); }
+// These four count the bytes of one row.
+LC_INLINE int lc_header_bytes(lc_format f) {
+    return lc_has_exponents(f) + 2 * lc_unit_halves(f) + 4 * lc_unit_words(f);
+}
+LC_INLINE int lc_bytes_before_words(lc_format f) {
+    return lc_has_exponents(f) + 2 * lc_unit_halves(f);
+}
 LC_INLINE int lc_unit_bytes(lc_format f) {
     if (f.scaling == LC_OPAQUE) return f.opaque_bytes;
     return lc_header_bytes(f) + lc_unit_length(f) * f.bits / 8;

@@ -15,7 +15,7 @@ static void unpack_codes(lc_format format, const uint32_t *planes, uint8_t *code
                     << low;
         memcpy(codes + 4 * q, &quad, 4);
     }
-    for (int i = 0; format.nonlinear && i < LC_BLOCK; i++) codes[i] = LC_NONLINEAR_CODES[codes[i]];
+    for (int i = 0; format.nonlinear && i < LC_BLOCK; i++) codes[i] = lc_levels(format)[codes[i]];
 }
 
 // Extracts one of the eight scales or mins of Q4_K and Q5_K. The first four have six bits of `own`
@@ -63,12 +63,19 @@ static void unpack_scales(lc_format format, const uint16_t *halves, const uint32
     }
 }
 
+// MXFP4's scale is 2^(exponent - 127). It is halved here, as the codes are doubled.
+static float half_power(uint32_t exponent) {
+    return lc_from_bits(exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+}
+
 void lc_unpack_unit(lc_format format, const uint8_t *unit, int lane, lc_unit *unpacked) {
-    const uint32_t *words = (const uint32_t *)(unit + 2 * lc_unit_halves(format) * LC_PANEL) + lane;
+    const uint32_t *words =
+        (const uint32_t *)(unit + lc_bytes_before_words(format) * LC_PANEL) + lane;
     const uint32_t *planes = words + lc_unit_words(format) * LC_PANEL;
     for (int b = 0; b < lc_unit_length(format) / LC_BLOCK; b++)
         unpack_codes(format, planes + b * format.bits * LC_PANEL, unpacked->codes + b * LC_BLOCK);
-    unpack_scales(format, (const uint16_t *)unit + lane, words, unpacked);
+    if (lc_has_exponents(format)) unpacked->scales[0] = half_power(unit[lane]);
+    else unpack_scales(format, (const uint16_t *)unit + lane, words, unpacked);
 }
 
 void lc_dequantize_lane(lc_format format, const uint8_t *panel, int lane, int64_t cols,

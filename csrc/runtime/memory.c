@@ -55,6 +55,8 @@ lc_status lc_memory_copy(lc_context *context, int32_t from, int32_t to) {
     LC_TRY(lc_context_enter(context));
     lc_table staged = {0};
     lc_status status = lc_cache_fork(&context->cache, find(context, from), &staged, to);
+    if (status == LC_OK && context->cache.recurrent)
+        lc_cache_checkpoint(&context->cache, staged.first);
     if (status == LC_OK) status = lc_cache_install(&context->cache, &staged, false);
     lc_cache_discard(&context->cache, &staged);
     return lc_context_leave(context, status);
@@ -90,6 +92,7 @@ lc_status lc_memory_keep_prefix(lc_context *context, int32_t seq_id, const int32
     int64_t count = 0;
     while (count < most && tokens->ids[count] == ids[count]) count++;
     *n_kept = count < tokens->length ? lc_cache_rewind(&context->cache, sequence, count) : count;
+    lc_cache_checkpoint(&context->cache, sequence);
     lc_cache_drop_if_empty(&context->cache, &context->cache.sequences, sequence);
     return lc_context_leave(context, LC_OK);
 }
@@ -118,6 +121,8 @@ static lc_status edit_positions(lc_context *context, int32_t seq_id, lc_range po
         range->first++;
     lc_status status =
         range->first < range->end ? try_edit(context, sequence, &edit, replay) : LC_OK;
+    // What was gone back to once may be gone back to again.
+    if (status == LC_OK && context->cache.recurrent) lc_cache_checkpoint(&context->cache, sequence);
     lc_cache_commit(&context->cache, sequence);
     lc_cache_drop_if_empty(&context->cache, &context->cache.sequences, sequence);
     return lc_context_leave(context, status);

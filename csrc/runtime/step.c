@@ -28,7 +28,8 @@ typedef struct {
     // Working arrays. Ports and slices have the inputs and then the outputs.
     placement *placements;
     int32_t *tokens, *positions, *wanted_rows;
-    lc_query_run *runs;
+    lc_query_run *runs[2]; // of all the tokens, and of the wanted ones
+    int *first_runs[2];
     port *ports;
     lc_span *slices;
 } step;
@@ -41,7 +42,10 @@ static size_t lay_out(step *s, void *base) {
     s->tokens = lc_bump_alloc(&bump, n_tokens * sizeof(int32_t));
     s->positions = lc_bump_alloc(&bump, n_tokens * sizeof(int32_t));
     s->wanted_rows = lc_bump_alloc(&bump, n_tokens * sizeof(int32_t));
-    s->runs = lc_bump_alloc(&bump, n_tokens * sizeof(lc_query_run));
+    for (int i = 0; i < 2; i++) {
+        s->runs[i] = lc_bump_alloc(&bump, n_tokens * sizeof(lc_query_run));
+        s->first_runs[i] = lc_bump_alloc(&bump, n_tokens * sizeof(int));
+    }
     s->ports = lc_bump_alloc(&bump, n_ports * sizeof(port));
     s->slices = lc_bump_alloc(&bump, n_ports * sizeof(lc_span));
     return bump.used;
@@ -170,12 +174,17 @@ static lc_status append_token(step *s, int64_t i) {
         s->positions[i] == index)
         tokens->n_exact++;
     if (stage != LC_DECODER) return LC_OK;
-    if (s->batch->checkpoints && s->batch->checkpoints[i]) lc_sequence_checkpoint(sequence);
+    if (s->batch->checkpoints && s->batch->checkpoints[i]) lc_cache_checkpoint(cache, sequence);
     if (sequence->n_open++ == 0) {
         sequence->next_open = s->open;
         s->open = sequence;
     }
     return LC_OK;
+}
+
+static void checkpoint_prompts(step *s) {
+    for (lc_sequence *sequence = s->open; sequence; sequence = sequence->next_open)
+        if (sequence->n_open > 1) lc_cache_checkpoint(&s->context->cache, sequence);
 }
 
 // ---- Micro-batches ----
@@ -194,27 +203,39 @@ static int64_t micro_batch_size(const step *s, int64_t first) {
     return size;
 }
 
-static lc_cache_view view_of(step *s, int64_t first, int n_tokens) {
+// Starts a query run at the view's next row, and links it to its sequence's last.
+static lc_query_run *add_run(step *s, lc_cache_view *view, placement at, bool only_wanted) {
+    lc_query_run *runs = s->runs[only_wanted];
+    int index = view->n_runs++, previous = at.sequence->latest_run;
+    if (previous < index && runs[previous].sequence == at.sequence) runs[previous].next = index;
+    else s->first_runs[only_wanted][view->n_sequences++] = index;
+    at.sequence->latest_run = index;
+    runs[index] = (lc_query_run){at.sequence, at.index, view->n_tokens, 0, 0};
+    return &runs[index];
+}
+
+static lc_cache_view view_of(step *s, int64_t first, int n_tokens, bool only_wanted) {
     lc_cache_view view = {
         .groups = s->context->cache.groups,
         .n_groups = s->context->cache.n_groups,
         .stage = s->forward->stage,
         .causal = s->forward->causal,
-        .runs = s->runs,
-        .n_tokens = n_tokens,
+        .runs = s->runs[only_wanted],
+        .first_runs = s->first_runs[only_wanted],
         .one_run_each = true,
     };
     lc_query_run *last = NULL;
-    for (int row = 0; row < n_tokens; row++) {
-        placement at = s->placements[first + row];
-        if (!last || last->sequence != at.sequence || last->n_rows == LC_MAX_QUERY_RUN) {
-            last = &s->runs[view.n_runs++];
-            *last = (lc_query_run){at.sequence, at.index, row, 0};
-        }
+    for (int64_t i = first; i < first + n_tokens; i++) {
+        if (only_wanted && !s->batch->wanted[i]) continue;
+        placement at = s->placements[i];
+        if (!last || last->sequence != at.sequence || last->n_rows == LC_MAX_QUERY_RUN ||
+            last->first_index + last->n_rows != at.index)
+            last = add_run(s, &view, at, only_wanted);
         last->n_rows++;
+        view.n_tokens++;
     }
     // A run is its sequence's only one if it has all that the step adds to that.
-    for (const lc_query_run *run = view.runs; run <= last; run++) {
+    for (const lc_query_run *run = view.runs; run < view.runs + view.n_runs; run++) {
         int64_t n_added = view.stage == LC_DECODER ? run->sequence->n_open
                                                    : run->sequence->tokens[LC_ENCODER].length;
         view.one_run_each &= run->n_rows == n_added;
@@ -225,7 +246,10 @@ static lc_cache_view view_of(step *s, int64_t first, int n_tokens) {
 static lc_status run_micro_batch(step *s, int64_t first, const lc_bindings *bindings,
                                  lc_control *control) {
     const lc_cache *cache = &s->context->cache;
-    lc_cache_view view = view_of(s, first, bindings->symbols[LC_SYMBOL_TOKENS]);
+    int n_tokens = bindings->symbols[LC_SYMBOL_TOKENS];
+    lc_cache_view view = view_of(s, first, n_tokens, false);
+    lc_cache_view wanted = view_of(s, first, n_tokens, true);
+    view.wanted = &wanted;
     const lc_query_run *end = view.runs + view.n_runs;
     for (const lc_query_run *run = view.runs; run < end; run++)
         for_groups_of (group, cache, view.stage)
@@ -276,6 +300,8 @@ static lc_status run(step *s) {
     lay_out(s, arrays);
     lc_status status = connect_ports(s);
     for (int64_t i = 0; status == LC_OK && i < s->batch->n_tokens; i++) status = append_token(s, i);
+    if (status == LC_OK && !s->batch->checkpoints && s->context->cache.recurrent)
+        checkpoint_prompts(s);
     if (status == LC_OK) status = run_micro_batches(s);
     free(arrays);
     return status;
@@ -345,11 +371,14 @@ lc_status lc_step_restore(lc_context *context, lc_sequence *sequence, lc_range l
                           const lc_forward *replay) {
     const lc_tokens *tokens = &sequence->tokens[LC_DECODER];
     if (!replay || tokens->n_exact < lacking.end || tokens->adapter_hash != replay->adapter_hash)
-        return lc_fail(LC_UNSUPPORTED,
-                       "this needs tokens that have left the sliding window, and they cannot be "
-                       "decoded again, because they were patched, moved, given as vectors, or "
-                       "decoded after a gap, under other adapters or without causal attention; "
-                       "decode them with swa_full=True to keep them");
+        return lc_fail(
+            LC_UNSUPPORTED,
+            "this needs tokens decoded again, and they cannot be: they were patched, "
+            "moved, given as vectors, or decoded after a gap, under other adapters or "
+            "without causal attention; %s",
+            context->cache.recurrent
+                ? "copy a sequence first, to keep its recurrent state"
+                : "decode them with swa_full=True to keep what leaves the sliding window");
     lc_forward forward = *replay;
     forward.stage = LC_DECODER;
     forward.causal = true;

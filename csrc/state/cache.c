@@ -3,15 +3,29 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "state/kv_group.h"
+#include "state/recurrent_group.h"
+
+// A sequence has as many checkpoints of recurrent state as fit in these bytes, but at least a few.
+enum { CHECKPOINT_BYTES = 128 << 20, MIN_CHECKPOINTS = 4 };
+
 lc_status lc_cache_init(lc_cache *cache, const lc_context_params *params,
                         const lc_group_params *groups, int n_groups, lc_backend *device) {
     for (lc_stage stage = 0; stage < LC_STAGES; stage++) cache->cells[stage].quota = params->n_ctx;
     if (!(cache->groups = lc_allocate(n_groups, sizeof(lc_group)))) return lc_fail_memory();
+    size_t snapshot_bytes = 0;
     for (int i = 0; i < n_groups; i++) {
-        LC_TRY(lc_group_init(&cache->groups[i], i, &groups[i], device, params->swa_full));
-        cache->keeps[cache->groups[i].api->stage] |= cache->groups[i].api->lasts;
+        lc_group *group = &cache->groups[i];
+        bool recurrent = groups[i].kind == LC_GROUP_RECURRENT;
+        LC_TRY(recurrent ? lc_recurrent_init(group, i, &groups[i])
+                         : lc_kv_init(group, i, &groups[i], device, params->swa_full));
+        cache->keeps[group->api->stage] |= group->api->lasts;
         cache->n_groups++;
+        if (recurrent) snapshot_bytes += group->pool.slab.piece_size;
     }
+    cache->recurrent = snapshot_bytes > 0;
+    int64_t n_fitting = CHECKPOINT_BYTES / lc_max(snapshot_bytes, 1);
+    cache->max_checkpoints = lc_max(MIN_CHECKPOINTS, lc_min(n_fitting, LC_MAX_CHECKPOINTS));
     return LC_OK;
 }
 
@@ -97,18 +111,20 @@ int64_t lc_cache_freed_by_drop(const lc_cache *cache, lc_stage stage, int32_t id
 
 // ---- The decoder's tokens of one sequence ----
 
-void lc_sequence_checkpoint(lc_sequence *sequence) {
-    int64_t *checkpoints = sequence->checkpoints;
-    if (sequence->n_checkpoints == LC_MAX_CHECKPOINTS) {
+void lc_cache_checkpoint(const lc_cache *cache, lc_sequence *sequence) {
+    int64_t *checkpoints = sequence->checkpoints, length = sequence->tokens[LC_DECODER].length;
+    if (length == (sequence->n_checkpoints ? checkpoints[sequence->n_checkpoints - 1] : 0)) return;
+    if (sequence->n_checkpoints == cache->max_checkpoints) {
+        // The first and the latest are the likeliest to be needed.
         int closest = 1;
-        for (int i = 2; i < LC_MAX_CHECKPOINTS; i++)
+        for (int i = 2; i < sequence->n_checkpoints - 1; i++)
             if (checkpoints[i] - checkpoints[i - 1] <
                 checkpoints[closest] - checkpoints[closest - 1])
                 closest = i;
         memmove(checkpoints + closest, checkpoints + closest + 1,
                 (--sequence->n_checkpoints - closest) * sizeof *checkpoints);
     }
-    checkpoints[sequence->n_checkpoints++] = sequence->tokens[LC_DECODER].length;
+    checkpoints[sequence->n_checkpoints++] = length;
 }
 
 static void remove_tokens(lc_cache *cache, lc_sequence *sequence, lc_range range) {
@@ -144,6 +160,8 @@ int64_t lc_cache_rewind(lc_cache *cache, lc_sequence *sequence, int64_t length) 
 }
 
 lc_status lc_cache_check_edit(lc_cache *cache, const lc_sequence *sequence, const lc_edit *edit) {
+    for_groups_of (group, cache, LC_DECODER)
+        if (group->api->check_edit) LC_TRY(group->api->check_edit(group, sequence, edit));
     if (edit->removes) return LC_OK;
     const lc_tokens *tokens = &sequence->tokens[LC_DECODER];
     int64_t first = edit->tokens.first, end = edit->tokens.end;
@@ -171,7 +189,7 @@ lc_range lc_cache_lacks(const lc_cache *cache, const lc_sequence *sequence, cons
 
 lc_status lc_cache_edit(lc_cache *cache, lc_sequence *sequence, const lc_edit *edit) {
     for_groups_of (group, cache, LC_DECODER)
-        LC_TRY(group->api->prepare_edit(group, sequence, edit));
+        if (group->api->prepare_edit) LC_TRY(group->api->prepare_edit(group, sequence, edit));
     for_groups_of (group, cache, LC_DECODER) LC_TRY(group->api->apply_edit(group, sequence, edit));
     if (edit->removes) {
         remove_tokens(cache, sequence, edit->tokens);

@@ -13,6 +13,8 @@ typedef struct {
     lc_table sequences; // none of them is empty between calls
     lc_cells cells[LC_STAGES];
     bool keeps[LC_STAGES]; // whether a group keeps state for that stage's tokens
+    bool recurrent;        // whether a group is
+    int max_checkpoints;   // for each sequence
 } lc_cache;
 
 #define for_groups(group, cache)                                                                   \
@@ -50,7 +52,7 @@ int64_t lc_cache_freed_by_drop(const lc_cache *cache, lc_stage stage, int32_t id
 
 // Records the sequence's present length as a checkpoint that it can rewind to. If there are too
 // many, it evicts the one that saves the least decoding.
-void lc_sequence_checkpoint(lc_sequence *sequence);
+void lc_cache_checkpoint(const lc_cache *cache, lc_sequence *sequence);
 // These end the sequence's part in an open step, keeping or removing the step's tokens.
 void lc_cache_commit(lc_cache *cache, lc_sequence *sequence);
 void lc_cache_abort(lc_cache *cache, lc_sequence *sequence);
@@ -58,7 +60,8 @@ void lc_cache_abort(lc_cache *cache, lc_sequence *sequence);
 // from, and returns that length.
 int64_t lc_cache_rewind(lc_cache *cache, lc_sequence *sequence, int64_t length);
 
-// Checks that moved tokens keep their order, and that the quota has room for them.
+// Checks that every group can make the edit, that moved tokens keep their order, and that the quota
+// has room for them.
 lc_status lc_cache_check_edit(lc_cache *cache, const lc_sequence *sequence, const lc_edit *edit);
 // Returns the range of freed tokens that must be decoded again before the edit.
 lc_range lc_cache_lacks(const lc_cache *cache, const lc_sequence *sequence, const lc_edit *edit);

@@ -42,11 +42,14 @@ typedef struct {
     lc_status (*load)(lc_group *group, const lc_listing *listing, lc_reader *reader);
     void (*add_bytes)(const lc_group *group, lc_bytes *bytes);
 
+    // Refuses an edit that the group cannot make. It is NULL if the group makes any.
+    lc_status (*check_edit)(const lc_group *group, const lc_sequence *sequence,
+                            const lc_edit *edit);
     // Returns the tokens whose state the group has freed, but would need after the edit.
     lc_range (*lacks)(const lc_group *group, const lc_sequence *sequence, const lc_edit *edit);
     // Takes the state that it has freed from a copy of the sequence's start, decoded again.
     lc_status (*restore)(lc_group *group, lc_sequence *sequence, const lc_sequence *replayed);
-    // Allocates the memory for an edit, without changing what the sequence holds.
+    // Allocates the memory for an edit, without changing what the sequence holds. It may be NULL.
     lc_status (*prepare_edit)(lc_group *group, lc_sequence *sequence, const lc_edit *edit);
     // Applies an edit, before the list of tokens changes. It fails only if a device is lost.
     lc_status (*apply_edit)(lc_group *group, lc_sequence *sequence, const lc_edit *edit);
@@ -65,12 +68,13 @@ struct lc_group {
     float *frequencies; // [n_pairs]; see lc_group_params
     int n_pairs;
     bool interleaved;
-    char *scratch; // working memory for edits
+    char *scratch;                  // working memory for edits
+    int64_t slot_size, slot_stride; // in floats, for a recurrent group
 };
 
-// Initialises a group, which holds nothing after a failure. `device` may be NULL.
-lc_status lc_group_init(lc_group *group, int index, const lc_group_params *params,
-                        lc_backend *device, bool swa_full);
+static inline float *lc_snapshot_slot(const lc_group *group, const lc_page *snapshot, int slot) {
+    return (float *)snapshot->memory.data + slot * group->slot_stride;
+}
 
 static inline const lc_tokens *lc_group_tokens(const lc_group *group, const lc_sequence *sequence) {
     return &sequence->tokens[group->api->stage];

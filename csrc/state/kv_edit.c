@@ -177,7 +177,7 @@ static bool can_replace(page_use longer, page_use use) {
 // Makes sequences share equal pages. Pages never have gaps, so the only waste is a copied page
 // whose own tokens have since been removed.
 lc_status lc_kv_defrag(lc_group *group, lc_sequence *first) {
-    lc_pages_free_spare(&group->pool);
+    lc_pages_free_spare(&group->pool, 0);
     int64_t n_uses = 0;
     for (const lc_sequence *each = first; each; each = each->next)
         n_uses += each->parts[group->index].n_pages;

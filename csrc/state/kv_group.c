@@ -46,7 +46,7 @@ static void add_bytes(const lc_group *group, lc_bytes *bytes) {
 }
 
 static void destroy(lc_group *group) {
-    lc_pages_free_spare(&group->pool);
+    lc_pages_free_spare(&group->pool, 0);
     free(group->frequencies);
     free(group->scratch);
 }
@@ -164,7 +164,7 @@ static int64_t rewind_window(lc_group *group, lc_sequence *sequence, int64_t len
     .destroy = destroy
 #define UNWINDOWED IN_PAGES, .rewind = rewind_exactly, .lacks = lacks_nothing
 
-static const lc_group_api APIS[LC_GROUP_KINDS] = {
+static const lc_group_api APIS[] = {
     [LC_GROUP_PAGED] = {LC_DECODER, .lasts = true, .commit = keep_all, UNWINDOWED},
     [LC_GROUP_WINDOWED] = {LC_DECODER, .lasts = true, .commit = keep_window,
                            .rewind = rewind_window, .lacks = lacks_window, IN_PAGES},
@@ -179,7 +179,7 @@ static bool within(int64_t value, int64_t least, int64_t most) {
 static lc_status check_params(const lc_group_params *params, const lc_backend *device) {
     if (params->type != LC_F32 && params->type != LC_F16 && params->type != LC_Q8_0)
         return lc_fail(LC_UNSUPPORTED, "the cache cannot be of type %d", params->type);
-    if (!within(params->kind, 0, LC_GROUP_KINDS - 1) ||
+    if (!within(params->kind, 0, LC_COUNT(APIS) - 1) ||
         !within(params->n_slots, 1, LC_MAX_LAYERS) || !within(params->n_heads, 1, LC_MAX_HEADS) ||
         !within(params->head_size, 1, LC_MAX_HEAD_SIZE) ||
         !within(params->n_pairs, 0, params->head_size / 2) ||
@@ -190,8 +190,8 @@ static lc_status check_params(const lc_group_params *params, const lc_backend *d
     return LC_OK;
 }
 
-lc_status lc_group_init(lc_group *group, int index, const lc_group_params *params,
-                        lc_backend *device, bool swa_full) {
+lc_status lc_kv_init(lc_group *group, int index, const lc_group_params *params, lc_backend *device,
+                     bool swa_full) {
     LC_TRY(check_params(params, device));
     lc_page_layout layout = {params->type, params->n_slots, params->n_heads, params->head_size,
                              params->n_host_slots};

@@ -11,6 +11,9 @@ typedef struct {
 
 // ---- kv_group.c ----
 
+// Initialises a group, which holds nothing after a failure. `device` may be NULL.
+lc_status lc_kv_init(lc_group *group, int index, const lc_group_params *params, lc_backend *device,
+                     bool swa_full);
 // Returns the tokens that the group must keep once the first `length` have run.
 lc_kept_tokens lc_kv_kept(const lc_group *group, const lc_sequence *sequence, int64_t length);
 // Tells whether any of those tokens is on the page with this number.

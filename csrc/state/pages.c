@@ -27,12 +27,13 @@ static lc_status take_page(lc_page_pool *pool, lc_page **page) {
     if (pool->spare) {
         *page = pool->spare;
         pool->spare = pool->spare->next_spare;
-        pool->spare_size -= lc_page_size(&pool->layout);
+        pool->spare_size -= pool->slab.piece_size;
     } else {
         LC_TRY(allocate_page(pool, page));
     }
     (*page)->references = 1;
     (*page)->held = 0;
+    (*page)->unwritten = false;
     pool->n_pages++;
     return LC_OK;
 }
@@ -40,18 +41,21 @@ static lc_status take_page(lc_page_pool *pool, lc_page **page) {
 static void release_page(lc_page_pool *pool, lc_page *page) {
     if (!page || --page->references > 0) return;
     pool->n_pages--;
-    if (pool->spare_size + lc_page_size(&pool->layout) > pool->spare_limit) {
+    if (pool->spare_size + pool->slab.piece_size > pool->spare_limit) {
         free_page(pool, page);
         return;
     }
     page->next_spare = pool->spare;
     pool->spare = page;
-    pool->spare_size += lc_page_size(&pool->layout);
+    pool->spare_size += pool->slab.piece_size;
 }
 
-void lc_pages_free_spare(lc_page_pool *pool) {
-    for (lc_page *page; (page = pool->spare); free_page(pool, page)) pool->spare = page->next_spare;
-    pool->spare_size = 0;
+void lc_pages_free_spare(lc_page_pool *pool, size_t size) {
+    for (; pool->spare_size > size; pool->spare_size -= pool->slab.piece_size) {
+        lc_page *page = pool->spare;
+        pool->spare = page->next_spare;
+        free_page(pool, page);
+    }
 }
 
 void lc_page_replace(lc_page_pool *pool, lc_page **page, lc_page *other) {

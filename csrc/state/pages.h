@@ -61,6 +61,9 @@ typedef struct lc_page {
     void *device_part;
     int references;
     uint32_t held; // a bit for each token whose keys and values are here
+    // A page of recurrent state has these instead; see recurrent_group.h.
+    int64_t length;
+    bool unwritten;
     struct lc_page *next_spare;
 } lc_page;
 _Static_assert(LC_PAGE == 32, "`held` has a bit for each token");
@@ -99,7 +102,8 @@ void lc_pages_truncate(lc_page_pool *pool, lc_page_table *table, int64_t n_token
 lc_status lc_page_make_writable(lc_page_pool *pool, lc_page **page);
 // Releases *page, and makes it a reference to `other`, which may be NULL.
 void lc_page_replace(lc_page_pool *pool, lc_page **page, lc_page *other);
-void lc_pages_free_spare(lc_page_pool *pool);
+// Frees spare pages until at most `size` bytes of them are left.
+void lc_pages_free_spare(lc_page_pool *pool, size_t size);
 
 // Downloads the device's part of these tokens' pages, for lc_entry_read and lc_entry_write.
 lc_status lc_pages_download(const lc_page_pool *pool, const lc_page_table *table, lc_range tokens);

@@ -18,5 +18,6 @@ typedef struct lc_sequence {
 
     struct lc_sequence *next, **link, *next_in_bucket; // see table.h
     struct lc_sequence *next_open;                     // the next sequence of its open step
-    lc_page_table parts[];                             // [n_groups]
+    int latest_run;        // its last query run so far, while a micro-batch is laid out
+    lc_page_table parts[]; // [n_groups]
 } lc_sequence;

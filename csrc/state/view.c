@@ -10,9 +10,59 @@ lc_range lc_visible_self_keys(const lc_cache_view *view, int window, const lc_qu
                                    : tokens->length};
 }
 
-static bool fits_group(const lc_run *run, const lc_node *node) {
+static float *state_in(const lc_walk *walk, const lc_page *snapshot) {
+    return lc_snapshot_slot(walk->group, snapshot, walk->slot) + walk->offset;
+}
+
+lc_walk lc_walk_start(const lc_cache_view *view, int sequence, int group, int slot, int64_t offset,
+                      float *scratch) {
+    lc_walk walk = {view, &view->runs[view->first_runs[sequence]], .slot = slot, .offset = offset,
+                    .scratch = scratch};
+    if (view->stage == LC_ENCODER) return walk;
+    walk.group = &view->groups[group];
+    lc_page *const *snapshots = walk.run->sequence->parts[group].pages;
+    while (!snapshots[walk.snapshot]->unwritten) walk.snapshot++;
+    if (walk.snapshot > 0) walk.state = state_in(&walk, snapshots[walk.snapshot - 1]);
+    return walk;
+}
+
+bool lc_walk_next(lc_walk *walk, lc_stretch *stretch) {
+    const lc_query_run *run = walk->run;
+    if (!run) return false;
+    *stretch = (lc_stretch){run->first_row + walk->n_done, run->n_rows - walk->n_done, walk->state,
+                            walk->scratch};
+    if (walk->group) {
+        const lc_page *snapshot = run->sequence->parts[walk->group->index].pages[walk->snapshot];
+        int64_t n_left = snapshot->length - (run->first_index + walk->n_done);
+        stretch->to = state_in(walk, snapshot);
+        stretch->n_rows = lc_min(stretch->n_rows, n_left);
+        walk->snapshot += stretch->n_rows == n_left;
+    }
+    walk->state = stretch->to;
+    walk->n_done += stretch->n_rows;
+    if (walk->n_done == run->n_rows) {
+        walk->run = run->next ? &walk->view->runs[run->next] : NULL;
+        walk->n_done = 0;
+    }
+    return true;
+}
+
+static bool recurrence_fits(const lc_run *run, const lc_node *node) {
     const lc_cache_view *view = run->cache;
+    lc_matrix out = lc_value_matrix(run, node->results[0]);
+    bool convolves = node->op == LC_OP_causal_conv;
+    int index = convolves ? node->causal_conv.group : node->recurrence.group;
+    int slot = convolves ? node->causal_conv.slot : node->recurrence.slot;
+    int64_t depth = convolves ? lc_value_matrix(run, node->causal_conv.weight).cols - 1
+                              : node->recurrence.key_size;
+    if (index >= view->n_groups || out.rows != view->n_tokens || !view->causal) return false;
+    const lc_group *group = &view->groups[index];
+    return group->slot_size == depth * out.cols && slot < group->pool.layout.n_slots;
+}
+
+static bool attention_fits(const lc_run *run, const lc_node *node) {
     const lc_attention_op *op = &node->attention;
+    const lc_cache_view *view = lc_view_of_queries(run->cache, op);
     if (op->group >= view->n_groups) return false;
     const lc_group *group = &view->groups[op->group];
     const lc_page_layout *layout = &group->pool.layout;
@@ -49,10 +99,11 @@ lc_status lc_view_check(const lc_run *run) {
         if (node->op == LC_OP_attention_backward && !can_go_backward(run, node))
             return lc_fail(LC_BAD_ARGUMENT,
                            "attention's gradients need whole causal sequences, each in a row");
-        if (!lc_op_uses_state(node->op)) continue;
-        if (!run->cache) return lc_fail(LC_BAD_ARGUMENT, "attention runs only in a context");
-        if (!fits_group(run, node))
-            return lc_fail(LC_BAD_ARGUMENT, "the graph's attention does not fit the cache");
+        if (!lc_op_attends(node->op) && !lc_op_recurs(node->op)) continue;
+        const char *name = lc_op_name(node->op);
+        if (!run->cache) return lc_fail(LC_BAD_ARGUMENT, "%s runs only in a context", name);
+        if (!(lc_op_attends(node->op) ? attention_fits : recurrence_fits)(run, node))
+            return lc_fail(LC_BAD_ARGUMENT, "the graph's %s does not fit the cache", name);
     }
     return LC_OK;
 }

@@ -46,6 +46,7 @@ static inline float largest_lane(__m512 x) {
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_srai_epi32
 #undef _mm512_mask_loadu_ps
@@ -59,6 +60,8 @@ static inline float largest_lane(__m512 x) {
 #define _mm512_cvtepu16_epi32(x) INTS(_mm256_cvtepu16_epi32(LOW(x)), _mm256_cvtepu16_epi32(HIGH(x)))
 #define _mm512_cvtepi8_epi32(x)                                                                    \
     INTS(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
+#define _mm512_cvtepu8_epi32(x)                                                                    \
+    INTS(_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8)))
 #define _mm512_cvtepi32_ps(x)                                                                      \
     FLOATS(_mm256_cvtepi32_ps(INT_HALF(x, 0)), _mm256_cvtepi32_ps(INT_HALF(x, 1)))
 #define _mm512_srai_epi32(x, n)                                                                    \

@@ -28,6 +28,9 @@ def save_random_model(folder, model_type="llama", dtype=None, kind="ForCausalLM"
     model = getattr(transformers, f"AutoModel{kind}").from_config(config)
     for parameter in model.parameters():
         parameter.data = torch.randn_like(parameter) * (0.15 if parameter.ndim > 1 else 0.7)
+    for name, buffer in model.named_buffers():
+        if name in model.state_dict() and buffer.is_floating_point():
+            buffer.data = 1 + torch.randn_like(buffer) * 0.2
     model.to(dtype or torch.float32).save_pretrained(folder)
     return folder
 

@@ -49,11 +49,14 @@ typedef void lc_driver(const lc_task *task);
 typedef size_t lc_scratch_rule(const lc_task *task);
 
 // ops/
-lc_driver lc_cpu_unary, lc_cpu_binary, lc_cpu_scale, lc_cpu_take_rows, lc_cpu_replace_rows;
-lc_driver lc_cpu_split, lc_cpu_norm, lc_cpu_rope_table, lc_cpu_rope;
-lc_driver lc_cpu_matmul, lc_cpu_route, lc_cpu_expert_ffn, lc_cpu_attention;
-lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_route_scratch, lc_cpu_expert_ffn_scratch,
-    lc_cpu_attention_scratch;
+lc_driver lc_cpu_unary, lc_cpu_binary, lc_cpu_scale, lc_cpu_scale_parts, lc_cpu_clamped_swiglu;
+lc_driver lc_cpu_take_rows, lc_cpu_replace_rows, lc_cpu_take_columns, lc_cpu_split, lc_cpu_norm;
+lc_driver lc_cpu_rope_table, lc_cpu_rope, lc_cpu_position_scale, lc_cpu_matmul, lc_cpu_attention;
+lc_driver lc_cpu_route, lc_cpu_expert_matmul, lc_cpu_mix_experts, lc_cpu_expert_ffn;
+lc_driver lc_cpu_causal_conv, lc_cpu_recurrence;
+lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_attention_scratch, lc_cpu_route_scratch,
+    lc_cpu_expert_matmul_scratch, lc_cpu_expert_ffn_scratch, lc_cpu_causal_conv_scratch,
+    lc_cpu_recurrence_scratch;
 
 // training/
 lc_driver lc_cpu_product, lc_cpu_cross_entropy, lc_cpu_activation_backward, lc_cpu_norm_backward;

@@ -89,7 +89,7 @@ PLAIN(route) PLAIN(mix_experts) PLAIN(merge)
 // Q3_K (11) needs a register more than two thread blocks could each have.
 #define WEIGHTS(name, TYPE, ...) \
     EXACT_WEIGHTS(TYPE) ENTRY_FOR(TYPE == 11 ? 1 : 2, tiled_product, TYPE, 0, true)
-EXACT_WEIGHTS(0) WEIGHTS(F16, 1, ) WEIGHTS(BF16, 30, ) LC_TUNED_TYPES(WEIGHTS)
+EXACT_WEIGHTS(0) WEIGHTS(F16, 1, ) WEIGHTS(BF16, 30, ) LC_DEVICE_TYPES(WEIGHTS)
 
 #define EXACT_CACHE(TYPE) ENTRY(store, TYPE, 0, true) ENTRY(attend_rows, TYPE, 0, true)
 #define CACHE(TYPE) \

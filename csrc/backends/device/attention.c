@@ -135,6 +135,8 @@ static lc_status attend(const attention *a, const lc_attention_tables *tables,
 
 lc_status lc_translate_attention(lc_translation *t) {
     const lc_attention_op *op = &t->node->attention;
+    if (op->sinks || op->wanted)
+        return lc_fail(LC_UNSUPPORTED, "a device's attention has no sinks, and takes every token");
     const lc_group *group = &t->run->cache->groups[op->group];
     const lc_page_layout *layout = &group->pool.layout;
     lc_matrix q = lc_device_operand(t, op->q), k = lc_device_operand(t, op->k);

@@ -36,7 +36,7 @@ cdef c.lc_group_params to_group_params(group, c.lc_span frequencies) except *:
     return c.lc_group_params(
         GROUP_KINDS[group.kind], group.type, group.n_slots, group.n_host_slots, group.n_heads,
         group.head_size, group.window, <float *>frequencies.data, frequencies.size // 4,
-        group.interleaved,
+        group.interleaved, group.slot_size,
     )
 
 
@@ -121,6 +121,7 @@ cdef class Context(Handle):
             "host_bytes": usage.bytes.host,
             "device_bytes": usage.bytes.device,
             "spare_bytes": usage.bytes.spare,
+            "recurrent_bytes": usage.bytes.recurrent,
         }
 
     def ids(self, out):

@@ -35,6 +35,8 @@ cdef extern from "llamacy.h" nogil:
         LC_MAX_HEADS
         LC_MAX_HEAD_SIZE
         LC_MAX_EXPERTS
+        LC_MAX_TAPS
+        LC_MAX_DIMENSION
         LC_MAX_SYMBOLS
         LC_MAX_OPS
         LC_I32
@@ -180,6 +182,7 @@ cdef extern from "llamacy.h" nogil:
         LC_GROUP_WINDOWED
         LC_GROUP_ENCODER_OUTPUT
         LC_GROUP_SCRATCH
+        LC_GROUP_RECURRENT
 
     ctypedef struct lc_group_params:
         lc_group_kind kind
@@ -187,6 +190,7 @@ cdef extern from "llamacy.h" nogil:
         const float *frequencies
         int n_pairs
         flag interleaved
+        int slot_size
 
     ctypedef struct lc_context_params:
         int n_vocab
@@ -213,7 +217,7 @@ cdef extern from "llamacy.h" nogil:
         const uint64_t *adapter_hashes
 
     ctypedef struct lc_bytes:
-        size_t host, device, spare
+        size_t host, device, spare, recurrent
 
     ctypedef struct lc_usage:
         int64_t *n_tokens

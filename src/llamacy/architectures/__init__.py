@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 
+from llamacy._support.settings import Settings
 from llamacy.errors import UnsupportedError
 from llamacy.modeling.architecture import Architecture
 
@@ -42,9 +43,11 @@ def family_named(name: str) -> type[Architecture]:
     raise _unsupported(name, [family.name for family in families()])
 
 
-def family_of_checkpoint(model_type: str) -> type[Architecture]:
-    """Finds a family by the `model_type` of a Hugging Face config.json."""
-    known = {each: family for family in families() for each in family.conversion.model_types}
-    if model_type not in known:
-        raise _unsupported(model_type, list(known))
-    return known[model_type]
+def family_of_checkpoint(config: Settings) -> type[Architecture]:
+    """Finds the family of a Hugging Face config.json."""
+    model_type = config.text("model_type")
+    for family in families():
+        if model_type in family.conversion.model_types and family.conversion.accepts(config):
+            return family
+    known = {each: None for family in families() for each in family.conversion.model_types}
+    raise _unsupported(model_type, list(known))

@@ -7,27 +7,21 @@ from llamacy.architectures import gemma2
 from llamacy.modeling import blocks
 from llamacy.modeling.architecture import Decoder
 from llamacy.modeling.conversion import (
+    OTHER_PARTS,
+    TEXT_PART,
     Conversion,
     Metadata,
 )
 from llamacy.modeling.rope import Rope
-from llamacy.modeling.rope_conversion import convert_rope
+from llamacy.modeling.rope_conversion import convert_two_ropes
 from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 
 
 def convert_settings(config: Settings) -> Metadata:
     metadata = gemma2.convert_gemma(config, config.integer("sliding_window_pattern", 6))
-    by_kind = config.section("rope_parameters")
-    local = by_kind.section("sliding_attention")
-    local.require("rope_type", "default")
-    base = local.number("rope_theta", config.number("rope_local_base_freq", 10000))
-    full = Settings({**config.values, "rope_parameters": by_kind.raw("full_attention")})
-    return (
-        metadata
-        | convert_rope(full, metadata["attention.key_length"])
-        | {"rope.freq_base_swa": base}
-    )
+    local_base = config.number("rope_local_base_freq", 10000)
+    return metadata | convert_two_ropes(config, metadata["attention.key_length"], local_base)
 
 
 _DEFAULTS = {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}
@@ -40,8 +34,8 @@ class Gemma3(Decoder):
         settings=convert_settings,
         names=gemma2.NAMES,
         defaults=gemma2.DEFAULTS | _DEFAULTS,
-        prefix=r"(model\.)?language_model\.",
-        ignored=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
+        prefix=TEXT_PART,
+        ignored=OTHER_PARTS,
         adjust=gemma2.add_one_to_norms,
     )
 

@@ -1,21 +1,43 @@
-"""Granite: Llama with four scales."""
+"""Granite: Llama with four scales. Granite 4.0 is this too, where it has no Mamba or experts."""
 
 from llamacy._support.settings import Settings
 from llamacy.architectures.llama import convert_basics
 from llamacy.modeling import blocks
 from llamacy.modeling.architecture import Decoder
 from llamacy.modeling.conversion import (
+    DECODER_NAMES,
     Conversion,
     Metadata,
+    layer_types,
     pair_neighbours,
 )
 from llamacy.modeling.rope import Rope
-from llamacy.modeling.tracer import Tracer, scaled
+from llamacy.modeling.scope import scaled
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 
 
+def attending_layers(config: Settings) -> list[bool]:
+    """Says of each layer of a Granite 4.0 whether it has attention, or else Mamba-2."""
+    kinds = ("linear_attention", "full_attention")
+    return [kind == kinds[1] for kind in layer_types(config, kinds, lambda layer: kinds[0])]
+
+
+def expert_count(config: Settings) -> int:
+    return config.integer("num_local_experts", 8, least=0)
+
+
+def is_dense(config: Settings) -> bool:
+    is_older = config.text("model_type") == "granite"
+    return is_older or (all(attending_layers(config)) and not expert_count(config))
+
+
 def convert_settings(config: Settings) -> Metadata:
-    return convert_basics(config) | {
+    metadata = convert_basics(config)
+    if config.text("model_type") != "granite":
+        metadata["feed_forward_length"] = config.integer("shared_intermediate_size", 1024)
+        metadata["rope.scaling.finetuned"] = config.raw("position_embedding_type") == "rope"
+    return metadata | {
         "attention.scale": config.number("attention_multiplier", 1),
         "embedding_scale": config.number("embedding_multiplier", 1),
         "residual_scale": config.number("residual_multiplier", 1),
@@ -26,7 +48,15 @@ def convert_settings(config: Settings) -> Metadata:
 class Granite(Decoder):
     name = "granite"
     conversion = Conversion(
-        model_types=("granite",), settings=convert_settings, order_rows=pair_neighbours
+        model_types=("granite", "granitemoehybrid"),
+        accepts=is_dense,
+        settings=convert_settings,
+        names=DECODER_NAMES
+        | {
+            "model.layers.{}.shared_mlp.input_linear": "blk.{}.ffn_gate_up",
+            "model.layers.{}.shared_mlp.output_linear": "blk.{}.ffn_down",
+        },
+        order_rows=pair_neighbours,
     )
 
     def __init__(self, settings: Settings) -> None:
@@ -42,6 +72,10 @@ class Granite(Decoder):
         self.residual_scale = settings.number("residual_scale", 0, zero=True) or 1
         self.attention_scale = settings.number("attention.scale", 0, zero=True) or None
         self.logit_divisor = settings.number("logit_scale")
+        # llama.cpp's converter gives a dense Granite 4.0 the sizes of layers that it does not have.
+        for key in ("conv_kernel", "state_size", "group_count", "time_step_rank", "inner_size"):
+            settings.raw(f"ssm.{key}")
+        settings.raw("expert_shared_feed_forward_length")
 
     def decoder(self, t: Tracer) -> Tensor:
         table = t.rope_table(self.rope)

@@ -5,13 +5,14 @@ from llamacy.modeling import blocks
 from llamacy.modeling.architecture import Decoder
 from llamacy.modeling.conversion import (
     DECODER_NAMES,
+    STACKED_EXPERTS,
     Conversion,
     Metadata,
     convert_dimensions,
     convert_windows,
     pair_neighbours,
-    stack_experts,
 )
+from llamacy.modeling.experts import Experts
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.rope_conversion import convert_rope
 from llamacy.modeling.tracer import Tracer
@@ -48,6 +49,8 @@ _NAMES = DECODER_NAMES | {
     "model.layers.{}.block_sparse_moe.experts.{}.w1": "blk.{}.ffn_gate_exps.{}",
     "model.layers.{}.block_sparse_moe.experts.{}.w2": "blk.{}.ffn_down_exps.{}",
     "model.layers.{}.block_sparse_moe.experts.{}.w3": "blk.{}.ffn_up_exps.{}",
+    # transformers' own name for the router, which its adapters have.
+    "model.layers.{}.mlp.gate": "blk.{}.ffn_gate_inp",
 }
 
 
@@ -57,8 +60,8 @@ class Llama(Decoder):
         model_types=("llama", "mistral", "ministral", "mixtral"),
         settings=convert_settings,
         names=_NAMES,
+        parameters=STACKED_EXPERTS,
         order_rows=pair_neighbours,
-        adjust=stack_experts,
     )
 
     def __init__(self, settings: Settings) -> None:
@@ -69,7 +72,7 @@ class Llama(Decoder):
         self.rope = Rope.read(settings, self.heads.size, interleaved=True)
         self.windows = blocks.sliding_windows(settings, self.n_layer)
         has_experts = settings.integer("expert_count", 0, least=0)
-        self.experts = blocks.Experts.read(settings, self.n_ff) if has_experts else None
+        self.experts = Experts.read(settings, self.n_ff) if has_experts else None
 
     def decoder(self, t: Tracer) -> Tensor:
         rope = t.rope_table(self.rope)
@@ -86,7 +89,7 @@ class Llama(Decoder):
 
             normed = layer.rms_norm("ffn_norm", x, self.eps)
             if self.experts:
-                fed = blocks.expert_ffn(layer, normed, self.experts, "silu")
+                fed = self.experts.gated_ffn(layer, normed, "silu")
             else:
                 fed = blocks.gated_ffn(layer, normed, self.n_ff, "silu")
             x = layer.output(x + layer.mark("ffn", fed))

@@ -12,6 +12,7 @@ from llamacy.modeling.conversion import (
 )
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.rope_conversion import convert_rope
+from llamacy.modeling.scope import split
 from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 
@@ -61,7 +62,7 @@ class Phi3(Decoder):
 
             normed = layer.rms_norm("ffn_norm", x, self.eps)
             both = layer.linear("ffn_up", normed, 2 * self.n_ff)
-            gate, up = blocks.split(both, self.n_ff, self.n_ff)  # [n_tokens, n_ff]
+            gate, up = split(both, self.n_ff, self.n_ff)  # [n_tokens, n_ff]
             fed = layer.linear("ffn_down", lt.silu(gate) * up, self.n_embd)
             x = layer.output(x + layer.mark("ffn", fed))
         return x

@@ -6,12 +6,14 @@ from llamacy.modeling import blocks
 from llamacy.modeling.architecture import Decoder
 from llamacy.modeling.conversion import (
     DECODER_NAMES,
+    EXPERT_NAMES,
+    STACKED_EXPERTS,
     Conversion,
     Metadata,
     convert_windows,
     respelled,
-    stack_experts,
 )
+from llamacy.modeling.experts import Experts
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
@@ -31,22 +33,14 @@ def convert_settings(config: Settings) -> Metadata:
     return metadata
 
 
-_NAMES = DECODER_NAMES | {
-    "model.layers.{}.mlp.gate": "blk.{}.ffn_gate_inp",
-    "model.layers.{}.mlp.experts.{}.gate_proj": "blk.{}.ffn_gate_exps.{}",
-    "model.layers.{}.mlp.experts.{}.up_proj": "blk.{}.ffn_up_exps.{}",
-    "model.layers.{}.mlp.experts.{}.down_proj": "blk.{}.ffn_down_exps.{}",
-}
-
-
 class Qwen3MoE(Decoder):
     name = "qwen3moe"
     conversion = Conversion(
         model_types=("qwen3_moe",),
         settings=convert_settings,
-        names=_NAMES,
+        names=DECODER_NAMES | EXPERT_NAMES,
+        parameters=STACKED_EXPERTS,
         defaults={"sliding_window": 4096},
-        adjust=stack_experts,
     )
 
     def __init__(self, settings: Settings) -> None:
@@ -57,7 +51,7 @@ class Qwen3MoE(Decoder):
         self.rope = Rope.read(settings, self.heads.size)
         self.windows = blocks.sliding_windows(settings, self.n_layer)
         has_experts = settings.integer("expert_count", 0, least=0)
-        self.experts = blocks.Experts.read(settings, self.n_ff) if has_experts else None
+        self.experts = Experts.read(settings, self.n_ff) if has_experts else None
 
     def decoder(self, t: Tracer) -> Tensor:
         rope = t.rope_table(self.rope)
@@ -76,7 +70,7 @@ class Qwen3MoE(Decoder):
 
             normed = layer.rms_norm("ffn_norm", x, self.eps)
             if self.experts and layer.has("ffn_gate_inp.weight"):
-                fed = blocks.expert_ffn(layer, normed, self.experts, "silu")
+                fed = self.experts.gated_ffn(layer, normed, "silu")
             else:
                 fed = blocks.gated_ffn(layer, normed, self.n_ff, "silu")
             x = layer.output(x + layer.mark("ffn", fed))

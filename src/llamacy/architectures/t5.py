@@ -18,7 +18,8 @@ from llamacy.modeling.conversion import (
     convert_dimensions,
     respelled,
 )
-from llamacy.modeling.tracer import Layer, Tracer, scaled
+from llamacy.modeling.scope import scaled
+from llamacy.modeling.tracer import Layer, Tracer
 from llamacy.tensor import Tensor
 
 MAX_DISTANCE = 1 << 14

@@ -62,6 +62,7 @@ class DecodingRequest(Request):
 
     adapters = NO_ADAPTERS  # added to the context's own
     fork_lengths: tuple[int, ...] = ()  # the lengths of prefixes that later requests will copy
+    n_history = 0  # the tokens that a chat's next turn is sure to start with, if that is known
     worth_caching = True  # whether to keep its sequence once it is done
     last_seq_id = 0
     n_generated = 0

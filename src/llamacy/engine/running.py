@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llamacy._support.arguments import Floats
+from llamacy._support.cpu import available_memory
 from llamacy.engine.mailbox import Ticket
 from llamacy.engine.plan import Backlog, Budget, Pace, pack_ranges, plan_step
 from llamacy.engine.prefix_cache import Entry, Match, Origin, PrefixCache
@@ -68,6 +69,8 @@ class RunningBatch:
         self.members: list[Member] = []
         self._executor, self._limits = executor, limits
         self._mixer = AdapterMixer()
+        # Recurrent state does not grow with the tokens, so it has a limit of its own.
+        self._recurrent_limit = available_memory() // 4 if executor.recurrent_bytes else 0
 
     # ---- Joining and leaving ----
 
@@ -98,7 +101,7 @@ class RunningBatch:
         seq_id = next(i for i in chain([request.last_seq_id], count()) if i not in taken)
         entry = self.cache.start(seq_id, origin, request.tokens, request.first_wanted, match)
         request.last_seq_id = entry.seq_id
-        checkpoints = _likely_forks(request, entry, match)
+        checkpoints = _likely_forks(request, match)
         self.members.append(member := Member(ticket, request, adapters, entry, checkpoints))
         return member
 
@@ -138,7 +141,11 @@ class RunningBatch:
             n_decoded += len(member.request.tokens) - member.entry.n_cached
             if member.entry.needs_encoding:
                 n_encoded += len(member.request.encoder_input)
-        return max(n_decoded, n_encoded) <= self._limits.n_tokens
+        # A step writes each member's recurrent state afresh.
+        n_bytes = used["recurrent_bytes"] + len(self.members) * self._executor.recurrent_bytes
+        return (
+            max(n_decoded, n_encoded) <= self._limits.n_tokens and n_bytes <= self._recurrent_limit
+        )
 
     # ---- A step ----
 
@@ -202,7 +209,7 @@ class RunningBatch:
             tokens = member.request.tokens[start : start + part.n_tokens]
             parts.append((member.entry.seq_id, tokens, part.n_wanted))
         batch = BatchArrays.joining(parts)
-        if self._executor.frees_windows:
+        if self._executor.needs_checkpoints:
             batch = batch._replace(checkpoints=_checkpoint_flags(taken))
         batch, adapters = self._mixer.mix(
             batch, [member.adapters for member, _ in taken], [part.n_tokens for _, part in taken]
@@ -231,14 +238,11 @@ def _backlog(member: Member) -> Backlog:
     return Backlog(length - member.entry.n_cached, length - member.request.first_wanted)
 
 
-def _likely_forks(request: DecodingRequest, entry: Entry, match: Match | None) -> set[int]:
+def _likely_forks(request: DecodingRequest, match: Match | None) -> set[int]:
     """Returns the lengths at which other requests may want to copy this one."""
-    # A chat's next turn has this prompt, but its template may rewrite the reply.
-    lengths = {*request.fork_lengths, len(request.tokens)}
-    if match:
-        # Only a token that is yet to be decoded can be flagged, and a cut just before one works.
-        lengths.add(max(match.length, entry.n_cached + 1))
-    return lengths
+    # The same prompt may come again, and then needs its last token decoded for the logits.
+    lengths = {*request.fork_lengths, request.n_history, request.first_wanted}
+    return lengths | {match.length} if match else lengths
 
 
 def _checkpoint_flags(taken: Sequence[tuple[Member, Backlog]]) -> Mask:

@@ -19,7 +19,13 @@ from llamacy.gguf.file_types import FILE_TYPES, tensor_types
 from llamacy.gguf.shards import Shards
 from llamacy.gguf.writer import PendingTensor, write_gguf
 from llamacy.modeling.architecture import Architecture, Decoder
-from llamacy.modeling.conversion import Conversion, LazyTensor, LazyTensors
+from llamacy.modeling.conversion import (
+    Conversion,
+    LazyTensor,
+    LazyTensors,
+    halve_gates,
+    stack_experts,
+)
 from llamacy.tensor import QuantizedArray, dequantize, quantize
 
 
@@ -57,11 +63,12 @@ def write_model(
     tensors = []
     for name, tensor in inputs.items():
         kind = kinds[name] or tensor.type
-        make = (
-            partial(unchanged, name)
-            if unchanged and kind == tensor.type
-            else partial(_quantized, name, tensor, kind)
-        )
+        make: Callable[[], QuantizedArray] = partial(_quantized, name, tensor, kind)
+        # Quantising a checkpoint's quantised weights again would only lose accuracy.
+        if tensor.stored and wanted not in ("f32", "f16", "bf16"):
+            kind, make = tensor.type, tensor.stored
+        elif unchanged and kind == tensor.type:
+            make = partial(unchanged, name)
         tensors.append(PendingTensor(name, kind, tensor.shape, make))
     largest = max(tensors, key=lambda tensor: tensor.nbytes).type if tensors else None
     if (file_type := wanted or largest) in FILE_TYPES and (wanted or not unchanged):
@@ -83,11 +90,15 @@ def _tie_head(inputs: LazyTensors) -> None:
 
 def _read_config(folder: Path) -> tuple[type[Architecture], Settings]:
     given = Settings(hf_folder.read_json(folder / hf_folder.CONFIG, required=True))
-    if "quantization_config" in given:
+    architecture = family_of_checkpoint(given)
+    method = given.section("quantization_config").raw("quant_method")
+    if "quantization_config" in given and (method, architecture.name) != ("mxfp4", "gpt-oss"):
         raise UnsupportedError(f"{folder} is already quantised; llamacy converts float weights")
-    architecture = family_of_checkpoint(given.text("model_type"))
-    text_part = given.section("text_config").values
-    return architecture, Settings({**architecture.conversion.defaults, **given.values, **text_part})
+    values = {**architecture.conversion.defaults, **given.values}
+    values |= given.section("text_config").values
+    if given.raw("tie_word_embeddings") is True:
+        values["tie_word_embeddings"] = True
+    return architecture, Settings(values)
 
 
 def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report) -> None:
@@ -97,21 +108,29 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     derived = {key: settings.pop(key) for key in list(settings) if key.endswith(".weight")}
     inputs = {name: LazyTensor("f32", array.shape, array.copy) for name, array in derived.items()}
     files = hf_folder.weight_files(folder)
-    for stored in hf_folder.stored_tensors(files, conversion.left_out).values():
-        name = conversion.gguf_name(stored.name)
+    has_bytes = "quantization_config" in config
+    for stored in hf_folder.stored_tensors(files, conversion.left_out, has_bytes).values():
+        name = conversion.gguf_name(stored.name, Settings(settings))
         if not stored.shape or 0 in stored.shape:
             raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")
         inputs[name] = LazyTensor(stored.type, stored.shape, stored.read).changed(
-            partial(_order_rows, conversion, name, Settings(settings))
+            partial(_reordered, conversion, name, Settings(settings))
         )
+    stack_experts(inputs)
     conversion.adjust(inputs, config)
+    halve_gates(inputs)
+    conversion.amend(inputs, settings)
+    if left := [name for name, tensor in inputs.items() if tensor.type == "u8"]:
+        raise UnsupportedError(f"{left[0]} is u8; llamacy converts f32, f16 and bf16")
     if config.flag("tie_word_embeddings", False):
         _tie_head(inputs)
     elif issubclass(architecture, Decoder) and "output.weight" not in inputs:
         if not pooling:
             raise ModelFileError("the head's weight is missing, and tie_word_embeddings is not set")
         settings["lacks_head"] = True
-    if not config.flag("is_causal", True) or config.flag("use_bidirectional_attention", False):
+    # In Gemma 4, "vision" lets only the tokens of an image see each other.
+    both_ways = config.raw("use_bidirectional_attention") not in (None, False, "vision")
+    if both_ways or not config.flag("is_causal", True):
         settings["attention.causal"] = False
     metadata = {
         "general.architecture": architecture.name,
@@ -122,8 +141,8 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     write_model(path, metadata, inputs, wanted, report)
 
 
-def _order_rows(conversion: Conversion, name: str, settings: Settings, values: Any) -> Any:
-    return conversion.order_rows(name, values, settings)
+def _reordered(conversion: Conversion, name: str, settings: Settings, values: Any) -> Any:
+    return conversion.order_columns(name, conversion.order_rows(name, values, settings), settings)
 
 
 def _convert_gguf(original: Path, path: Path, wanted: str | None, report: Report) -> None:

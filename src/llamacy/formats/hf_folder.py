@@ -128,8 +128,13 @@ class StoredTensor:
         return values
 
 
-def stored_tensors(paths: list[Path], ignored: str = "") -> dict[str, StoredTensor]:
-    """Lists the tensors of safetensors files by name, except those that match `ignored`."""
+def stored_tensors(
+    paths: list[Path], ignored: str = "", has_bytes: bool = False
+) -> dict[str, StoredTensor]:
+    """Lists the tensors of safetensors files by name, except those that match `ignored`.
+
+    They must be floats or, in a checkpoint that `has_bytes`, u8.
+    """
     tensors = {}
     for path in paths:
         with _open_safetensors(path) as file:
@@ -138,7 +143,7 @@ def stored_tensors(paths: list[Path], ignored: str = "") -> dict[str, StoredTens
                     continue
                 header = file.get_slice(name)
                 kind = header.get_dtype().lower()
-                if kind not in ("f32", "f16", "bf16"):
+                if kind not in ("f32", "f16", "bf16") and not (has_bytes and kind == "u8"):
                     raise UnsupportedError(f"{name} is {kind}; llamacy converts f32, f16 and bf16")
                 tensors[name] = StoredTensor(path, name, kind, tuple(header.get_shape()))
     return tensors

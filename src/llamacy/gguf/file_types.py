@@ -18,10 +18,15 @@ FILE_TYPES = {
 }
 
 # These matrices are small, and quantising them would do the most harm.
-_KEPT_IN_FLOAT32 = re.compile(r"(position_embd|token_types|cls|.*ffn_gate_inp|.*attn_rel_b)\.")
+_KEPT_IN_FLOAT32 = re.compile(
+    r"(position_embd|token_types|cls|.*ffn_gate_inp(_shexp)?|.*attn_rel_b)\."
+    r"|.*\.(ssm_(conv1d\.|norm\.|a$|d$)|shortconv\.conv\.|bias$)"
+)
 # The type to try next when a row is not a whole number of blocks. The last resort is f16.
 _FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
-_SENSITIVE_WEIGHTS = re.compile(r"blk\.(\d{1,9})\.(attn_v|attn_qkv|ffn_down|ffn_down_exps)\.weight")
+_SENSITIVE_WEIGHTS = re.compile(
+    r"blk\.(\d{1,9})\.(attn_v|attn_qkv|ffn_down(_exps|_shexp)?)\.weight"
+)
 
 
 def _gets_more_bits(name: str, n_layer: int) -> bool:
@@ -52,6 +57,8 @@ def tensor_types(
             return None
         kind = file_type.removesuffix("_m")
         if file_type.endswith("_m") and (name == head or _gets_more_bits(name, n_layer)):
+            kind = "q6_k"
+        if name == "per_layer_token_embd.weight" and file_type.endswith("_m"):
             kind = "q6_k"
         if file_type == "q4_0" and name == head:
             kind = "q8_0"

@@ -1,16 +1,18 @@
 """The blocks that several families share, each with the settings that it reads."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from llamacy import _native
+from llamacy._support.arguments import INT32_MAX
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.modeling.tracer import Layer, scaled
+from llamacy.modeling.scope import scaled
+from llamacy.modeling.tracer import Layer
 from llamacy.tensor import Tensor
-from llamacy.tensor.graph import apply, apply_all
-from llamacy.tensor.program import numbered
+from llamacy.tensor.graph import apply
 
 
 def rms_epsilon(settings: Settings) -> float:
@@ -19,6 +21,17 @@ def rms_epsilon(settings: Settings) -> float:
 
 def layer_norm_epsilon(settings: Settings) -> float:
     return settings.number("attention.layer_norm_epsilon", zero=True)
+
+
+def by_layer(settings: Settings, key: str, default: int | None = None) -> list[int]:
+    """Returns a size for each block of the file, which has one for all or an array. 0 is allowed."""
+    n_blocks = settings.integer("block_count", most=_native.MAX_LAYERS)
+    if not isinstance(settings.raw(key), np.ndarray):
+        return [settings.integer(key, default, least=0)] * n_blocks
+    sizes: list[int] = settings.integers(key, n_blocks).tolist()
+    if not all(0 <= size <= INT32_MAX for size in sizes):
+        raise ModelFileError(f"a size in {settings.prefix}{key} is out of range")
+    return sizes
 
 
 def sliding_windows(
@@ -46,21 +59,26 @@ class Heads:
     size: int
 
     @classmethod
-    def read(cls, settings: Settings) -> "Heads":
+    def read(cls, settings: Settings, layers: Iterable[int] = (), suffix: str = "") -> "Heads":
+        """Reads the heads of these `layers`, or of all that have any, which must be alike.
+
+        `suffix` ends the keys of the head's size.
+        """
         n_q = settings.integer("attention.head_count", most=_native.MAX_HEADS)
-        n_kv = settings.integer("attention.head_count_kv", n_q)
+        counts = by_layer(settings, "attention.head_count_kv", n_q)
+        distinct = ({counts[layer] for layer in layers} or set(counts)) - {0}
+        if len(distinct) > 1:
+            raise UnsupportedError(f"the layers differ in their key heads: {sorted(distinct)}")
+        n_kv = max(distinct, default=n_q)
         usual_size = settings.integer("embedding_length") // n_q
-        size = settings.integer("attention.key_length", usual_size, most=_native.MAX_HEAD_SIZE)
+        size = settings.integer(
+            f"attention.key_length{suffix}", usual_size, most=_native.MAX_HEAD_SIZE
+        )
         if n_q % n_kv:
             raise ModelFileError(f"{n_q} heads cannot share {n_kv} key heads evenly")
-        if settings.integer("attention.value_length", size) != size:
+        if settings.integer(f"attention.value_length{suffix}", size) != size:
             raise UnsupportedError("keys and values of different lengths are not supported")
         return cls(n_q, n_kv, size)
-
-
-def split(x: Tensor, *widths: int) -> list[Tensor]:
-    """Cuts the columns of x into two or three parts."""
-    return apply_all("split", x=x, **numbered("width", widths))
 
 
 def qkv(layer: Layer, x: Tensor, heads: Heads) -> list[Tensor]:
@@ -68,64 +86,30 @@ def qkv(layer: Layer, x: Tensor, heads: Heads) -> list[Tensor]:
 
     The file has attn_q, attn_k and attn_v; or attn_qkv, which is all of q's rows, then k's and v's.
     """
-    widths = [count * heads.size for count in (heads.n_q, heads.n_kv, heads.n_kv)]
-    if layer.has("attn_qkv.weight"):
-        return split(layer.linear("attn_qkv", x, sum(widths)), *widths)
-    return [layer.linear(f"attn_{part}", x, n) for part, n in zip("qkv", widths, strict=True)]
+    width, kv_width = heads.n_q * heads.size, heads.n_kv * heads.size
+    return layer.linears("attn_qkv", x, {"attn_q": width, "attn_k": kv_width, "attn_v": kv_width})
 
 
-def ffn(layer: Layer, x: Tensor, n_ff: int, activation: str) -> Tensor:
-    """Returns `ffn_down(activation(ffn_up(x)))`, in the shape of x.
+def ffn(layer: Layer, x: Tensor, n_ff: int, activation: str, suffix: str = "") -> Tensor:
+    """Returns `ffn_down(activation(ffn_up(x)))`, in the shape of x. The names end in `suffix`.
 
-    The activation is "silu", "gelu" (the exact one), "gelu_tanh", "relu" or "tanh".
+    The activation is "silu", "gelu" (the exact one), "gelu_tanh", "relu", "relu_squared", "tanh" or
+    "sigmoid".
     """
-    hidden = apply(activation, x=layer.linear("ffn_up", x, n_ff))  # [n_tokens, n_ff]
-    return layer.linear("ffn_down", hidden, x.shape[1])
+    hidden = apply(activation, x=layer.linear(f"ffn_up{suffix}", x, n_ff))  # [n_tokens, n_ff]
+    return layer.linear(f"ffn_down{suffix}", hidden, x.shape[1])
 
 
-def gated_ffn(layer: Layer, x: Tensor, n_ff: int, activation: str) -> Tensor:
-    """Returns `ffn_down(activation(ffn_gate(x)) * ffn_up(x))`, in the shape of x."""
-    gate = apply(activation, x=layer.linear("ffn_gate", x, n_ff))  # [n_tokens, n_ff]
-    return layer.linear("ffn_down", gate * layer.linear("ffn_up", x, n_ff), x.shape[1])
+def gated_ffn(layer: Layer, x: Tensor, n_ff: int, activation: str, suffix: str = "") -> Tensor:
+    """Returns `ffn_down(activation(ffn_gate(x)) * ffn_up(x))`, and is otherwise as `ffn`."""
+    gate = apply(activation, x=layer.linear(f"ffn_gate{suffix}", x, n_ff))  # [n_tokens, n_ff]
+    hidden = gate * layer.linear(f"ffn_up{suffix}", x, n_ff)
+    return layer.linear(f"ffn_down{suffix}", hidden, x.shape[1])
 
 
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of `count` gated feed-forward layers, of which each token uses `n_used`."""
-
-    count: int
-    n_used: int
-    n_ff: int
-    normalize: bool  # whether the shares of the chosen experts add up to 1
-
-    @classmethod
-    def read(cls, settings: Settings, usual_n_ff: int) -> "Experts":
-        count = settings.integer("expert_count", most=_native.MAX_EXPERTS)
-        return cls(
-            count=count,
-            n_used=settings.integer("expert_used_count", most=count),
-            n_ff=settings.integer("expert_feed_forward_length", usual_n_ff),
-            normalize=settings.flag("expert_weights_norm", True),
-        )
-
-
-def expert_ffn(layer: Layer, x: Tensor, experts: Experts, activation: str) -> Tensor:
-    """Returns the weighted sum of each token's chosen experts, in the shape of x."""
-    count, n_ff, n_embd = experts.count, experts.n_ff, x.shape[1]
-    scores = layer.linear("ffn_gate_inp", x, count)  # [n_tokens, count]
-    chosen, shares = apply_all(  # [n_tokens, n_used]
-        "route", scores=scores, n_used=experts.n_used, normalize=experts.normalize
-    )
-    return apply(
-        "expert_ffn",
-        x=x,
-        experts=chosen,
-        shares=shares,
-        gate=layer.weight("ffn_gate_exps.weight", count, n_ff, n_embd),
-        up=layer.weight("ffn_up_exps.weight", count, n_ff, n_embd),
-        down=layer.weight("ffn_down_exps.weight", count, n_embd, n_ff),
-        activation=activation,
-    )
+def scale_parts(x: Tensor, factors: Tensor) -> Tensor:
+    """Multiplies each part of a row, such as a head, by its own column of `factors`."""
+    return apply("scale_parts", x=x, factors=factors)
 
 
 def soft_cap(x: Tensor, cap: float) -> Tensor:

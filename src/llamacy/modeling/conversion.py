@@ -1,17 +1,21 @@
 """How an architecture's Hugging Face checkpoints become GGUF, and the parts that several share."""
 
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llamacy._native import MAX_HEAD_SIZE, MAX_LAYERS
+from llamacy._support.exact import exp
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.gguf.array import QuantizedArray
 from llamacy.modeling.blocks import Heads
 
 Metadata: TypeAlias = dict[str, Any]
@@ -24,6 +28,8 @@ class LazyTensor:
     type: str
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]
+    # For a checkpoint's quantised tensor, its bytes as GGUF has them.
+    stored: Callable[[], QuantizedArray] | None = None
 
     def changed(
         self, change: Callable[[NDArray[Any]], NDArray[Any]], shape: tuple[int, ...] | None = None
@@ -49,6 +55,32 @@ DECODER_NAMES = {
     "model.norm": "output_norm",
     "lm_head": "output",
 }
+# Checkpoints have each expert's matrices apart, or else stacked as transformers holds them.
+EXPERT_NAMES = {
+    "model.layers.{}.mlp.gate": "blk.{}.ffn_gate_inp",
+    "model.layers.{}.mlp.experts.{}.gate_proj": "blk.{}.ffn_gate_exps.{}",
+    "model.layers.{}.mlp.experts.{}.up_proj": "blk.{}.ffn_up_exps.{}",
+    "model.layers.{}.mlp.experts.{}.down_proj": "blk.{}.ffn_down_exps.{}",
+}
+STACKED_EXPERTS = {
+    "model.layers.{}.mlp.experts.gate_up_proj": "blk.{}.ffn_gate_up_exps.weight",
+    "model.layers.{}.mlp.experts.down_proj": "blk.{}.ffn_down_exps.weight",
+}
+# What a multimodal checkpoint has before the names of its text model, and beside that model.
+TEXT_PART = r"(model\.)?language_model\."
+OTHER_PARTS = r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\..*"
+
+# Reorders the values of a tensor, given its GGUF name and the metadata of the architecture.
+Reordering: TypeAlias = Callable[[str, NDArray[Any], Settings], NDArray[Any]]
+
+
+def _renamed(names: Mapping[str, str], name: str) -> str | None:
+    for pattern, target in names.items():
+        # A checkpoint of the layers alone, as for embeddings, has no "model." in its names.
+        expression = re.escape(pattern.removeprefix("model.")).replace(r"\{\}", r"(\d+)")
+        if match := re.fullmatch(expression, name.removeprefix("model.")):
+            return target.format(*match.groups())
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,36 +89,47 @@ class Conversion:
 
     # The values of `model_type` in config.json that belong to the family.
     model_types: tuple[str, ...]
+    # Where two families share a `model_type`, says whether a config.json is this one's.
+    accepts: Callable[[Settings], bool] = lambda config: True
     # Turns config.json into the metadata under the architecture's name. An array under a key that
     # ends in ".weight" becomes a tensor.
     settings: Callable[[Settings], Metadata]
     # Each module's GGUF name, with {} for each number. Its weight and bias follow it.
     names: Mapping[str, str] = field(default_factory=DECODER_NAMES.copy)
+    # The same, by whole names, for the tensors that are no module's weight or bias.
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    # Changes a GGUF name that depends on the metadata under the architecture's name.
+    rename: Callable[[str, Settings], str] = lambda name, settings: name
     # The values of the settings that config.json may leave out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Regular expressions: a start of tensors' names to strip, and whole names to leave out.
     prefix: str = ""
     ignored: str = ""
-    # Puts the rows of a weight, a bias or an adapter's B in GGUF's order. It is given the GGUF
-    # name, the values, and the metadata under the architecture's name.
-    order_rows: Callable[[str, NDArray[Any], Settings], NDArray[Any]] = lambda name, rows, _: rows
+    # These put in GGUF's order the rows of a weight, a bias or an adapter's B, and the columns of a
+    # weight or an adapter's A.
+    order_rows: Reordering = lambda name, values, settings: values
+    order_columns: Reordering = lambda name, values, settings: values
     # Makes any other change to the tensors, which have their GGUF names by then, given config.json.
     adjust: Callable[[LazyTensors, Settings], None] = lambda tensors, config: None
+    # Last, changes the tensors and the metadata together.
+    amend: Callable[[LazyTensors, Metadata], None] = lambda tensors, metadata: None
 
     @property
     def left_out(self) -> str:
         """The pattern of the tensors to leave out, with RoPE's frequencies, which settings give."""
         return self.ignored + r"|.*rotary_emb\.inv_freq"
 
-    def gguf_name(self, name: str) -> str:
-        """Returns the GGUF name of a checkpoint's tensor."""
-        module, _, suffix = re.sub(f"^{self.prefix}", "", name).rpartition(".")
-        suffix = {"gamma": "weight", "beta": "bias"}.get(suffix, suffix)
-        for pattern, target in self.names.items():
-            # A checkpoint of the layers alone, as for embeddings, has no "model." in its names.
-            expression = re.escape(pattern.removeprefix("model.")).replace(r"\{\}", r"(\d+)")
-            if match := re.fullmatch(expression, module.removeprefix("model.")):
-                return f"{target.format(*match.groups())}.{suffix}"
+    def gguf_name(self, name: str, settings: Settings) -> str:
+        """Returns the GGUF name of a checkpoint's tensor, given the architecture's metadata."""
+        return self.rename(self._usual_name(name), settings)
+
+    def _usual_name(self, name: str) -> str:
+        own_name = re.sub(f"^{self.prefix}", "", name)
+        if whole := _renamed(self.parameters, own_name):
+            return whole
+        module, _, suffix = own_name.rpartition(".")
+        if renamed := _renamed(self.names, module):
+            return renamed + "." + {"gamma": "weight", "beta": "bias"}.get(suffix, suffix)
         raise UnsupportedError(f"the tensor {name} has no place in this architecture")
 
 
@@ -115,6 +158,26 @@ def respelled(config: Settings, **old_names: str) -> Settings:
     return Settings({**config.values, **found})
 
 
+def layer_types(
+    config: Settings, kinds: Sequence[str], by_default: Callable[[int], str]
+) -> list[str]:
+    """Returns which of the `kinds` each layer is, by `by_default` if the config does not say."""
+    layers = range(config.integer("num_hidden_layers", most=MAX_LAYERS))
+    listed = config.raw("layer_types") or list(map(by_default, layers))
+    if not isinstance(listed, Sequence) or len(listed) != len(layers):
+        raise ModelFileError("layer_types must have an entry for each layer")
+    old_names = {"mamba": "linear_attention", "attention": "full_attention"}
+    listed = [old_names.get(str(kind), kind) for kind in listed]
+    if others := [kind for kind in listed if kind not in kinds]:
+        raise UnsupportedError(f"the layer type {others[0]!r} is not supported")
+    return listed
+
+
+def only_where(size: int, layers: Iterable[bool]) -> NDArray[np.int32]:
+    """Returns the metadata for a size that some layers have, with 0 for the others."""
+    return np.array([size if has_it else 0 for has_it in layers], np.int32)
+
+
 def convert_windows(config: Settings, by_default: Callable[[int], object]) -> Metadata:
     """Returns the sliding window's metadata.
 
@@ -122,13 +185,8 @@ def convert_windows(config: Settings, by_default: Callable[[int], object]) -> Me
     """
     if "sliding_window" not in config:
         return {}
-    layers = range(config.integer("num_hidden_layers", most=MAX_LAYERS))
     kinds = ("full_attention", "sliding_attention")
-    listed = config.raw("layer_types") or [kinds[bool(by_default(layer))] for layer in layers]
-    if not isinstance(listed, Sequence) or len(listed) != len(layers):
-        raise ModelFileError("layer_types must have an entry for each layer")
-    if others := [kind for kind in listed if kind not in kinds]:
-        raise UnsupportedError(f"the layer type {others[0]!r} is not supported")
+    listed = layer_types(config, kinds, lambda layer: kinds[bool(by_default(layer))])
     return {
         "attention.sliding_window": config.integer("sliding_window"),
         "attention.sliding_window_pattern": [kind == kinds[1] for kind in listed],
@@ -150,7 +208,7 @@ def _read_stack(parts: list[LazyTensor]) -> NDArray[Any]:
     return np.stack([part.read() for part in parts])
 
 
-def stack_experts(tensors: LazyTensors, config: Settings) -> None:
+def stack_experts(tensors: LazyTensors) -> None:
     """Joins `NAME_exps.0.weight`, `NAME_exps.1.weight` and so on into `NAME_exps.weight`."""
     for stem in [name.removesuffix(".0.weight") for name in tensors if "_exps.0.weight" in name]:
         parts: list[LazyTensor] = []
@@ -160,3 +218,63 @@ def stack_experts(tensors: LazyTensors, config: Settings) -> None:
             raise ModelFileError(f"the experts of {stem} differ in shape or type")
         shape = (len(parts), *parts[0].shape)
         tensors[f"{stem}.weight"] = LazyTensor(parts[0].type, shape, partial(_read_stack, parts))
+
+
+def gate_and_up(name: str) -> tuple[str, ...]:
+    """Returns the names of the two halves of a tensor that is a gate's rows and then up's, or ()."""
+    if "ffn_gate_up" not in name:
+        return ()
+    return name.replace("gate_up", "gate"), name.replace("gate_up", "up")
+
+
+def take_half(values: NDArray[Any], half: int) -> NDArray[Any]:
+    """Returns the first or the second half of the rows of a matrix, or of each in a stack."""
+    if values.ndim < 2 or values.shape[-2] % 2:
+        raise ModelFileError(f"a gate and its up cannot together have shape {values.shape}")
+    return np.split(values, 2, axis=-2)[half]
+
+
+def halve_gates(tensors: LazyTensors) -> None:
+    """Splits each tensor that is a gate's rows and then up's in two."""
+    for name in [name for name in tensors if gate_and_up(name)]:
+        both = tensors.pop(name)
+        shape = take_half(np.broadcast_to(0, both.shape), 0).shape
+        for half, half_name in enumerate(gate_and_up(name)):
+            tensors[half_name] = both.changed(partial(take_half, half=half), shape)
+
+
+def reshape(tensors: LazyTensors, suffix: str, *shape: int) -> None:
+    """Gives a new shape, in which one size may be -1, to the tensors whose names end in `suffix`."""
+    for name, tensor in tensors.items():
+        if name.endswith(suffix):
+            try:
+                new = np.broadcast_to(0, tensor.shape).reshape(shape).shape
+            except ValueError:
+                raise ModelFileError(f"{name} cannot have shape {tensor.shape}") from None
+            tensors[name] = tensor.changed(methodcaller("reshape", new), new)
+
+
+def _negated_exponentials(logs: NDArray[Any]) -> NDArray[Any]:
+    if not (np.abs(logs := logs.astype(np.float64)) < 80).all():
+        raise ModelFileError("a recurrent layer's A_log is out of range")
+    return np.array([-exp(each) for each in logs.ravel().tolist()], np.float32).reshape(logs.shape)
+
+
+def convert_state_space(tensors: LazyTensors, n_taps: int) -> None:
+    """Gives the convolution and the decay of each delta net or Mamba-2 layer their GGUF forms."""
+    reshape(tensors, "ssm_conv1d.weight", -1, n_taps)
+    for name, tensor in tensors.items():
+        if name.endswith(".ssm_a"):
+            tensors[name] = tensor.changed(_negated_exponentials)
+
+
+def convert_mamba(tensors: LazyTensors, metadata: Metadata) -> None:
+    convert_state_space(tensors, metadata["ssm.conv_kernel"])
+    for suffix in (".ssm_a", ".ssm_d"):
+        reshape(tensors, suffix, -1, 1)
+    reshape(tensors, ".ssm_norm.weight", metadata["ssm.group_count"], -1)
+
+
+def require_unclamped_steps(config: Settings) -> None:
+    """Refuses a Mamba-2 that limits its time steps. transformers spells infinity in two ways."""
+    config.require("time_step_limit", [0, math.inf], [0, {"__float__": "Infinity"}])

@@ -108,7 +108,7 @@ class Definition:
         return self.architecture
 
     def _tracer(self, variant: Variant) -> Tracer:
-        return Tracer(self.declared, self.architecture.n_embd, self.architecture.n_layer, variant)
+        return Tracer(self.declared, self.architecture.n_embd, variant)
 
     def trace_hidden(self, t: Tracer) -> Tensor:
         """Traces the way from the engine's inputs to the hidden states."""

@@ -11,7 +11,7 @@ from llamacy._support.exact import exp, log
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 
-SCALINGS = "linear, llama3, longrope and yarn"
+SCALINGS = "linear, llama3, longrope, proportional and yarn"
 
 
 @functools.lru_cache(maxsize=16)
@@ -26,7 +26,9 @@ def yarn_magnitude(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * log(factor) if factor > 1 else 1
 
 
-def _yarn(settings: Settings, base: float, periods: Floats, factor: float) -> Floats:
+def _yarn(
+    settings: Settings, base: float, periods: Floats, factor: float, truncates: bool
+) -> Floats:
     """Fast pairs keep their frequency, slow ones are stretched, and a ramp lies between."""
     scaling, width = settings.under("rope.scaling"), 2 * len(periods)
     trained = scaling.integer("original_context_length", settings.integer("context_length"))
@@ -36,7 +38,7 @@ def _yarn(settings: Settings, base: float, periods: Floats, factor: float) -> Fl
 
     low = pair_that_turns(scaling.number("yarn_beta_fast", 32))
     high = pair_that_turns(scaling.number("yarn_beta_slow", 1))
-    if scaling.flag("yarn_truncate", True):
+    if scaling.flag("yarn_truncate", truncates):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, width - 1)
     ramp = (np.arange(len(periods), dtype=np.float32) - low) / (high - low or 0.001)
@@ -45,10 +47,9 @@ def _yarn(settings: Settings, base: float, periods: Floats, factor: float) -> Fl
 
 
 def _frequencies(
-    settings: Settings, head_size: int, unscaled_base: float | None
+    settings: Settings, width: int, unscaled_base: float | None, truncates: bool
 ) -> tuple[Floats, float]:
     """Returns each pair's angle for one position, and the factor on cosines and sines."""
-    width = settings.integer("rope.dimension_count", head_size, least=2, most=head_size)
     base = unscaled_base or settings.number("rope.freq_base", 10000)
     if width % 2 or base <= 1:
         raise ModelFileError(f"RoPE cannot have {width} dimensions and a base of {base}")
@@ -65,8 +66,11 @@ def _frequencies(
     if kind != "yarn":
         raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; llamacy has {SCALINGS}")
     scaling.require("yarn_ext_factor", 1, -1)
-    magnitude *= scaling.number("yarn_attn_factor", yarn_magnitude(factor))
-    return _yarn(settings, base, periods, factor), magnitude
+    usual = yarn_magnitude(factor)
+    if strength := scaling.number("yarn_log_multiplier", 0, zero=True):
+        usual /= yarn_magnitude(factor, strength)
+    magnitude *= scaling.number("yarn_attn_factor", usual)
+    return _yarn(settings, base, periods, factor, truncates), magnitude
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +80,7 @@ class Rope:
     frequencies: Floats  # each pair's angle for one position
     magnitude: float  # the factor on the cosines and sines
     interleaved: bool  # a pair is (2i, 2i + 1), and not (i, i + n_pairs)
+    is_scaled: bool = True  # whether any tensor of divisors in the file applies to it
 
     @classmethod
     def read(
@@ -85,6 +90,13 @@ class Rope:
         *,
         interleaved: bool = False,
         unscaled_base: float | None = None,
+        width_key: str = "rope.dimension_count",
+        truncates: bool = True,
     ) -> "Rope":
-        """Reads the `rope.*` settings. An `unscaled_base` replaces the file's base and scaling."""
-        return cls(*_frequencies(settings, head_size, unscaled_base), interleaved)
+        """Reads the `rope.*` settings. An `unscaled_base` replaces the file's base and scaling.
+
+        `truncates` is whether YaRN's ramp starts and ends at whole pairs, if the file does not say.
+        """
+        width = settings.integer(width_key, head_size, least=2, most=head_size)
+        frequencies, magnitude = _frequencies(settings, width, unscaled_base, truncates)
+        return cls(frequencies, magnitude, interleaved, unscaled_base is None)

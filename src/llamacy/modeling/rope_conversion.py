@@ -72,6 +72,24 @@ def convert_rope(config: Settings, head_size: int, *, partial: bool = False) -> 
         metadata |= {f"rope.scaling.{k}": v for k, v in _convert_yarn(rope, trained).items()}
     elif kind == "llama3":
         metadata["rope_freqs.weight"] = _llama3_divisors(rope, rope_periods(base, width), trained)
+    elif kind == "proportional":
+        # Only the fastest pairs turn. llama.cpp's files stop the others with a huge divisor.
+        turns = np.arange(head_size // 2) < int(min(share, 1) * head_size // 2)
+        divisors = np.where(turns, rope.number("factor", 1), 1e30)
+        metadata["rope_freqs.weight"] = divisors.astype(np.float32)
     elif kind != "default":
         raise UnsupportedError(f"RoPE scaling {kind!r} is not supported; llamacy has {SCALINGS}")
     return metadata
+
+
+def convert_two_ropes(config: Settings, head_size: int, local_base: float) -> dict[str, Any]:
+    """Is `convert_rope` for a model whose windowed layers have an unscaled RoPE of their own.
+
+    `head_size` is that of the other layers, and `local_base` serves if the config gives none.
+    """
+    by_kind = config.section("rope_parameters")
+    local = by_kind.section("sliding_attention")
+    local.require("rope_type", "default")
+    full = Settings({**config.values, "rope_parameters": by_kind.raw("full_attention")})
+    base = local.number("rope_theta", local_base)
+    return convert_rope(full, head_size) | {"rope.freq_base_swa": base}

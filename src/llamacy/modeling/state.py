@@ -15,12 +15,13 @@ class GroupKey(NamedTuple):
     """What the layers of a state group have in common. `kind` is one of `_native.GROUP_KINDS`."""
 
     kind: str
-    n_heads: int
-    head_size: int
+    n_heads: int = 0
+    head_size: int = 0
     window: int = 0
     rope: Rope | None = None
     divisors: str | None = None  # the tensor that divides the RoPE's frequencies
     scratch_on_device: bool = False  # each side has scratch of its own
+    slot_size: int = 0  # the floats of a layer's recurrent state
 
 
 class Slot(NamedTuple):
@@ -42,6 +43,7 @@ class GroupParams(NamedTuple):
     window: int
     frequencies: Floats
     interleaved: bool
+    slot_size: int
 
 
 @dataclass
@@ -52,11 +54,11 @@ class Group:
     n_host_slots: int = 0
 
     def params(self, kv_type: int, weights: Weights) -> GroupParams:
-        kind, n_heads, head_size, window, rope, divisors, _ = self.key
+        kind, n_heads, head_size, window, rope, divisors, _, slot_size = self.key
         frequencies = rope.frequencies if rope else np.empty(0, np.float32)
         return GroupParams(
             kind=kind,
-            type=types.F32.id if kind == "scratch" else kv_type,
+            type=types.F32.id if kind in ("scratch", "recurrent") else kv_type,
             n_slots=len(self.layers),
             n_host_slots=self.n_host_slots,
             n_heads=n_heads,
@@ -64,6 +66,7 @@ class Group:
             window=window,
             frequencies=frequencies / weights.read(divisors) if divisors else frequencies,
             interleaved=bool(rope and rope.interleaved),
+            slot_size=slot_size,
         )
 
 
@@ -106,3 +109,7 @@ class StateLayout:
         """Counts the numbers that a cached token takes, over all layers."""
         groups = self.lasting_groups
         return sum(2 * len(g.layers) * g.key.n_heads * g.key.head_size for g in groups)
+
+    def recurrent_bytes(self) -> int:
+        """Counts the bytes of one sequence's recurrent state, over all layers."""
+        return sum(4 * len(group.layers) * group.key.slot_size for group in self.groups)

@@ -5,20 +5,28 @@ one declares it, so the same code says what a file must hold and what a context 
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
+
+import numpy as np
 
 from llamacy import _native
 from llamacy import tensor as lt
 from llamacy._support.resource import handle_of
 from llamacy._support.settings import Settings
+from llamacy.errors import UnsupportedError
 from llamacy.modeling.rope import Rope
+from llamacy.modeling.scope import Adaptable, Scope, columns, scaled
 from llamacy.modeling.state import GroupKey, Slot, StateLayout
 from llamacy.modeling.variant import Variant, control_input, patch_inputs, rows_input, scale_input
 from llamacy.modeling.weights import EMBEDDINGS, HEAD, Weights
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply, apply_all
 from llamacy.tensor.program import Constant
+
+# Multiplies activations by a weight.
+Product: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 
 class Declarations:
@@ -30,7 +38,7 @@ class Declarations:
         self.long_rope = long_rope
         self.n_vocab = weights.shape(EMBEDDINGS)[0]
         self.state = StateLayout()
-        self.adaptable: dict[str, str] = {}  # each name that a LoRA may have, and its real weight
+        self.adaptable: dict[str, Adaptable] = {}  # by the name that a LoRA has for it
         self.n_positions: int | None = None  # the limit on positions, if the model has one
         self.n_token_types = 0
         self.has_rope = False
@@ -48,59 +56,6 @@ class RopeTable(NamedTuple):
         return apply("rope", x=x, table=self.tensor, head_size=head_size, interleaved=interleaved)
 
 
-class Scope:
-    """The weights under one prefix of GGUF names, and the ops that use them."""
-
-    def __init__(self, prefix: str, on_device: bool) -> None:
-        self.prefix = prefix
-        self.on_device = on_device
-
-    @property
-    def tracer(self) -> "Tracer":
-        raise NotImplementedError
-
-    def has(self, name: str) -> bool:
-        """Says whether the file has this tensor."""
-        return self.prefix + name in self.tracer.declared.weights.entries
-
-    def rows_of(self, name: str) -> int:
-        """Returns the rows of a matrix whose size no setting gives."""
-        shape = self.tracer.declared.weights.shape(self.prefix + name)
-        return shape[0] if len(shape) > 1 else 1
-
-    def weight(self, name: str, *shape: int) -> Tensor:
-        """Declares a tensor, which must have this shape in NumPy's order."""
-        return self.tracer.take_weight(self.prefix + name, shape, self.on_device)
-
-    def ignore(self, name: str) -> None:
-        """Allows a tensor that is known to change nothing."""
-        if self.has(name):
-            weights, name = self.tracer.declared.weights, self.prefix + name
-            weights.declare(name, weights.shape(name), self.on_device)
-
-    def linear(self, name: str, x: Tensor, width: int, *, matrix: str | None = None) -> Tensor:
-        """Returns `x @ NAME.weight.T`, `[n, width]`, plus NAME.bias and any adapters.
-
-        The bias is optional. `matrix` names another tensor to use in place of NAME.weight.
-        """
-        tracer, matrix = self.tracer, matrix or f"{name}.weight"
-        y = tracer.product(x, self.weight(matrix, width, x.shape[1]))
-        if self.has(f"{name}.bias"):
-            y = y + self.weight(f"{name}.bias", width)
-        adapted_name = f"{self.prefix}{name}.weight"
-        tracer.declared.adaptable[adapted_name] = self.prefix + matrix
-        return tracer.adapted(adapted_name, y, lambda a: tracer.product(x, a))
-
-    def rms_norm(self, name: str, x: Tensor, eps: float, *, width: int | None = None) -> Tensor:
-        """Applies the RMS norm NAME to each row, or to each part of a row that has this `width`."""
-        return lt.rms_norm(x, self.weight(f"{name}.weight", width or x.shape[1]), eps=eps)
-
-    def layer_norm(self, name: str, x: Tensor, eps: float) -> Tensor:
-        """Applies the layer norm NAME, which has a weight and a bias, to each row."""
-        weight, bias = (self.weight(f"{name}.{part}", x.shape[1]) for part in ("weight", "bias"))
-        return lt.layer_norm(x, weight, bias, eps=eps)
-
-
 class _Keys(NamedTuple):
     """What a layer's attention wrote, for a later layer that reads the same."""
 
@@ -109,12 +64,13 @@ class _Keys(NamedTuple):
     key: GroupKey
     rope: RopeTable | None
     layer: int
+    on_device: bool
 
 
 class Tracer(Scope):
     """One trace of a model. Its own weights are those outside the layers."""
 
-    def __init__(self, declared: Declarations, n_embd: int, n_layer: int, variant: Variant) -> None:
+    def __init__(self, declared: Declarations, n_embd: int, variant: Variant) -> None:
         offload = declared.weights.offload
         super().__init__("", offload.has_layer(0))
         self.declared = declared
@@ -124,11 +80,10 @@ class Tracer(Scope):
         self.activations: dict[str, Tensor] = {}
         self.keys: dict[int, _Keys] = {}  # by layer
         self._inputs: dict[str, Tensor] = {}
+        self._wanted: dict[int, Tensor] = {}  # by the value that they are rows of
+        self._ones: dict[int, Tensor] = {}  # by width
         program = handle_of(self.graph).program
         program.device_slots, program.starts_on_device = declared.state.device_slots, self.on_device
-        last = (f"layer.{n_layer - 1}.", "final_norm")
-        watches_the_end = any(name.startswith(last) for name in variant.capture + variant.patch)
-        self.keeps_all_rows = variant.pooled or variant.encoding or watches_the_end
 
     @property
     def tracer(self) -> "Tracer":
@@ -140,10 +95,23 @@ class Tracer(Scope):
         """Returns `[n_tokens, n_embd]`. Vectors given in place of tokens are not scaled."""
         if self.variant.from_embeddings:
             return self.input("embeddings", ("tokens", self.n_embd))
+        return scaled(self.look_up(EMBEDDINGS, self.declared.n_vocab, self.n_embd), scale)
+
+    def look_up(self, name: str, n_rows: int, width: int) -> Tensor:
+        """Returns each token's row of a table of embeddings, `[n_tokens, width]`."""
+        if self.variant.from_embeddings:
+            raise UnsupportedError(f"this model needs token ids for {name}, so takes no vectors")
         tokens = self.indices("tokens")
-        x = lt.take_rows(self.weight(EMBEDDINGS, self.declared.n_vocab, self.n_embd), tokens)
-        self.declared.adaptable[EMBEDDINGS] = EMBEDDINGS
-        return scaled(self.adapted(EMBEDDINGS, x, lambda a: lt.take_rows(a, tokens)), scale)
+        x = lt.take_rows(self.weight(name, n_rows, width), tokens)
+        if name != EMBEDDINGS:
+            return x
+        self.declared.adaptable[name] = Adaptable(name, (n_rows, width))
+        return self.adapted(name, x, lambda a: lt.take_rows(a, tokens), self.product)
+
+    def ones(self, width: int) -> Tensor:
+        if width not in self._ones:
+            self._ones[width] = self.graph.constant(np.ones(width, np.float32))
+        return self._ones[width]
 
     def position_embeddings(self, n_positions: int) -> Tensor:
         """Returns `[n_tokens, n_embd]` from a learnt table, which also limits the positions."""
@@ -160,7 +128,8 @@ class Tracer(Scope):
 
     def rope_table(self, rope: Rope) -> RopeTable:
         """Computes a RoPE's angles once, for every layer that uses it."""
-        name, n_pairs = self._rope_divisors(len(rope.frequencies)), len(rope.frequencies)
+        n_pairs = len(rope.frequencies)
+        name = self._rope_divisors(n_pairs) if rope.is_scaled else None
         table = apply(
             "rope_table",
             positions=self.indices("positions"),
@@ -184,12 +153,31 @@ class Tracer(Scope):
             declared.n_positions = declared.settings.integer("rope.scaling.original_context_length")
         return long if declared.long_rope else short
 
-    def layers(self, count: int, stack: str = "") -> Iterator["Layer"]:
-        """Gives each layer in turn. `stack` is what its tensors' names have before "blk."."""
+    def layers(self, count: int, stack: str = "", n_caching: int = 0) -> Iterator["Layer"]:
+        """Gives each layer in turn. `stack` is what its tensors' names have before "blk.".
+
+        With `n_caching`, only so many keep state, and the rest serve only the tokens' own outputs.
+        """
+        if not n_caching or self.declared.weights.offload.device:
+            n_caching = count
+        first_to_drop_rows = max(n_caching - 1, self._layers_that_need_all_rows(count))
         for index in range(count):
-            yield Layer(self, index, stack, is_last=index == count - 1)
+            yield Layer(self, index, stack, drops_rows=index >= first_to_drop_rows)
         # What follows the layers is on the device, if any layer is.
         self.on_device = self.declared.weights.offload.device is not None
+
+    def _layers_that_need_all_rows(self, n_layer: int) -> int:
+        variant = self.variant
+        watched = " ".join(variant.capture + variant.patch)
+        if variant.pooled or variant.encoding or "final_norm" in watched:
+            return n_layer
+        return max((int(index) + 1 for index in re.findall(r"layer\.(\d+)", watched)), default=0)
+
+    def keep_layers_from(self, first: int) -> None:
+        """Allows the layers that only predict further tokens. They are loaded and saved, not run."""
+        for name in self.declared.weights.entries:
+            if (index := re.match(r"blk\.(\d{1,9})\.", name)) and int(index[1]) >= first:
+                self.on_host.ignore(name)
 
     def mark(self, name: str, x: Tensor) -> Tensor:
         """Names an activation, so that users can capture and patch it. Use the result."""
@@ -223,25 +211,36 @@ class Tracer(Scope):
 
     def wanted_rows(self, x: Tensor) -> Tensor:
         """Takes the rows of the tokens that get outputs, unless that has been done."""
-        return x if x.shape[0] == "wanted" else lt.take_rows(x, self._inputs["wanted_rows"])
+        if x.shape[0] != "wanted" and x.value not in self._wanted:
+            self._wanted[x.value] = lt.take_rows(x, self._inputs["wanted_rows"])
+        return self._wanted.get(x.value, x)
 
     # ---- What training replaces ----
 
     def _adopt(self, constant: Constant) -> Tensor:
         return Tensor(self.graph, handle_of(self.graph).weight(constant))
 
-    def take_weight(self, name: str, shape: tuple[int, ...], on_device: bool) -> Tensor:
-        return self._adopt(self.declared.weights.declare(name, shape, on_device))
+    def take_weight(
+        self, name: str, shape: tuple[int, ...], on_device: bool, flat: bool = False
+    ) -> Tensor:
+        return self._adopt(self.declared.weights.declare(name, shape, on_device, flat))
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         return apply("matmul", x=x, weight_0=weight)
 
-    def adapted(self, name: str, y: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
-        """Adds each adapter's change to `y`, at full precision. `down` applies an adapter's A."""
+    def adapted(
+        self, name: str, y: Tensor, down: Callable[[Tensor], Tensor], up: Product
+    ) -> Tensor:
+        """Adds each adapter's change to `y`, at full precision. `down` applies its A, and `up` B."""
         for index, lora in enumerate(self.variant.loras):
             if pair := lora.pairs.get(name):
                 scale = self.input(scale_input(index, pair.rank), (pair.rank,))
-                changed = y + self.product(down(self._adopt(pair.a)) * scale, self._adopt(pair.b))
+                low = down(self._adopt(pair.a))
+                if low.shape[1] == pair.rank:
+                    low = low * scale
+                else:  # It has a part for each of a token's experts.
+                    low = apply("scale_parts", x=low, factors=columns(scale, 0, 1))
+                changed = y + up(low, self._adopt(pair.b))
                 if self.variant.loras_by_row:
                     # Adding zeros to the other rows would not leave their bits alone.
                     rows = cast(str, y.shape[0])
@@ -255,12 +254,13 @@ class Layer(Scope):
     """One layer of a trace. Its weights are those under "blk.N."."""
 
     def __init__(
-        self, tracer: Tracer, index: int, stack: str = "", *, is_last: bool = False
+        self, tracer: Tracer, index: int, stack: str = "", *, drops_rows: bool = False
     ) -> None:
         super().__init__(f"{stack}blk.{index}.", tracer.declared.weights.offload.has_layer(index))
         self.index = index
         self._tracer = tracer
-        self._is_last = is_last
+        self._drops_rows = drops_rows
+        self._n_states = 0
 
     @property
     def tracer(self) -> Tracer:
@@ -277,12 +277,20 @@ class Layer(Scope):
         return self.mark("out", x)
 
     def wanted(self, x: Tensor) -> Tensor:
-        """In the last layer, drops the rows that get no output, which saves a prompt some work.
+        """Drops the rows that get no output, if no later layer keeps state. That speeds up prompts.
 
         Call it after attention, on every tensor that is used later. It never changes a result.
         """
-        drops = self._is_last and not self.tracer.keeps_all_rows
-        return self.tracer.wanted_rows(x) if drops else x
+        return self.tracer.wanted_rows(x) if self._drops_rows else x
+
+    def recurrent_state(self, size: int) -> Slot:
+        """Declares `size` floats that the layer keeps for each sequence, on the host."""
+        if size > _native.MAX_DIMENSION:
+            raise UnsupportedError(f"a layer's recurrent state has {size} values; that is too many")
+        # Two states of one layer may have the same size, so each gets a number of its own.
+        self._n_states += 1
+        key = GroupKey("recurrent", slot_size=size)
+        return self.tracer.declared.state.declare(key, 2 * self.index + self._n_states, False)
 
     def attention(
         self,
@@ -296,6 +304,7 @@ class Layer(Scope):
         scale: float | None = None,
         cap: float = 0,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Caches this layer's keys and values, and attends over each token's sequence.
 
@@ -309,16 +318,20 @@ class Layer(Scope):
             scale: The factor on the scores; by default `1 / sqrt(head_size)`.
             cap: Unless it is 0, a scaled score becomes `cap * tanh(score / cap)`.
             bias: Added to the scores, by relative position; see csrc/graph/schema.def.
+            sinks: A score for each head, `[n_head]`, that joins the softmax and has no value.
         """
-        self.tracer.declared.weights.offload.check_head_size(head_size)
+        # Devices have no kernel for sinks.
+        on_device = self.on_device and sinks is None
+        if sinks is None:
+            self.tracer.declared.weights.offload.check_head_size(head_size)
         key = GroupKey(
             "windowed" if window else "paged", k.shape[1] // head_size, head_size, window
         )
         if rope:
             self.tracer.declared.has_rope = True
             key = key._replace(rope=rope.rope, divisors=rope.divisors)
-        keys = self.tracer.keys[self.index] = _Keys(k, v, key, rope, self.index)
-        return self._attend(q, keys, scale, cap, bias)
+        keys = self.tracer.keys[self.index] = _Keys(k, v, key, rope, self.index, on_device)
+        return self._attend(q, keys, scale, cap, bias=bias, sinks=sinks)
 
     def shared_attention(
         self, q: Tensor, owner: int, *, scale: float | None = None, cap: float = 0
@@ -327,32 +340,35 @@ class Layer(Scope):
 
         The head size, the RoPE and the window are that layer's. The rest is as in `attention`.
         """
-        return self._attend(q, self.tracer.keys[owner], scale, cap, None)
+        return self._attend(q, self.tracer.keys[owner], scale, cap)
 
     def _attend(
-        self, q: Tensor, keys: _Keys, scale: float | None, cap: float, bias: Tensor | None
+        self, q: Tensor, keys: _Keys, scale: float | None, cap: float, **operands: Tensor | None
     ) -> Tensor:
         declared, key = self.tracer.declared, keys.key
         # Any model may be asked to run with no cache, so it always needs the scratch.
-        slot = declared.state.declare_scratch(key.n_heads, key.head_size, self.on_device)
+        slot = declared.state.declare_scratch(key.n_heads, key.head_size, keys.on_device)
         if not self.tracer.variant.encoding:
-            on_device = declared.weights.offload.has_layer(keys.layer)
-            slot = declared.state.declare(key, keys.layer, on_device)
+            slot = declared.state.declare(key, keys.layer, keys.on_device)
         # Other layers overwrite the scratch, so there a layer that shares keys writes them again.
         writes = keys.layer == self.index or self.tracer.variant.encoding
         heads = {"q": q, "k": keys.k} if writes else {"q": q}
-        if keys.rope:
-            heads = {name: keys.rope.rotate(x, key.head_size) for name, x in heads.items()}
+        wanted = q.shape[0] == "wanted"
+        if rope := keys.rope:
+            if wanted:
+                rope = rope._replace(tensor=self.tracer.wanted_rows(rope.tensor))
+            heads = {name: rope.rotate(x, key.head_size) for name, x in heads.items()}
         return apply(
             "attention",
             **heads,
             v=keys.v if writes else None,
-            bias=bias,
+            **operands,
             **slot._asdict(),
             head_size=key.head_size,
             window=key.window,
             scale=scale or 1 / math.sqrt(key.head_size),
             cap=cap,
+            wanted=wanted,
         )
 
     def _encoder_output(self, n_kv_head: int, head_size: int) -> Slot:
@@ -368,8 +384,3 @@ class Layer(Scope):
         """Attends over what `store_encoder_output` kept for this layer."""
         slot = self._encoder_output(n_kv_head, head_size)
         return apply("attention", q=q, **slot._asdict(), head_size=head_size, scale=scale)
-
-
-def scaled(x: Tensor, factor: float) -> Tensor:
-    """Returns `x * factor`."""
-    return x if factor == 1 else apply("scale", x=x, factor=factor)

@@ -1,5 +1,6 @@
 """A model's tensors."""
 
+import math
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
@@ -23,8 +24,11 @@ from llamacy.tensor.quantized import packed_shape
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 
 
-def _layout(entry: TensorEntry) -> Shape:
-    """Chooses how a tensor is held: a matrix packed for the kernels, a vector as plain float32."""
+def _layout(entry: TensorEntry, flat: bool = False) -> Shape:
+    """Chooses how a tensor is held: a matrix packed for the kernels, a vector as plain float32.
+
+    A `flat` one counts as a vector, whatever its shape.
+    """
     try:
         shape = packed_shape(types.supported(entry.kind.name), entry.shape)
         _native.tensor_size(shape)
@@ -32,7 +36,8 @@ def _layout(entry: TensorEntry) -> Shape:
         raise UnsupportedError(f"{entry.name}: {error}") from None
     except ValueError as error:
         raise ModelFileError(f"{entry.name}: {error}") from None
-    return shape if len(entry.shape) > 1 else Shape(types.F32.id, False, 1, shape.cols)
+    is_matrix = len(entry.shape) > 1 and not flat
+    return shape if is_matrix else Shape(types.F32.id, False, 1, math.prod(entry.shape))
 
 
 class Weights:
@@ -52,7 +57,9 @@ class Weights:
             raise ModelFileError(f"the tensor {name} is missing")
         return self.entries[name].shape
 
-    def declare(self, name: str, shape: tuple[int, ...], on_device: bool) -> Constant:
+    def declare(
+        self, name: str, shape: tuple[int, ...], on_device: bool, flat: bool = False
+    ) -> Constant:
         """Checks a tensor's shape, and notes where it is used."""
         found = self.shape(name)
         # llama.cpp's tools store a matrix of one row as a vector.
@@ -61,7 +68,7 @@ class Weights:
         elif found != shape:
             raise ModelFileError(f"{name} has shape {found}, but the settings imply {shape}")
         if name not in self.constants:
-            self.constants[name] = Constant(_layout(self.entries[name]))
+            self.constants[name] = Constant(_layout(self.entries[name], flat))
         if on_device:
             self.on_device.add(name)
         return self.constants[name]
@@ -78,7 +85,7 @@ class Weights:
         with closing(new_pool()) as pool:
             for name, entry in self.entries.items():
                 tensor, file = self.constants[name].tensor, shards.holders[name]
-                if len(entry.shape) == 1 and entry.kind != types.F32:
+                if not self.constants[name].shape.packed and entry.kind != types.F32:
                     tensor.fill(dequantize(file.read(name)), pool, 1)
                 else:
                     tensor.load(handle_of(file), entry.offset, entry.nbytes, pool, n_threads)
@@ -92,12 +99,12 @@ class Weights:
 
     def stored_type(self, name: str) -> str:
         """Returns the type that `restore` gives: the file's own, or f32 for a quantised vector."""
-        entry = self.entries[name]
-        return entry.kind.name if len(entry.shape) > 1 or entry.kind.block_length == 1 else "f32"
+        kind = self.entries[name].kind
+        return kind.name if self.constants[name].shape.packed or kind.block_length == 1 else "f32"
 
     def restore(self, name: str) -> QuantizedArray:
         entry = self.entries[name]
-        if len(entry.shape) == 1:
+        if not self.constants[name].shape.packed:
             return quantize(self.read(name), self.stored_type(name))
         data = np.empty(entry.nbytes, np.uint8)
         self.constants[name].tensor.restore(data)

@@ -63,7 +63,12 @@ class Executor:
         self.longest_for_tasks = params.n_ctx  # the most tokens that a task puts in one sequence
         self.perf: defaultdict[str, Any] = defaultdict(int)
         self.profiles: tuple[OpTimes, ...] = ()
-        self.frees_windows = self.definition.declared.state.has("windowed") and not params.swa_full
+        state = self.definition.declared.state
+        self.recurrent_bytes = state.recurrent_bytes()  # of one sequence
+        # Whether a sequence cannot be cut at just any length.
+        self.needs_checkpoints = bool(
+            self.recurrent_bytes or (state.has("windowed") and not params.swa_full)
+        )
         self._adapted_graphs = GraphCache()
         self.scheduler = Scheduler(model.weights.offload.backends, n_threads=params.n_threads)
         self._pool = pool_of(self.scheduler)
@@ -172,6 +177,8 @@ class Executor:
         adapter_hash: int,
         call: _native.Call,
     ) -> _native.Forward:
+        if self.recurrent_bytes and not self.params.causal_attn:
+            raise UnsupportedError("recurrent layers see only earlier tokens, so need causal_attn")
         builder = handle_of(graph)
         return _native.Forward(
             builder.lowered(self.model.weights.offload.device),

@@ -20,19 +20,22 @@ from llamacy.gguf.file import naming
 from llamacy.model import Model
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.modeling.variant import LoRAWeights, LowRank
-from llamacy.modeling.weights import EMBEDDINGS, HEAD
+from llamacy.modeling.weights import EMBEDDINGS
 from llamacy.tensor.program import Constant
 from llamacy.tensor.quantized import packed_shape
 
 if TYPE_CHECKING:
     from llamacy.formats.adapter_files import Factors
 
-_DEFAULT_TARGETS = re.compile(r".*blk\.\d+\.(cross_)?(attn|ffn)_(?!gate_inp).*")
+_DEFAULT_TARGETS = re.compile(r".*blk\.\d+\.(cross_)?(attn|ffn)_(?!gate_inp|.*_exps).*")
 
 
-def _shapes(name: str, rows: int, cols: int, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+def _shapes(name: str, shape: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], ...]:
     """Returns the shapes of A and B for the weight `name`, as `Factors` describes them."""
-    return ((rows, rank), (cols, rank)) if name == EMBEDDINGS else ((rank, cols), (rows, rank))
+    *experts, rows, cols = shape
+    if name == EMBEDDINGS:
+        return (rows, rank), (cols, rank)
+    return (*experts, rank, cols), (*experts, rows, rank)
 
 
 def _loaded(model: Model) -> LoadedModel:
@@ -42,17 +45,14 @@ def _loaded(model: Model) -> LoadedModel:
 
 
 def _check_fit(model: LoadedModel, name: str, factors: "Factors") -> None:
-    entries = model.weights.entries
-    entry = entries.get(name) or (entries[EMBEDDINGS] if name == HEAD else None)
-    if entry is None or len(entry.shape) != 2:
+    matrix, entry = model.definition.declared.adaptable.get(name), model.weights.entries.get(name)
+    if matrix is None and (entry is None or len(entry.shape) < 2):
         raise ModelFileError(f"the adapter changes {name}, which is not a matrix of the model")
-    if name not in model.definition.declared.adaptable:
+    if matrix is None:
         raise UnsupportedError(f"the adapter changes {name}, to which llamacy applies none")
-    if (factors.a.shape, factors.b.shape) != _shapes(
-        name, entry.shape[0], entry.shape[1], factors.b.shape[1]
-    ):
+    if (factors.a.shape, factors.b.shape) != _shapes(name, matrix.shape, factors.rank):
         raise ModelFileError(
-            f"the adapter's {factors.a.shape} and {factors.b.shape} do not fit {name} {entry.shape}"
+            f"the adapter's {factors.a.shape} and {factors.b.shape} do not fit {name} {matrix.shape}"
         )
     if not all(np.isfinite(matrix).all() for matrix in factors.folded()):
         raise ModelFileError(f"the adapter for {name} holds NaN or infinity")
@@ -66,12 +66,12 @@ def _upload(model: LoadedModel, factors: Mapping[str, "Factors"]) -> LoRAWeights
         name: LowRank(
             Constant(packed_shape(types.F32, a.shape)),
             Constant(packed_shape(types.F32, b.shape)),
-            factors[name].b.shape[1],
+            factors[name].rank,
         )
         for name, (a, b) in sorted(matrices.items())
     }
     sizes = weights.offload.allocate(
-        (half, adaptable.get(name) in weights.on_device)
+        (half, adaptable[name].weight in weights.on_device and len(adaptable[name].shape) == 2)
         for name, pair in pairs.items()
         for half in (pair.a, pair.b)
     )
@@ -184,7 +184,7 @@ class LoRA(Resource[Adapter]):
             rank: The inner dimension of each pair of matrices.
             alpha: Sets the scale: the adapter adds `alpha / rank * B @ A` to each weight.
             targets: Globs over the GGUF names of the weights to adapt. By default they are all the
-                attention and feed-forward matrices.
+                attention and feed-forward matrices, but for those of experts.
             seed: The seed of the random A matrices.
         """
         from llamacy.formats.adapter_files import Factors, lora_scale
@@ -200,10 +200,9 @@ class LoRA(Resource[Adapter]):
         else:
             names = matching("targets", targets, names)
         for name in names:
-            rows, cols = entries[name].shape
-            a_shape, b_shape = _shapes(name, rows, cols, rank)
+            a_shape, b_shape = _shapes(name, entries[name].shape, rank)
             random = np.random.RandomState([seed, zlib.crc32(name.encode())])
-            divisor = 1 if name == EMBEDDINGS else math.sqrt(cols)
+            divisor = 1 if name == EMBEDDINGS else math.sqrt(a_shape[-1])
             a = (2 * random.random_sample(a_shape) - 1) / divisor
             factors[name] = Factors(a.astype(np.float32), np.zeros(b_shape, np.float32), scale)
         return cls(model, factors)
@@ -216,7 +215,7 @@ class LoRA(Resource[Adapter]):
 
     def _describe(self) -> str:
         factors = self._handle.factors()
-        return f"{len(factors)} matrices, rank {max(pair.b.shape[1] for pair in factors.values())}"
+        return f"{len(factors)} matrices, rank {max(pair.rank for pair in factors.values())}"
 
 
 def adapter_of(lora: LoRA, model: Model | None = None) -> Adapter:

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 import numpy as np
 
-from llamacy._support.arguments import Ids, IdsLike
+from llamacy._support.arguments import IdsLike
 from llamacy._support.progress import Progress
+from llamacy._support.resource import handle_of
 from llamacy.chat.messages import Messages
+from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks import inputs
-from llamacy.tasks.replies import GREEDY, Encode, generation_task
+from llamacy.tasks.replies import GREEDY, Encode, Encoded, generation_task
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion, Stream
 from llamacy.tasks.waiting import Pending, Task, finish
@@ -40,18 +42,29 @@ class _ChatOptions(_Options, total=False):
 
 def text_encoder(m: Target, parse_special: bool) -> Encode:
     """Returns a function that turns a prompt of `generate` into token ids."""
-    return lambda prompt: inputs.token_ids(model_of(m), prompt, parse_special=parse_special)
+    return lambda prompt: Encoded(
+        inputs.token_ids(model_of(m), prompt, parse_special=parse_special)
+    )
 
 
 def chat_encoder(m: Target, **options: Any) -> Encode:
     """Returns a function that turns an input of `chat` into token ids, through `encode_chat`."""
 
-    def encode(messages: Any) -> Ids:
+    def encode(messages: Any) -> Encoded:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         # Arrow and Parquet give a list of messages as an array.
         messages = messages.tolist() if isinstance(messages, np.ndarray) else messages
-        return inputs.token_ids(model_of(m), model_of(m).tokenizer.encode_chat(messages, **options))
+        model = model_of(m)
+        ids = inputs.token_ids(model, model.tokenizer.encode_chat(messages, **options))
+        if not handle_of(model).definition.declared.state.has("recurrent"):
+            return Encoded(ids)
+        # In the next turn the template may rewrite the reply from its opening on, as when it drops
+        # the reasoning, and recurrent state can go back only to a checkpoint.
+        history = model.tokenizer.encode_chat(
+            messages, **options | {"add_generation_prompt": False}
+        )
+        return Encoded(ids, common_prefix_length(ids, history))
 
     return encode
 

@@ -112,7 +112,7 @@ class _Feed(Generic[_Result]):
             if not left:
                 self.ready.append((index, job.result(requests)))
         if len(new) > 1 and isinstance(new[0], DecodingRequest):
-            new = order_for_sharing(new, self._call.loop.executor.frees_windows)
+            new = order_for_sharing(new, self._call.loop.executor.needs_checkpoints)
         self._queue += new
 
 

@@ -1,7 +1,7 @@
 """One call of `generate` or `chat`: its checked options, and the forms that its result takes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids
@@ -28,18 +28,27 @@ from llamacy.tasks.workspace import (
 GREEDY = Sampling()
 MAX_REPLIES = 1 << 16
 
-# Turns a prompt into token ids.
-Encode: TypeAlias = Callable[[Any], Ids]
+
+class Encoded(NamedTuple):
+    """A prompt's token ids, and `DecodingRequest.n_history`."""
+
+    ids: Ids
+    n_history: int = 0
+
+
+Encode: TypeAlias = Callable[[Any], Encoded]
 
 
 class _Prompt(Job[Completion | list[Completion]]):
     """A prompt with a seed for each of its replies."""
 
-    def __init__(self, settings: ReplySettings, ids: Ids, seeds: list[int], as_list: bool) -> None:
-        self._settings, self._ids, self._seeds, self._as_list = settings, ids, seeds, as_list
+    def __init__(
+        self, settings: ReplySettings, prompt: Encoded, seeds: list[int], as_list: bool
+    ) -> None:
+        self._settings, self._prompt, self._seeds, self._as_list = settings, prompt, seeds, as_list
 
     def requests(self) -> list[Reply]:
-        return [Reply(self._settings, self._ids, seed) for seed in self._seeds]
+        return [Reply(self._settings, *self._prompt, seed) for seed in self._seeds]
 
     def result(self, requests: Sequence[Reply]) -> Completion | list[Completion]:
         completions = [reply.completion() for reply in requests]
@@ -89,9 +98,9 @@ def prompts_to_answer(
     )
 
     def prepare(index: int, prompt: Any) -> _Prompt:
-        ids = encode(prompt)
-        check_prompt(len(ids), m)
-        return _Prompt(settings, ids, reply_seeds(sampling, index, n_replies), n is not None)
+        encoded = encode(prompt)
+        check_prompt(len(encoded.ids), m)
+        return _Prompt(settings, encoded, reply_seeds(sampling, index, n_replies), n is not None)
 
     n_seeds = (len(sampling.seed), "seeds") if isinstance(sampling.seed, Sequence) else None
     return ManyInputs(m, prompts, prepare, "prompt", errors, n_seeds)

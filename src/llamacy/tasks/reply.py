@@ -71,11 +71,11 @@ class Reply(DecodingRequest):
     `pieces` has its text so far.
     """
 
-    def __init__(self, settings: ReplySettings, prompt: Ids, seed: int) -> None:
+    def __init__(self, settings: ReplySettings, prompt: Ids, n_history: int, seed: int) -> None:
         start = settings.decoder_start_id
         tokens = prompt if start is None else np.array([start], np.int32)
         super().__init__(tokens, 0, None if start is None else prompt)
-        self.adapters = settings.adapters
+        self.adapters, self.n_history = settings.adapters, n_history
         self.max_tokens = min(settings.max_tokens, settings.max_length - len(tokens))
         self._settings, self._seed = settings, seed
         self._n_prompt_tokens, self._n_given = len(prompt), len(tokens)

@@ -90,6 +90,25 @@ def _gate(node: Node, uses: _Uses) -> Node | None:
     return product.changed(node.results, {}, gated=True, activation=activation.op)
 
 
+def _experts(node: Node, uses: _Uses) -> Node | None:
+    """Fuses mix_experts(down(activation(gate(x)) * up(x))) into expert_ffn."""
+    down = uses.sole_producer(node.operands["x"], "expert_matmul")
+    hidden = down and uses.sole_producer(down.operands["x"], "mul")
+    activation = hidden and uses.sole_producer(hidden.operands["a"], *ACTIVATION_OPS)
+    if not (down and hidden and activation) or "scales" in node.operands:
+        return None
+    gate = uses.sole_producer(activation.operands["x"], "expert_matmul")
+    up = uses.sole_producer(hidden.operands["b"], "expert_matmul")
+    if not (gate and up) or gate.operands["x"] != up.operands["x"]:
+        return None
+    products, experts = {"gate": gate, "up": up, "down": down}, node.operands["experts"]
+    if any("bias" in p.operands or p.operands["experts"] != experts for p in products.values()):
+        return None
+    operands = node.operands | {name: p.operands["weight"] for name, p in products.items()}
+    operands["x"] = gate.operands["x"]
+    return Node("expert_ffn", operands, {"activation": activation.op}, node.results)
+
+
 def _activation(node: Node, uses: _Uses) -> Node | None:
     """Fuses activation(matmul) into the matmul."""
     product = uses.extendable_producer(node.operands["x"], "matmul")
@@ -200,7 +219,7 @@ def _rewritten(program: Program, *rules: tuple[_Rule, set[str] | frozenset[str]]
 def fuse(program: Program) -> Program:
     """Returns the program with its ops fused, and without those that no output needs."""
     program = program.with_nodes(program.nodes)
-    program = _rewritten(program, (_bias, {"add"}))
+    program = _rewritten(program, (_bias, {"add"}), (_experts, {"mix_experts"}))
     return _rewritten(
         _merge_matmuls(program),
         (_gate, {"mul"}),

@@ -23,10 +23,11 @@ def _digits(*, singly: bool) -> Step:
     return {"type": "Digits", "individual_digits": singly}
 
 
-def _words(digits: str) -> Step:
+def _words(digits: str, marks: str = "") -> Step:
+    letters = rf"[\p{{L}}{marks}]" if marks else r"\p{L}"
     return split(
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|" + digits + r"| ?[^\s\p{L}\p{N}]+"
-        r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{letters}+|{digits}"
+        rf"| ?[^\s\p{{L}}{marks}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
 
 
@@ -61,6 +62,9 @@ PRE_TOKENIZERS = {
     "gpt-4o": ByteLevel([split(_GPT_4O), _bytes(words=False)]),
     "tekken": ByteLevel([split(_TEKKEN), _bytes(words=False)], whole_words=True),
     "qwen2": ByteLevel([_words(r"\p{N}"), _bytes(words=False)], normalizers=({"type": "NFC"},)),
+    "qwen35": ByteLevel(
+        [_words(r"\p{N}", marks=r"\p{M}"), _bytes(words=False)], normalizers=({"type": "NFC"},)
+    ),
     "falcon": ByteLevel(
         [
             {"type": "Punctuation", "behavior": "Contiguous"},
@@ -83,7 +87,7 @@ PRE_TOKENIZERS |= {
         "gpt-2": ("phi-2", "roberta-bpe"),
         "olmo": ("mpt",),
         "smollm": ("starcoder", "refact"),
-        "llama-bpe": ("llama3", "llama-v3", "smaug-bpe"),
+        "llama-bpe": ("llama3", "llama-v3", "smaug-bpe", "lfm2"),
         "tekken": ("pixtral",),
         "qwen2": ("deepseek-r1-qwen",),
     }.items()

@@ -23,7 +23,7 @@ _END_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 # Files often list only one of the tokens that end a turn, so these are also known by spelling.
 _END_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>"),
-    *("<end_of_turn>", "</s>", "<eos>"),
+    *("<end_of_turn>", "</s>", "<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 }
 
 
@@ -65,7 +65,8 @@ class Vocabulary:
         self.settings = settings = metadata.under("tokenizer.ggml")
         if "model" not in settings:
             raise UnsupportedError("the model has no tokenizer; a folder needs a tokenizer.json")
-        self.family = settings.text("model")
+        # Gemma 4's is SentencePiece's vocabulary, with a list of merges.
+        self.family = "llama" if settings.text("model") == "gemma4" else settings.text("model")
         if self.family not in FAMILIES:
             have = ", ".join(f"{name} ({meaning})" for name, meaning in FAMILIES.items())
             raise UnsupportedError(f"the file's tokenizer is {self.family!r}; llamacy has {have}")
@@ -114,7 +115,7 @@ class Vocabulary:
     def _adds_bos(self) -> bool:
         if self.family != "gpt2":
             return self.family != "t5"
-        with_bos = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral")
+        with_bos = ("llama-bpe", "llama3", "llama-v3", "tekken", "pixtral", "lfm2")
         return self.settings.text("pre", "") in with_bos
 
     def _stripping_tokens(self, metadata: Settings) -> tuple[set[int], set[int]]:
@@ -142,7 +143,12 @@ class Vocabulary:
         ids = {self.eos, *map(self._special_id, _END_ROLES)}
         if "eos_token_ids" in self.llamacy_settings:
             ids.update(self.llamacy_settings.integers("eos_token_ids").tolist())
-        for token in _END_SPELLINGS.intersection(self.tokens):
+        spellings = _END_SPELLINGS.intersection(self.tokens)
+        if {"<|return|>", "<|call|>"} <= spellings:
+            spellings.discard("<|end|>")  # In gpt-oss it ends one part of a reply.
+        if "<turn|>" in spellings:
+            spellings.discard("</s>")  # In Gemma 4 it is HTML, whatever its type.
+        for token in spellings:
             index = self.tokens.index(token)
             # "</s>" is also an ordinary piece of HTML in some vocabularies.
             html = token == "</s>" and self.kinds[index] != TokenType.CONTROL

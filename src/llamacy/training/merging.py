@@ -1,5 +1,6 @@
 """Writing a model with its trained weights, or with its adapter merged in."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,11 +18,24 @@ from llamacy.modeling.conversion import LazyTensor
 from llamacy.modeling.weights import EMBEDDINGS, HEAD
 
 
-def merged_weight(model: Model, name: str, factors: Factors) -> Floats:
-    """Returns the weight `name` plus its LoRA update, in float32. A tied head is the embeddings."""
-    a, b = factors.folded()
-    change = lt.matmul(a, b) if name == EMBEDDINGS else lt.matmul(b, np.transpose(a))
-    return model.tensor(name if name in handle_of(model).weights.entries else EMBEDDINGS) + change
+def _merged(model: Model, name: str, updates: Mapping[str, Factors]) -> Floats:
+    loaded = handle_of(model)
+    weight = model.tensor(name if name in loaded.weights.entries else EMBEDDINGS)
+    for part, factors in updates.items():
+        (a, b), first = factors.folded(), loaded.definition.declared.adaptable[part].first_row
+        change = lt.matmul(a, b) if name == EMBEDDINGS else lt.matmul(b, np.transpose(a))
+        weight[first : first + len(change)] += change
+    return weight
+
+
+def merged_weights(model: Model, factors: Mapping[str, Factors]) -> dict[str, Callable[[], Floats]]:
+    """Returns, for each weight that an adapter changes, a function that gives the sum in float32."""
+    adaptable = handle_of(model).definition.declared.adaptable
+    updates: dict[str, dict[str, Factors]] = defaultdict(dict)
+    for name, pair in factors.items():
+        # A tied head gets a tensor of its own.
+        updates[name if name == HEAD else adaptable[name].weight][name] = pair
+    return {name: partial(_merged, model, name, own) for name, own in updates.items()}
 
 
 def write_trained_model(

@@ -7,7 +7,8 @@ from llamacy import tensor as lt
 from llamacy._support.parameters import Parameters
 from llamacy._support.resource import handle_of
 from llamacy.modeling.definition import Definition
-from llamacy.modeling.tracer import Tracer, scaled
+from llamacy.modeling.scope import scaled
+from llamacy.modeling.tracer import Product, Tracer
 from llamacy.modeling.variant import Variant
 from llamacy.tensor import Graph, Tensor
 from llamacy.tensor.autodiff import differentiate
@@ -46,23 +47,28 @@ class _TrainingTracer(Tracer):
     def __init__(
         self, definition: Definition, parameters: Parameters, lora_scales: Mapping[str, float]
     ) -> None:
-        sizes = definition.architecture.n_embd, definition.architecture.n_layer
-        super().__init__(definition.declared, *sizes, Variant(encoding=True))
+        super().__init__(
+            definition.declared, definition.architecture.n_embd, Variant(encoding=True)
+        )
         self._parameters, self._lora_scales = parameters, lora_scales
 
     def parameter(self, name: str) -> Tensor:
         return self.input(name, self._parameters[name].shape)
 
-    def take_weight(self, name: str, shape: tuple[int, ...], on_device: bool) -> Tensor:
+    def take_weight(
+        self, name: str, shape: tuple[int, ...], on_device: bool, flat: bool = False
+    ) -> Tensor:
         if name in self._parameters:
             return self.parameter(name)
-        return super().take_weight(name, shape, on_device)
+        return super().take_weight(name, shape, on_device, flat)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         """Traces `x @ weight.T` without quantising `x`, so that the gradients are exact."""
         return apply("product", a_0=x, b_0=weight, transpose_b_0=True)
 
-    def adapted(self, name: str, y: Tensor, down: Callable[[Tensor], Tensor]) -> Tensor:
+    def adapted(
+        self, name: str, y: Tensor, down: Callable[[Tensor], Tensor], up: Product
+    ) -> Tensor:
         if name not in self._lora_scales:
             return y
         producer = handle_of(self.graph).program.nodes[-1]  # the op that computed y

@@ -30,7 +30,7 @@ from llamacy.training.examples import (
     pack_examples,
 )
 from llamacy.training.loss import Loss
-from llamacy.training.merging import merged_weight, write_trained_model
+from llamacy.training.merging import merged_weights, write_trained_model
 from llamacy.training.optimizers import AdamW, Optimizer, n_moments, update_rule
 
 _DEFAULT_OPTIMIZER = AdamW(lr=1e-4)
@@ -42,9 +42,11 @@ def _check_trainable(model: Model) -> None:
     check_open(model)
     definition = handle_of(model).definition
     has_experts = any("_exps." in name for name in handle_of(model).weights.entries)
-    if definition.encodes or not definition.causal or has_experts:
+    is_recurrent = definition.declared.state.has("recurrent")
+    if definition.encodes or not definition.causal or has_experts or is_recurrent:
         raise UnsupportedError(
-            f"llamacy trains dense causal decoders, and this {model.architecture} model is not one"
+            "llamacy trains dense causal decoders with no recurrent layers, "
+            f"and this {model.architecture} model is not one"
         )
     if handle_of(model).weights.offload.device:
         raise UnsupportedError("training runs on the CPU; open the model with device='cpu'")
@@ -309,10 +311,7 @@ class Trainer(Resource[Executor]):
             if self.lora is None:
                 changed = {name: array.view for name, array in self._parameters.items()}
             else:
-                changed = {
-                    name: partial(merged_weight, self.model, name, factors)
-                    for name, factors in handle_of(self.lora).factors().items()
-                }
+                changed = merged_weights(self.model, handle_of(self.lora).factors())
             # An adapter changes the embeddings and the head separately, so they cannot stay tied.
             untie_head = not self._lora_scales.keys().isdisjoint((EMBEDDINGS, HEAD))
             write_trained_model(

@@ -103,6 +103,19 @@ typedef struct {
     lc_rows_view start, addend, sums;
 } lc_float_product;
 
+// Some tokens of a linear recurrence on a state S[depth][width], with width at most LC_PANEL:
+//   S = decay * S;  S += outer(key, rate * (value - key @ S));  out = query @ S
+// The term key @ S is there only if it `corrects`.
+typedef struct {
+    bool corrects;
+    int depth, width, n_tokens;
+    const float *from;           // the state before the tokens
+    float *to;                   // the state after them, which may be the same memory
+    const float *decays, *rates; // [n_tokens]
+    lc_rows_view queries, keys;  // [n_tokens][depth]
+    lc_rows_view values, out;    // [n_tokens][width]
+} lc_recurrence;
+
 // An elementwise function of a and b: activation(a), alone or plus b or times b.
 typedef enum { LC_UNARY, LC_ADD, LC_MUL } lc_combination;
 typedef struct {
@@ -141,13 +154,19 @@ typedef struct {
     void (*dequantize)(int type, const uint8_t *panel, int64_t first, int count, float *out);
     // Transposes x[rows][cols] to out[cols][rows].
     void (*transpose)(lc_rows_view out, lc_rows_view x, int rows, int cols);
+    // Computes out[i] = bias[i] + the sum over k of inputs[k][i] * tap k of channel i. The taps are
+    // [channel / LC_PANEL][n_taps][LC_PANEL].
+    void (*convolve)(const float *const *inputs, const float *taps, int n_taps, const float *bias,
+                     int count, float *out);
+    void (*recur)(const lc_recurrence *recurrence);
 } lc_kernels;
 
 // The table of a set whose functions have these names.
 #define LC_KERNELS(name, token_tile)                                                               \
     {name,     token_tile, quantize, multiply_codes, multiply_floats, map,                         \
      rms_norm, center,     maximum,  exponentials,   lc_exp_function, axpby,                       \
-     to_f16,   dot,        widen,    dequantize,     transpose}
+     to_f16,   dot,        widen,    dequantize,     transpose,       convolve,                    \
+     recur}
 
 extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512bw_kernels;
 extern const lc_kernels lc_avx512_kernels, lc_emulated_avx512_kernels, lc_neon_kernels;

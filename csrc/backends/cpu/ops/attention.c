@@ -28,7 +28,7 @@ typedef struct {
     const lc_group *group;
     const lc_page_layout *layout;
     lc_matrix q, k, v, table, bias, out;
-    const float *q_norm, *k_norm;
+    const float *q_norm, *k_norm, *sinks;
     int head_size, gqa_ratio; // gqa_ratio query heads share a KV head
     int width, partial_size;  // in floats: a head padded to whole panels, and a partial
     // Whether each work item writes the new keys and values that it reads, which saves a barrier.
@@ -57,7 +57,7 @@ typedef struct {
 // Fills in `a` and lays out its scratch memory, whose size it returns.
 static size_t set_up(attention *a, const lc_task *task) {
     const lc_attention_op *op = &task->node->attention;
-    const lc_cache_view *view = task->run->cache;
+    const lc_cache_view *view = lc_view_of_queries(task->run->cache, op);
     *a = (attention){
         .task = task,
         .op = op,
@@ -71,6 +71,7 @@ static size_t set_up(attention *a, const lc_task *task) {
         .bias = lc_task_operand(task, op->bias),
         .q_norm = lc_task_operand(task, op->q_norm).data,
         .k_norm = lc_task_operand(task, op->k_norm).data,
+        .sinks = lc_task_operand(task, op->sinks).data,
         .head_size = op->head_size,
         .fused_write = op->q && op->k && view->one_run_each,
         .scale = op->scale,
@@ -361,9 +362,14 @@ static void attend(const attention *a, const query_block *block) {
     }
     for (int row = 0; row < block->n_rows; row++) {
         const float *merged = a->merged + row * a->partial_size;
-        float *out = lc_row(a->out, block->run->first_row + row / a->gqa_ratio) +
-                     (block->head * a->gqa_ratio + row % a->gqa_ratio) * a->head_size;
-        float inverse = 1 / merged[a->width + SUM_EXP];
+        int head = block->head * a->gqa_ratio + row % a->gqa_ratio;
+        float *out =
+            lc_row(a->out, block->run->first_row + row / a->gqa_ratio) + head * a->head_size;
+        float total = merged[a->width + SUM_EXP];
+        if (a->sinks)
+            total += a->task->kernels->exponential(a->sinks[head] -
+                                                   merged[a->width + MAX_SCORE] * a->scale);
+        float inverse = 1 / total;
         for (int d = 0; d < a->head_size; d++) out[d] = merged[d] * inverse;
     }
 }

@@ -52,6 +52,48 @@ void lc_cpu_scale(const lc_task *task) {
         for (int64_t i = 0; i < x.cols; i++) lc_row(out, row)[i] = lc_row(x, row)[i] * factor;
 }
 
+void lc_cpu_scale_parts(const lc_task *task) {
+    lc_matrix x = lc_task_operand(task, task->node->scale_parts.x), out = lc_task_result(task, 0);
+    lc_matrix factors = lc_task_operand(task, task->node->scale_parts.factors);
+    int64_t width = x.cols / factors.cols;
+    for_claimed_rows (row)
+        for (int64_t part = 0; part < factors.cols; part++) {
+            const float *restrict from = lc_row(x, row) + part * width;
+            float *restrict to = lc_row(out, row) + part * width;
+            float factor = lc_row(factors, factors.rows == 1 ? 0 : row)[part];
+            for (int64_t i = 0; i < width; i++) to[i] = from[i] * factor;
+        }
+}
+
+void lc_cpu_clamped_swiglu(const lc_task *task) {
+    enum { CHUNK = 256 };
+    const lc_clamped_swiglu_op *op = &task->node->clamped_swiglu;
+    lc_matrix gates = lc_task_operand(task, op->gate), ups = lc_task_operand(task, op->up);
+    const float limit = op->limit, alpha = op->alpha;
+    for_claimed_rows (row)
+        for (int64_t first = 0; first < gates.cols; first += CHUNK) {
+            const float *gate = lc_row(gates, row) + first, *up = lc_row(ups, row) + first;
+            float sharpened[CHUNK], product[CHUNK];
+            int count = lc_min(CHUNK, gates.cols - first);
+            for (int i = 0; i < count; i++) {
+                float g = limit < gate[i] ? limit : gate[i], u = limit < up[i] ? limit : up[i];
+                sharpened[i] = g * alpha;
+                product[i] = g * ((-limit > u ? -limit : u) + 1);
+            }
+            lc_map_row(task->kernels, (lc_mapping){LC_SIGMOID, LC_MUL},
+                       lc_row(lc_task_result(task, 0), row) + first, sharpened, product, count);
+        }
+}
+
+void lc_cpu_take_columns(const lc_task *task) {
+    const lc_take_columns_op *op = &task->node->take_columns;
+    lc_matrix x = lc_task_operand(task, op->x), out = lc_task_result(task, 0);
+    for_claimed_rows (row)
+        for (int64_t part = 0; part < x.cols / op->period; part++)
+            memcpy(lc_row(out, row) + part * op->width,
+                   lc_row(x, row) + part * op->period + op->first, op->width * sizeof(float));
+}
+
 void lc_cpu_split(const lc_task *task) {
     for_claimed_rows (row) {
         const float *from = lc_row(lc_task_operand(task, task->node->split.x), row);
@@ -100,6 +142,15 @@ void lc_cpu_rope_table(const lc_task *task) {
             lc_row(out, row)[i] = (float)cosine * magnitude;
             lc_row(out, row)[frequencies.cols + i] = (float)sine * magnitude;
         }
+}
+
+void lc_cpu_position_scale(const lc_task *task) {
+    const lc_position_scale_op *op = &task->node->position_scale;
+    const int32_t *positions = lc_task_operand(task, op->positions).data;
+    for_claimed_rows (row) {
+        int64_t n_periods = lc_max(positions[row], 0) / op->period;
+        *lc_row(lc_task_result(task, 0), row) = 1 + op->strength * (float)lc_log(1 + n_periods);
+    }
 }
 
 void lc_cpu_rope(const lc_task *task) {

@@ -40,6 +40,11 @@ static void find_slopes(const lc_kernels *kernels, lc_activation f, float *x, in
                         float *slopes) {
     if (f == LC_RELU) {
         for (int i = 0; i < count; i++) slopes[i] = x[i] > 0;
+    } else if (f == LC_RELU_SQUARED) {
+        for (int i = 0; i < count; i++) slopes[i] = x[i] > 0 ? 2 * x[i] : 0;
+    } else if (f == LC_SIGMOID) {
+        lc_map_row(kernels, (lc_mapping){LC_SIGMOID, LC_UNARY}, slopes, x, x, count);
+        for (int i = 0; i < count; i++) slopes[i] *= 1 - slopes[i];
     } else if (f == LC_TANH) {
         lc_map_row(kernels, (lc_mapping){LC_TANH, LC_UNARY}, slopes, x, x, count);
         for (int i = 0; i < count; i++) slopes[i] = 1 - slopes[i] * slopes[i];

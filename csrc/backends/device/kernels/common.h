@@ -54,7 +54,9 @@ FUNCTION float hyperbolic_tangent(float x) { return 2.f * sigmoid(x + x) - 1.f; 
 FUNCTION float activate(uint f, float x) {
     if (f == LC_IDENTITY) return x;
     if (f == LC_RELU) return x < 0.f ? 0.f : x;
+    if (f == LC_RELU_SQUARED) return x < 0.f ? 0.f : x * x;
     if (f == LC_TANH) return hyperbolic_tangent(x);
+    if (f == LC_SIGMOID) return sigmoid(x);
     const float exact[LC_GELU_TERMS] = {LC_GELU_COEFFICIENTS},
                 by_tanh[2] = {LC_GELU_TANH_COEFFICIENTS};
     float square = min(x * x, LC_GELU_LIMIT), slope = 0.f;

@@ -43,6 +43,8 @@ LC_INLINE vf vf_load_f16(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si12
 
 LC_INLINE vi vi_load_halves(const void *at) { return _mm256_cvtepu16_epi32(_mm_loadu_si128(at)); }
 
+LC_INLINE vi vi_load_bytes(const void *at) { return _mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
+
 // Loads a table of sixteen bytes, for vi_look_up.
 LC_INLINE vi vi_table(const void *at) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(at)); }
 
@@ -103,6 +105,7 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 #include "backends/cpu/kernels/avx2/quantize.h"
 #include "backends/cpu/kernels/avx2/transpose.h"
 #include "backends/cpu/kernels/vector/code_product.h"
+#include "backends/cpu/kernels/vector/recurrent.h"
 #include "backends/cpu/kernels/vector/rows.h"
 #include "backends/cpu/kernels/vector/tiles.h"
 #include "backends/cpu/kernels/vector/widen.h"

@@ -32,7 +32,7 @@ typedef __m512i vi;
 #define vf_from_bits _mm512_castsi512_ps
 #define vf_in_order(x) (x)
 #define vi_set _mm512_set1_epi32
-#define vi_load _mm512_load_si512
+#define vi_load _mm512_loadu_si512
 #define vi_add _mm512_add_epi32
 #define vi_and _mm512_and_si512
 #define vi_or _mm512_or_si512
@@ -48,6 +48,8 @@ LC_INLINE vf vf_load_f16(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_s
 LC_INLINE vi vi_load_halves(const void *at) {
     return _mm512_cvtepu16_epi32(_mm256_loadu_si256(at));
 }
+
+LC_INLINE vi vi_load_bytes(const void *at) { return _mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
 
 // Loads a table of sixteen bytes, for vi_look_up.
 LC_INLINE vi vi_table(const void *at) { return _mm512_broadcast_i32x4(_mm_loadu_si128(at)); }
@@ -124,6 +126,7 @@ LC_INLINE vi in_order(vi x) {
 #include "backends/cpu/kernels/avx2/quantize.h"
 #include "backends/cpu/kernels/avx2/transpose.h"
 #include "backends/cpu/kernels/vector/code_product.h"
+#include "backends/cpu/kernels/vector/recurrent.h"
 #include "backends/cpu/kernels/vector/rows.h"
 #include "backends/cpu/kernels/vector/tiles.h"
 #include "backends/cpu/kernels/vector/widen.h"

@@ -50,6 +50,10 @@ LC_INLINE vf vf_load_f16(const void *at) {
 
 LC_INLINE vi vi_load_halves(const void *at) { return (vi)vmovl_u16(vld1_u16(at)); }
 
+LC_INLINE vi vi_load_bytes(const void *at) {
+    return (vi)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_s32(word_at(at)))));
+}
+
 LC_INLINE vi vi_table(const void *at) { return (vi)vld1q_u8(at); }
 
 LC_INLINE vi vi_look_up(vi table, vi indices) {
@@ -128,6 +132,7 @@ LC_INLINE void transpose_square(float *out, int64_t out_stride, const float *x, 
 }
 
 #include "backends/cpu/kernels/vector/code_product.h"
+#include "backends/cpu/kernels/vector/recurrent.h"
 #include "backends/cpu/kernels/vector/rows.h"
 #include "backends/cpu/kernels/vector/tiles.h"
 #include "backends/cpu/kernels/vector/widen.h"

@@ -86,6 +86,8 @@ static float activate(lc_activation f, float x) {
     case LC_GELU_TANH: return gelu(x, LC_GELU_TANH_POLYNOMIAL, 2);
     case LC_RELU: return x < 0 ? 0 : x;
     case LC_TANH: return 1 - 2 / (1 + lc_exp(x + x));
+    case LC_SIGMOID: return 1 / (1 + lc_exp(-x));
+    case LC_RELU_SQUARED: return x < 0 ? 0 : x * x;
     default: return x;
     }
 }
@@ -168,6 +170,40 @@ static void dequantize(int type, const uint8_t *panel, int64_t first, int count,
 static void transpose(lc_rows_view out, lc_rows_view x, int rows, int cols) {
     for (int r = 0; r < rows; r++)
         for (int c = 0; c < cols; c++) out.data[c * out.stride + r] = x.data[r * x.stride + c];
+}
+
+static void convolve(const float *const *inputs, const float *taps, int n_taps, const float *bias,
+                     int count, float *out) {
+    for (int i = 0; i < count; i++) {
+        out[i] = bias[i];
+        for (int k = 0; k < n_taps; k++)
+            out[i] = fmaf(inputs[k][i], taps[(i / LC_PANEL * n_taps + k) * LC_PANEL + i % LC_PANEL],
+                          out[i]);
+    }
+}
+
+// Runs one token through one column of the state, which is read from `from`.
+static float recur_column(const lc_recurrence *r, int t, int column, const float *from) {
+    const float *key = r->keys.data + t * r->keys.stride;
+    const float *query = r->queries.data + t * r->queries.stride;
+    float value = r->values.data[t * r->values.stride + column], recalled = 0, out = 0;
+    if (r->corrects) {
+        for (int k = 0; k < r->depth; k++)
+            recalled = fmaf(from[k * r->width + column], key[k], recalled);
+        value -= recalled * r->decays[t];
+    }
+    for (int k = 0, at = column; k < r->depth; k++, at += r->width) {
+        r->to[at] = fmaf(key[k], value * r->rates[t], from[at] * r->decays[t]);
+        out = fmaf(r->to[at], query[k], out);
+    }
+    return out;
+}
+
+static void recur(const lc_recurrence *r) {
+    for (int t = 0; t < r->n_tokens; t++)
+        for (int column = 0; column < r->width; column++)
+            r->out.data[t * r->out.stride + column] =
+                recur_column(r, t, column, t ? r->to : r->from);
 }
 
 const lc_kernels lc_scalar_kernels = LC_KERNELS("scalar", 1);

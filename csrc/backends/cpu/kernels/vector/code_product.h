@@ -33,9 +33,8 @@ LC_INLINE int digits_of(lc_format f) { return !WIDE_SUMS && lc_code_bits(f) == 8
 
 // Returns how many quads one integer sum can take without overflowing.
 LC_INLINE int chain_length(lc_format f) {
-    int quads = LC_QUADS / lc_block_groups(f);
-    return WIDE_SUMS || f.bits == 8 || f.bits <= 4 ? quads
-                                                   : lc_min(quads, LC_QUADS >> (f.bits - 4));
+    int quads = LC_QUADS / lc_block_groups(f), bits = lc_code_bits(f);
+    return WIDE_SUMS || bits == 8 || bits <= 4 ? quads : lc_min(quads, LC_QUADS >> (bits - 4));
 }
 
 // Moves `count` bits of each byte from bit `from` to bit `to`, and clears the others.
@@ -58,14 +57,23 @@ LC_INLINE vi from_bytes(vi bytes, int digit) {
     return WIDE_SUMS ? bytes : move_bits(bytes, 4 * digit, 4, 0);
 }
 
+// Returns the table of a nonlinear type's codes, each from bit `lowest` of its byte.
+LC_INLINE vi level_table(lc_format f, int lowest) {
+    return move_bits(vi_table(lc_levels(f)), 0, lc_code_bits(f), lowest);
+}
+
 // Unpacks one quad of codes for one vector of rows. DOT_UNSIGNED takes codes at the top of their
 // bytes; the other styles scale their sums afterwards.
 LC_INLINE vi packed_codes(lc_format f, const uint8_t *planes, int digit, int quad, int vector) {
     if (f.bits == 8) return from_bytes(load_plane(planes, quad, vector), digit);
     const int low = lc_low_bits(f.bits), extra = f.bits - low;
     const int lowest = DOT_STYLE == DOT_UNSIGNED ? 8 - lc_code_bits(f) : 0;
-    vi codes = move_bits(load_plane(planes, quad % low, vector), quad / low * low, low, lowest);
-    if (f.nonlinear) return vi_look_up(from_bytes(vi_table(LC_NONLINEAR_CODES), digit), codes);
+    vi codes = move_bits(load_plane(planes, quad % low, vector), quad / low * low, low,
+                         f.nonlinear ? 0 : lowest);
+    if (f.nonlinear) {
+        vi table = level_table(f, lowest);
+        return vi_look_up(lc_code_bits(f) == 8 ? from_bytes(table, digit) : table, codes);
+    }
     if (extra == 0) return codes;
     vi high = load_plane(planes, low + quad * extra / 8, vector);
     return vi_or(codes, move_bits(high, quad * extra % 8, extra, lowest + low));
@@ -110,6 +118,12 @@ LC_INLINE vf sub_scale(lc_format f, const uint8_t *unit, bool min, int g, int v)
     }
 }
 
+// Returns 2^(exponent - 128). The second form is the larger only where that is subnormal.
+LC_INLINE vf half_powers(vi exponents) {
+    return vf_max(vf_from_bits(vi_shift_left(vi_add(exponents, vi_set(-1)), 23)),
+                  vf_from_bits(vi_shift_left(vi_add(exponents, vi_set(1)), 21)));
+}
+
 // Reads a unit's header into the factors of its blocks, scaled for 8-bit codes.
 LC_INLINE void read_factors(lc_format f, const uint8_t *restrict unit,
                             block_factors *restrict out) {
@@ -121,8 +135,11 @@ LC_INLINE void read_factors(lc_format f, const uint8_t *restrict unit,
                 out->scales[g][v] = vf_from_bits(load_plane(unit, g, v));
             continue;
         }
-        vf factor = vf_load_f16(halves + v * LANES), min_factor = factor;
-        if (lc_code_bits(f) < 8) factor = vf_mul(factor, vf_set(1.f / (1 << (8 - f.bits))));
+        vf factor = lc_has_exponents(f) ? half_powers(vi_load_bytes(unit + v * LANES))
+                                        : vf_load_f16(halves + v * LANES);
+        vf min_factor = factor;
+        if (lc_code_bits(f) < 8)
+            factor = vf_mul(factor, vf_set(1.f / (1 << (8 - lc_code_bits(f)))));
         if (lc_has_mins(f))
             min_factor = vf_mul(vf_load_f16(halves + LC_PANEL + v * LANES),
                                 vf_set(f.scaling == LC_BLOCK_OFFSETS ? -1.f / 128 : 1.f / 128));

@@ -59,6 +59,8 @@ LC_INLINE vf activate(lc_activation f, vf x) {
     case LC_RELU: return vf_zero_if_less(x, x, vf_set(0));
     case LC_TANH:
         return vf_sub(vf_set(1), vf_div(vf_set(2), vf_add(vf_set(1), vf_exp(vf_add(x, x)))));
+    case LC_SIGMOID: return vf_gate(vf_set(1), x);
+    case LC_RELU_SQUARED: return vf_zero_if_less(vf_mul(x, x), x, vf_set(0));
     default: return x;
     }
 }
@@ -96,6 +98,8 @@ static void map(lc_mapping f, lc_rows_view out, lc_rows_view a, lc_rows_view b, 
         MAP_WITH(LC_GELU_TANH)
         MAP_WITH(LC_RELU)
         MAP_WITH(LC_TANH)
+        MAP_WITH(LC_SIGMOID)
+        MAP_WITH(LC_RELU_SQUARED)
     }
 }
 

@@ -7,8 +7,9 @@
 LC_INLINE vi eight_bit_codes(lc_format f, const uint8_t *planes, int quad, int vector) {
     if (f.bits == 8) return load_plane(planes, quad, vector);
     const int low = lc_low_bits(f.bits), extra = f.bits - low, lowest = 8 - lc_code_bits(f);
-    vi codes = move_bits(load_plane(planes, quad % low, vector), quad / low * low, low, lowest);
-    if (f.nonlinear) return vi_look_up(vi_table(LC_NONLINEAR_CODES), codes);
+    vi codes = move_bits(load_plane(planes, quad % low, vector), quad / low * low, low,
+                         f.nonlinear ? 0 : lowest);
+    if (f.nonlinear) return vi_look_up(level_table(f, lowest), codes);
     if (extra == 0) return codes;
     vi high = load_plane(planes, low + quad * extra / 8, vector);
     return vi_or(codes, move_bits(high, quad * extra % 8, extra, lowest + low));
