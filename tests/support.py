@@ -25,6 +25,13 @@ def shared(name):
     return path
 
 
+def vocabulary_file(name):
+    """Finds one of llama.cpp's vocabularies: in the checkout that has its converter, or as data."""
+    name = f"ggml-vocab-{name}.gguf"
+    path = Path(os.environ.get("LLAMACY_TEST_CONVERTER", "")).parent / "models" / name
+    return path if path.exists() else shared(f"vocab/{name}")
+
+
 def hub_folder(name):
     from huggingface_hub import snapshot_download
 

@@ -148,6 +148,7 @@ class Context(Resource[Executor]):
         if not executor.definition.decodes:
             return self.encode(batch, capture=capture, patch=patch)
         arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch))
+        executor.drop_set_aside()
         return executor.run(Step(arrays, False, executor.effective_pooling(False), capture, patch))
 
     def encode(
@@ -170,6 +171,7 @@ class Context(Resource[Executor]):
         if not executor.definition.encodes:
             raise UnsupportedError(f"a {self._model.architecture} model has no encoder; use decode")
         arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch, output="all"))
+        executor.drop_set_aside()
         return executor.run(Step(arrays, True, executor.effective_pooling(True), capture, patch))
 
     def warmup(self) -> None:
@@ -248,6 +250,8 @@ class Context(Resource[Executor]):
     # ---- Saved state ----
 
     def _chosen(self, seq_id: int | None) -> int:
+        """Starts a call on saved state, and returns the engine's id for one sequence or all."""
+        self._handle.drop_set_aside()
         return -1 if seq_id is None else checked_seq_id(self._handle, seq_id)
 
     def state_size(self, seq_id: int | None = None) -> int:

@@ -26,6 +26,7 @@ def _open(context: Context, version: int) -> object:
         )
     executor = handle_of(context)
     executor.check_idle()
+    executor.drop_set_aside()
     executor.definition.decoder()  # raises if the model gives no logits
     single, several = executor.plain_forward(n_tokens=1), executor.plain_forward(n_tokens=2)
     return _native.new_driver(executor.native, context.model.n_vocab, single, several)

@@ -225,10 +225,34 @@ def add_sentencepiece(folder, model_type):
         (folder / name).write_bytes(model.getvalue())
 
 
+def add_gemma_4_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += [*"▁abcdefghijklmnopqrstuvwxyz0123456789.", "th", "the"]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    merges = [("t", "h"), ("th", "e")]
+    theirs = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    theirs.normalizer = normalizers.Replace(" ", "▁")
+    theirs.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    theirs.add_special_tokens(tokens[:4])
+    theirs.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
+def with_vocabulary(name, size):
+    sizes = dict.fromkeys(
+        USUAL[name].keys() & {"vocab_size_per_layer_input"} | {"vocab_size"}, size
+    )
+    return USUAL[name] | sizes
+
+
 @pytest.mark.parametrize("name", USUAL)
 def test_decoders_from_llama_cpps_converter(tmp_path, name, smol_folder):
     if name in ("mixtral", "qwen2", "gemma2", "gemma3", "phi3"):
         add_sentencepiece(save_random_model(tmp_path, **USUAL[name]), "bpe")
+    elif name.startswith("gemma4"):
+        add_gemma_4_tokenizer(save_random_model(tmp_path, **with_vocabulary(name, 300)))
     else:
         add_byte_level_tokenizer(
             save_random_model(tmp_path, **USUAL[name], vocab_size=49152), smol_folder
@@ -281,8 +305,10 @@ def test_our_files_run_in_llama_cpp(tmp_path, name, smol_folder):
     """The text stays within Phi-3's sliding window, because llama.cpp ignores that."""
     text = tmp_path / "text"
     text.write_text(shared("wikitext-2-test-head.txt").read_text()[:700].rstrip())
-    sizes = {"vocab_size": 49152, "max_position_embeddings": 4096 if name == "phi3" else 512}
-    add_byte_level_tokenizer(save_random_model(tmp_path, **USUAL[name] | sizes), smol_folder)
+    sizes = with_vocabulary(name, 49152) | {
+        "max_position_embeddings": 4096 if name == "phi3" else 512
+    }
+    add_byte_level_tokenizer(save_random_model(tmp_path, **sizes), smol_folder)
     model = Model(tmp_path)
     model.save(tmp_path / "ours.gguf")
     flags = ("-c", 64, "-b", 64, "--chunks", 1, "-fa", "off", "--no-warmup")

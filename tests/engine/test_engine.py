@@ -14,7 +14,7 @@ import pytest
 import llamacy
 from llamacy import Context, Engine, Model, Sampling, chat, embed, generate, score
 from llamacy._support.resource import handle_of
-from llamacy.engine import loop
+from llamacy.engine import loop, running
 from llamacy.runtime.executor import Executor
 
 from fuzz.requests import bits, random_lora
@@ -296,6 +296,65 @@ def test_the_latest_reply_of_a_context_is_in_sequence_0(model):
         reply = generate(context, [i, 1], max_tokens=3, sampling=ENDLESS)
         assert context.memory.tokens(0).tolist() == [i, 1, *reply.tokens[:2]]
         assert len(context.memory.tokens(1)) == 0
+
+
+def test_what_tasks_set_aside_is_never_in_the_way_of_a_direct_call(model):
+    context = Context(model, n_ctx=64)
+    for letter in "ab":
+        generate(context, letter * 25, max_tokens=3)
+    assert context.memory.n_used > 50
+    context.decode([1] * 30)
+    assert context.memory.n_used == len(context.memory.tokens(0))
+
+
+def test_a_coroutine_that_is_cancelled_while_it_prepares_leaves_nothing_running(model):
+    engine, reading, may_go_on = Engine(model), threading.Event(), threading.Event()
+
+    def prompts():
+        reading.set()
+        may_go_on.wait()
+        yield from "ab"
+
+    async def main():
+        task = asyncio.create_task(engine.generate(prompts(), max_tokens=None, sampling=ENDLESS))
+        await asyncio.to_thread(reading.wait)
+        task.cancel()
+        kept = await asyncio.gather(task, return_exceptions=True)
+        may_go_on.set()
+        return task, kept
+
+    kept = asyncio.run(main())  # This waits for the thread that prepares.
+    until(lambda: engine.stats.n_running + engine.stats.n_waiting == 0)
+    assert engine.stats.n_generated < 500
+    assert kept[0].cancelled()
+
+
+def test_async_iteration_reads_its_inputs_off_the_event_loop(model):
+    engine, readers = Engine(model), set()
+
+    async def main():
+        prompts = (readers.add(threading.get_ident()) or "a" for _ in range(600))
+        async with generate(engine, prompts, max_tokens=1, as_completed=True) as results:
+            assert len([index async for index, _ in results]) == 600
+        with pytest.raises(TypeError, match=r"^got an unexpected keyword argument 'max_token'"):
+            await engine.chat("a", max_token=1)
+
+    asyncio.run(main())
+    assert readers
+    assert threading.get_ident() not in readers
+
+
+def test_a_request_with_no_adapter_passes_one_whose_adapter_must_wait(model, monkeypatch):
+    monkeypatch.setattr(running, "MAX_ADAPTERS", 1)
+    engine, options = Engine(model), {"max_tokens": None, "sampling": LETTERS}
+    first = generate(engine, "a", lora=random_lora(model, 0), stream=True, **options)
+    next(first)
+    with ThreadPoolExecutor(1) as pool:
+        second = pool.submit(generate, engine, "a", lora=random_lora(model, 1), max_tokens=1)
+        until(lambda: engine.stats.n_waiting or second.done())
+        generate(engine, "b", max_tokens=1)
+        assert not second.done()
+        first.close()
 
 
 def test_a_full_queue_refuses_new_calls(model, monkeypatch):

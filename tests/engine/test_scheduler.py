@@ -21,7 +21,8 @@ from reference import families
 @pytest.fixture(scope="module")
 def paths(tiny_path, t5_path, tmp_path_factory):
     gemma = families.write_family(tmp_path_factory.mktemp("gemma") / "m.gguf", "gemma3")
-    return {"plain": tiny_path, "windowed": gemma, "t5": t5_path}
+    hybrid = families.write_family(gemma.with_name("hybrid.gguf"), "qwen35")
+    return {"plain": tiny_path, "windowed": gemma, "t5": t5_path, "recurrent": hybrid}
 
 
 @dataclass
@@ -60,7 +61,7 @@ def new_caller(random, context, loras, regexes):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("kind", ["plain", "windowed", "t5"])
+@pytest.mark.parametrize("kind", ["plain", "windowed", "t5", "recurrent"])
 def test_every_reply_has_its_solo_bits_whatever_happens(paths, kind, seed, monkeypatch):
     pytest.importorskip("llguidance")
     random, model, happened = Random(seed), Model(paths[kind]), set()

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import llamacy
 from llamacy import Batch, Context, Model
 
-from reference import tiny
+from reference import families, tiny
+from reference.mixed_layers import RECURRENT
 from support import ISAS, all_logits, assert_same_bits, some_tokens
 
 TOKENS = tiny.noise("tokens", 300).astype(np.int32)
@@ -24,6 +25,8 @@ HASHES = {
     "f16": "c90720914266038ea2677e44550821fbd92dd36ef6876c4d95c7b41b48fd002c",
     "q8_0": "978026191f1cbbc11e2ba7f592bbcf99d1359f28f20996e50a7a367953b033c7",
 }
+# Gemma 4 skips its last layers for the rows with no output, and gpt-oss has sinks.
+FAMILIES = (*RECURRENT, "gemma4", "gpt-oss")
 SAMPLED = [105, 46, 253, 216, 67, 96, 107, 186, 176, 14, 249, 70]
 
 
@@ -32,11 +35,13 @@ def models(mixed_path, tmp_path_factory):
     """The test models loaded with each kernel set, by (name, kernel set)."""
     windowed = tmp_path_factory.mktemp("windowed") / "model.gguf"
     tiny.write_llama(windowed, metadata={"llama.attention.sliding_window": 150})
-    loaded = {}
+    folder, loaded = tmp_path_factory.mktemp("families"), {}
+    paths = {name: families.write_family(folder / name, name, "MXFP4") for name in FAMILIES}
     with pytest.MonkeyPatch.context() as patch:
         for isa in ISAS:
             patch.setenv("LLAMACY_ISA", isa)
             loaded["mixed", isa], loaded["windowed", isa] = Model(mixed_path), Model(windowed)
+            loaded |= {(name, isa): Model(path) for name, path in paths.items()}
     return loaded
 
 
@@ -44,7 +49,7 @@ def models(mixed_path, tmp_path_factory):
 def expected(models):
     return {
         (name, kv_type): all_logits(models[name, "scalar"], TOKENS, kv_type=kv_type, n_threads=1)
-        for name in ("mixed", "windowed")
+        for name in ("mixed", "windowed", *FAMILIES)
         for kv_type in HASHES
     }
 
@@ -61,9 +66,9 @@ def test_the_stored_sample(isa, mixed_path):
     assert reply.tokens.tolist() == SAMPLED
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize("name", ["mixed", "windowed", *FAMILIES])
+@settings(max_examples=30)
 @given(
-    name=st.sampled_from(["mixed", "windowed"]),
     isa=st.sampled_from(ISAS[::-1]),
     kv_type=st.sampled_from(list(HASHES)),
     n_ubatch=st.sampled_from([1, 2, 3, 7, 33, 140, 512]),

@@ -12,6 +12,7 @@ import llamacy
 from llamacy import Batch, Context
 
 from reference import families
+from reference.mixed_layers import RECURRENT
 from support import assert_same_bits, some_tokens
 
 IDS = range(4)
@@ -28,11 +29,12 @@ class Machine(RuleBasedStateMachine):
 
     n_replays = 0  # over all machines
 
-    def __init__(self, model, kv_type, n_ctx, swa_full=True):
+    def __init__(self, model, kv_type, n_ctx, swa_full=True, n_threads=1):
         super().__init__()
         self.n_ctx = n_ctx
         self.options = {"kv_type": kv_type, "n_threads": 1}
         self.context = Context(model, n_ctx=n_ctx, n_ubatch=40, swa_full=swa_full, **self.options)
+        self.context.n_threads = self.context.n_threads_batch = n_threads
         self.sequences = {seq_id: [] for seq_id in IDS}
         self.serials = itertools.count()
         self.saved = []
@@ -168,3 +170,20 @@ def test_with_windows_that_free_their_pages(tmp_path, name, window):
     options = settings(max_examples=25, stateful_step_count=40)
     run_state_machine_as_test(lambda: Machine(model, "f16", 500, swa_full=False), settings=options)
     assert Machine.n_replays > before + 20, "it seldom rolled back past the window"
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_with_recurrent_layers(tmp_path, name):
+    model, before = (
+        llamacy.Model(families.write_family(tmp_path / "m.gguf", name)),
+        Machine.n_replays,
+    )
+    options, threads = (
+        settings(max_examples=16, stateful_step_count=40),
+        itertools.cycle([1, 2, 3, 4]),
+    )
+    run_state_machine_as_test(
+        lambda: Machine(model, "f16", 500, swa_full=False, n_threads=next(threads)),
+        settings=options,
+    )
+    assert Machine.n_replays > before + 20, "it seldom rolled back between checkpoints"

@@ -17,7 +17,19 @@ peft = pytest.importorskip("peft")
 # PyTorch's threads spin, and take ten times as long when other tests have the cores.
 torch.set_num_threads(1)
 TOKENS = some_tokens(300, 211)
-MIXTURES = [name for name in DECODERS if "moe" in name or "mixtral" in name]
+# These have experts, recurrent layers, or an op that has no gradient yet.
+UNTRAINED = (
+    "moe",
+    "mixtral",
+    "gpt-oss",
+    "qwen35",
+    "lfm",
+    "hybrid",
+    "nemotron",
+    "gemma4",
+    "mistral3",
+)
+TRAINED = [name for name in DECODERS if not any(word in name for word in UNTRAINED)]
 
 
 def loss_of(theirs, tokens):
@@ -41,7 +53,7 @@ def in_our_layout(theirs, folder, value_of):
     return model
 
 
-@pytest.mark.parametrize("name", [name for name in DECODERS if name not in MIXTURES])
+@pytest.mark.parametrize("name", TRAINED)
 def test_every_dense_decoders_gradients(tmp_path, name):
     theirs = their_model(
         save_random_model(tmp_path, **DECODERS[name], pad_token_id=None)
@@ -60,9 +72,11 @@ def test_every_dense_decoders_gradients(tmp_path, name):
     assert trainer.step(TOKENS) == pytest.approx(loss.item(), 1e-5)
 
 
-def test_a_mixture_is_refused(tmp_path):
-    with pytest.raises(llamacy.UnsupportedError, match="dense"):
-        Trainer(Model(save_random_model(tmp_path, **DECODERS[MIXTURES[0]])))
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen35", "lfm2", "gemma4", "mistral3"])
+def test_what_has_no_gradients_is_refused(tmp_path, name):
+    model = Model(save_random_model(tmp_path, **DECODERS[name]))
+    with pytest.raises(llamacy.UnsupportedError, match=r"dense|has no gradient"):
+        Trainer(model).step(TOKENS)
 
 
 def their_losses(theirs, optimizer, batches, rate=None, most=math.inf):

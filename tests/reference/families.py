@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reference import tiny
+from reference import mixed_layers, tiny
 
 N_VOCAB, N_EMBD, N_FF, N_HEAD, HEAD_SIZE = 261, 96, 64, 4, 24
 WINDOW = {"attention.sliding_window": 70}
@@ -52,7 +52,7 @@ FAMILIES = {
     "nomic-bert": ("nomic-bert", {"stacked_qkv", "encoder"}, {}),
 }
 _WRITTEN_ELSEWHERE = {"bert": tiny.write_bert, "t5": tiny.write_t5}
-NAMES = [*FAMILIES, *_WRITTEN_ELSEWHERE]
+NAMES = [*FAMILIES, *_WRITTEN_ELSEWHERE, *mixed_layers.MODELS]
 
 
 def _layer_shapes(has, kv_width):
@@ -88,10 +88,55 @@ def _weight(name, shape, kind):
     return data.reshape(*shape[:-1], -1), kind
 
 
+def _mixed_weight(name, shape, kind):
+    if name.endswith("ssm_a"):
+        return -np.abs(tiny.floats(name, *shape)) / 4
+    if (
+        name.endswith(".bias")
+        or "conv1d" in name
+        or ".conv." in name
+        or ("_shexp" in name and len(shape) == 1)
+    ):
+        return tiny.floats(name, *shape) / 2
+    if name.endswith(("ssm_d", "ssm_norm.weight")):
+        return 1 + tiny.floats(name, *shape) / 8
+    return _weight(name.removesuffix(".weight"), shape, kind)
+
+
+def _write_mixed(path, name, kind, changes):
+    architecture, (own, layers, outer) = name.split()[0], mixed_layers.MODELS[name]
+    settings = {
+        "block_count": len(layers),
+        "context_length": 2048,
+        "embedding_length": N_EMBD,
+        "feed_forward_length": N_FF,
+        "attention.head_count": N_HEAD,
+        "attention.head_count_kv": 2,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        **own,
+        **changes,
+    }
+    shapes = {"token_embd.weight": (N_VOCAB, N_EMBD), **outer}
+    for index, layer in enumerate(layers):
+        shapes |= {f"blk.{index}.{part}": shape for part, shape in layer.items()}
+    tensors = {part: _mixed_weight(part, shape, kind) for part, shape in shapes.items()}
+    return _write(path, architecture, settings, tensors)
+
+
+def _write(path, architecture, settings, tensors):
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
+    return tiny.write(
+        path, {"general.architecture": architecture} | metadata | tiny.vocabulary(), tensors
+    )
+
+
 def write_family(path, name, kind="Q8_0", **changes):
     """`kind` is the type of the matrices, and `changes` replace settings, with __ for a dot."""
     if name in _WRITTEN_ELSEWHERE:
         return _WRITTEN_ELSEWHERE[name](path)
+    changes = {key.replace("__", "."): value for key, value in changes.items()}
+    if name in mixed_layers.MODELS:
+        return _write_mixed(path, name, kind, changes)
     architecture, has, own = FAMILIES[name]
     layer_norms = architecture in ("gpt2", "gptneox", "nomic-bert")
     n_kv_head = N_HEAD if layer_norms else 2
@@ -104,7 +149,7 @@ def write_family(path, name, kind="Q8_0", **changes):
         "attention.head_count_kv": n_kv_head,
         f"attention.layer_norm_{'' if layer_norms else 'rms_'}epsilon": 1e-5,
         **own,
-        **{key.replace("__", "."): value for key, value in changes.items()},
+        **changes,
     }
     shapes = {
         f"blk.{layer}.{part}": shape
@@ -133,7 +178,4 @@ def write_family(path, name, kind="Q8_0", **changes):
         shapes["rope_factors_short"] = shapes["rope_factors_long"] = (HEAD_SIZE // 2,)
     tensors = {f"{part}.weight": _weight(part, shape, kind) for part, shape in shapes.items()}
     tensors |= {f"{part}.bias": tiny.floats(f"{part} b", shapes[part][0]) / 4 for part in biased}
-    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
-    return tiny.write(
-        path, {"general.architecture": architecture} | metadata | tiny.vocabulary(), tensors
-    )
+    return _write(path, architecture, settings, tensors)

@@ -5,7 +5,7 @@ import llamacy
 from llamacy import Tokenizer
 
 from reference import tiny
-from support import shared
+from support import shared, vocabulary_file
 
 VOCABULARIES = (
     "bert-bge",
@@ -18,14 +18,17 @@ VOCABULARIES = (
     "llama-bpe",
     "qwen2",
     "refact",
+    "qwen35",
+    "gemma-4",
 )
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_the_public_vectors(name):
-    path = shared(f"vocab/ggml-vocab-{name}.gguf")
+    path = vocabulary_file(name)
+    separator = "\n__ggml_vocab_test__\n"
     texts = (
-        path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+        path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     )
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     tokenizer = Tokenizer.from_gguf(path)

@@ -192,7 +192,7 @@ class Gemma4(Decoder):
         return x
 
     def layer_inputs(self, t: Tracer, x: Tensor) -> Tensor:
-        """Returns each layer's own embedding, side by side: `[n_tokens, n_layer * n_layer_input]`."""
+        """Returns the layers' own embeddings: `[n_tokens, n_layer * n_layer_input]`."""
         size, width = self.n_layer_input, self.n_layer * self.n_layer_input
         rows = t.look_up("per_layer_token_embd.weight", t.declared.n_vocab, width)
         projected = scaled(t.linear("per_layer_model_proj", x, width), 1 / math.sqrt(self.n_embd))

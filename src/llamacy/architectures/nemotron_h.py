@@ -1,4 +1,4 @@
-"""Nemotron-H, in which a layer is just one of Mamba-2, attention without RoPE, or a feed-forward."""
+"""Nemotron-H, whose layers are each just Mamba-2, attention without RoPE, or a feed-forward."""
 
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError

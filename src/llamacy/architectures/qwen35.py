@@ -1,4 +1,4 @@
-"""Qwen3.5 and its later versions: a gated delta net in most layers, and gated attention in the rest."""
+"""Qwen3.5 and its later versions: a gated delta net in most layers, or else gated attention."""
 
 import re
 from typing import Any

@@ -69,8 +69,8 @@ class Call:
         self._mailbox.listeners.append(listener)
         try:
             self.loop.start()
-            if not self._mailbox.has_news:
-                await news.wait()
+            # Even with news, other coroutines and timeouts get their turn.
+            await (asyncio.sleep(0) if self._mailbox.has_news else news.wait())
         finally:
             with suppress(ValueError):
                 self._mailbox.listeners.remove(listener)

@@ -139,6 +139,7 @@ class PrefixCache:
         cannot be cut at that length.
         """
         source_id = match.entry.seq_id if match else None
+        self._executor.set_aside.discard(seq_id)
         if occupant := self._entries.get(seq_id):
             if match and match.entry is occupant and match.length == len(occupant.tokens):
                 self._forget(occupant)  # The new entry has all of it.
@@ -170,6 +171,7 @@ class PrefixCache:
             spare_id = oldest.seq_id
             if spare_id in (seq_id, source_id):
                 return spare_id
+        self._executor.set_aside.add(spare_id)
         self._copy(seq_id, spare_id)
         self._entries[spare_id] = self._entries.pop(seq_id)
         occupant.seq_id = spare_id

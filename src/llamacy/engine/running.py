@@ -74,14 +74,16 @@ class RunningBatch:
 
     # ---- Joining and leaving ----
 
-    def has_place_for(self, request: DecodingRequest) -> bool:
-        if len(self.members) >= self._limits.n_running:
-            return False
-        if not request.adapters.loras:
+    @property
+    def has_place(self) -> bool:
+        return len(self.members) < self._limits.n_running
+
+    def has_place_for(self, adapters: Adapters) -> bool:
+        """Says whether a step can apply a request's own adapters beside those of the members."""
+        if not adapters.loras:
             return True
         own = (member.request.adapters for member in self.members)
-        hashes = {adapters.hash for adapters in (*own, request.adapters) if adapters.loras}
-        return len(hashes) <= MAX_ADAPTERS
+        return len({each.hash for each in (*own, adapters) if each.loras}) <= MAX_ADAPTERS
 
     def join(self, ticket: Ticket[DecodingRequest], shared: Adapters) -> Member | None:
         """Starts a request from its longest cached prefix, under the context's `shared` adapters.
@@ -141,11 +143,16 @@ class RunningBatch:
             n_decoded += len(member.request.tokens) - member.entry.n_cached
             if member.entry.needs_encoding:
                 n_encoded += len(member.request.encoder_input)
-        # A step writes each member's recurrent state afresh.
-        n_bytes = used["recurrent_bytes"] + len(self.members) * self._executor.recurrent_bytes
-        return (
-            max(n_decoded, n_encoded) <= self._limits.n_tokens and n_bytes <= self._recurrent_limit
+        if max(n_decoded, n_encoded) > self._limits.n_tokens:
+            return False
+        if not (size := self._executor.recurrent_bytes):
+            return True
+        # A step writes each member's recurrent state afresh, and so will each checkpoint to come.
+        n_new = sum(
+            1 + sum(length > member.entry.n_cached for length in member.checkpoints)
+            for member in self.members
         )
+        return used["recurrent_bytes"] + n_new * size <= self._recurrent_limit
 
     # ---- A step ----
 

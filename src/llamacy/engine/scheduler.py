@@ -210,13 +210,16 @@ class Scheduler:
             bisect.insort_left(self._to_decode, member.ticket, key=_RANK)
 
     def _admit(self, adapters: Adapters) -> None:
-        n_passed = 0
+        n_passed, adapters_wait = 0, False
         while n_passed < min(len(self._to_decode), _LOOK_AHEAD) and not self._is_full:
             ticket = self._to_decode[n_passed]
             request = ticket.request
-            if not self._batch.has_place_for(request):
+            if not self._batch.has_place:
                 return
-            if not (member := self._batch.join(ticket, adapters)):
+            # Later adapters must not pass one that waits, or it might never get its turn.
+            adapters_wait |= not self._batch.has_place_for(request.adapters)
+            must_wait = adapters_wait and request.adapters.loras
+            if must_wait or not (member := self._batch.join(ticket, adapters)):
                 n_passed += 1
                 continue
             del self._to_decode[n_passed]

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from llamacy.errors import UnsupportedError
-from llamacy.tokenizer.pre_tokenizers import PRE_TOKENIZERS, ByteLevel, Step, split
+from llamacy.tokenizer.pre_tokenizers import NFC, PRE_TOKENIZERS, ByteLevel, Step, split
 from llamacy.tokenizer.vocabulary import SPACE
 
 
@@ -24,8 +24,8 @@ def _steps(stage: Step | None) -> list[Step]:
     return [{**stage, "trim_offsets": True} if "trim_offsets" in stage else stage]
 
 
-def byte_level_name(description: dict[str, Any]) -> str:
-    """Returns the name in PRE_TOKENIZERS of a byte-level tokenizer.json's steps."""
+def byte_level_settings(description: dict[str, Any]) -> dict[str, Any]:
+    """Returns the metadata that names a byte-level tokenizer.json's steps."""
     found = ByteLevel(
         _steps(description["pre_tokenizer"]),
         description["model"]["ignore_merges"],
@@ -33,7 +33,10 @@ def byte_level_name(description: dict[str, Any]) -> str:
     )
     for name, known in PRE_TOKENIZERS.items():
         if known == found:
-            return name
+            return {"ggml.pre": name}
+    for name, known in PRE_TOKENIZERS.items():
+        if known._replace(normalizers=(NFC,)) == found:
+            return {"ggml.pre": name, "ggml.normalizer.nfc": True}
     raise UnsupportedError(
         f"the pre-tokenizer {json.dumps(found.steps)} is none of {', '.join(PRE_TOKENIZERS)}"
     )

@@ -78,8 +78,8 @@ def _family_metadata(description: dict[str, Any], n_vocab: int) -> dict[str, Any
         )
     merges = [" ".join(pair) for pair in model["merges"]]
     if not model["byte_fallback"]:
-        name = hf_pipelines.byte_level_name(description)
-        return {"ggml.model": "gpt2", "ggml.pre": name, "ggml.merges": merges}
+        steps = hf_pipelines.byte_level_settings(description)
+        return {"ggml.model": "gpt2", **steps, "ggml.merges": merges}
     scheme = hf_pipelines.space_prefix_scheme(description)
     return {
         "ggml.model": "llama",

@@ -24,7 +24,7 @@ def layer_norm_epsilon(settings: Settings) -> float:
 
 
 def by_layer(settings: Settings, key: str, default: int | None = None) -> list[int]:
-    """Returns a size for each block of the file, which has one for all or an array. 0 is allowed."""
+    """Returns a size, perhaps 0, for each block. The file has one for all, or an array."""
     n_blocks = settings.integer("block_count", most=_native.MAX_LAYERS)
     if not isinstance(settings.raw(key), np.ndarray):
         return [settings.integer(key, default, least=0)] * n_blocks

@@ -68,7 +68,10 @@ STACKED_EXPERTS = {
 }
 # What a multimodal checkpoint has before the names of its text model, and beside that model.
 TEXT_PART = r"(model\.)?language_model\."
-OTHER_PARTS = r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)|multi_modal_projector)\..*"
+OTHER_PARTS = (
+    r"(model\.)?(visual|(vision|audio)_(tower|embedder)|embed_(vision|audio)"
+    r"|multi_modal_projector)\..*"
+)
 
 # Reorders the values of a tensor, given its GGUF name and the metadata of the architecture.
 Reordering: TypeAlias = Callable[[str, NDArray[Any], Settings], NDArray[Any]]
@@ -221,7 +224,7 @@ def stack_experts(tensors: LazyTensors) -> None:
 
 
 def gate_and_up(name: str) -> tuple[str, ...]:
-    """Returns the names of the two halves of a tensor that is a gate's rows and then up's, or ()."""
+    """Names the halves of a tensor that is a gate's rows and then up's, or else returns ()."""
     if "ffn_gate_up" not in name:
         return ()
     return name.replace("gate_up", "gate"), name.replace("gate_up", "up")
@@ -244,7 +247,7 @@ def halve_gates(tensors: LazyTensors) -> None:
 
 
 def reshape(tensors: LazyTensors, suffix: str, *shape: int) -> None:
-    """Gives a new shape, in which one size may be -1, to the tensors whose names end in `suffix`."""
+    """Reshapes the tensors whose names end in `suffix`. One size may be -1."""
     for name, tensor in tensors.items():
         if name.endswith(suffix):
             try:

@@ -119,7 +119,7 @@ class Scope:
         return self._adapted(name, Adaptable(self.prefix + matrix, shape), x, y, None)
 
     def linears(self, joined: str, x: Tensor, widths: Mapping[str, int]) -> list[Tensor]:
-        """Returns `linear` for each name in `widths`. The file may have them stacked as `joined`."""
+        """Returns `linear` for each name in `widths`. The file may stack them as `joined`."""
         if not self.has(f"{joined}.weight"):
             return [self.linear(name, x, width) for name, width in widths.items()]
         parts = split(self.linear(joined, x, sum(widths.values())), *widths.values())

@@ -174,7 +174,7 @@ class Tracer(Scope):
         return max((int(index) + 1 for index in re.findall(r"layer\.(\d+)", watched)), default=0)
 
     def keep_layers_from(self, first: int) -> None:
-        """Allows the layers that only predict further tokens. They are loaded and saved, not run."""
+        """Allows the layers that only guess further tokens. They are kept, and not run."""
         for name in self.declared.weights.entries:
             if (index := re.match(r"blk\.(\d{1,9})\.", name)) and int(index[1]) >= first:
                 self.on_host.ignore(name)
@@ -231,7 +231,7 @@ class Tracer(Scope):
     def adapted(
         self, name: str, y: Tensor, down: Callable[[Tensor], Tensor], up: Product
     ) -> Tensor:
-        """Adds each adapter's change to `y`, at full precision. `down` applies its A, and `up` B."""
+        """Adds each adapter's change to `y`, in float32. `down` applies its A, and `up` its B."""
         for index, lora in enumerate(self.variant.loras):
             if pair := lora.pairs.get(name):
                 scale = self.input(scale_input(index, pair.rank), (pair.rank,))

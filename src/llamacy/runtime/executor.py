@@ -60,6 +60,7 @@ class Executor:
         self.pools: tuple[ThreadPool, ThreadPool] | None = None  # for one token, and for several
         self.abort_callback: Callable[[], object] | None = None
         self.n_aborts = 0
+        self.set_aside: set[int] = set()  # the sequences that only the prefix cache knows of
         self.longest_for_tasks = params.n_ctx  # the most tokens that a task puts in one sequence
         self.perf: defaultdict[str, Any] = defaultdict(int)
         self.profiles: tuple[OpTimes, ...] = ()
@@ -112,6 +113,12 @@ class Executor:
     def check_idle(self) -> None:
         """Raises ClosedError or BusyError unless a call could start now."""
         self.native.used()
+
+    def drop_set_aside(self) -> None:
+        """Frees the sequences that tasks have set aside. A user's own call starts with this."""
+        for seq_id in tuple(self.set_aside):
+            self.native.drop(seq_id)
+            self.set_aside.discard(seq_id)
 
     def set_adapters(self, adapters: Adapters) -> None:
         self.check_idle()

@@ -52,7 +52,8 @@ def _check_fit(model: LoadedModel, name: str, factors: "Factors") -> None:
         raise UnsupportedError(f"the adapter changes {name}, to which llamacy applies none")
     if (factors.a.shape, factors.b.shape) != _shapes(name, matrix.shape, factors.rank):
         raise ModelFileError(
-            f"the adapter's {factors.a.shape} and {factors.b.shape} do not fit {name} {matrix.shape}"
+            f"the adapter's {factors.a.shape} and {factors.b.shape} do not fit "
+            f"{name} {matrix.shape}"
         )
     if not all(np.isfinite(matrix).all() for matrix in factors.folded()):
         raise ModelFileError(f"the adapter for {name} holds NaN or infinity")

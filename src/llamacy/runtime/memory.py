@@ -41,7 +41,8 @@ class Memory:
         return checked_seq_id(self._executor, seq_id)
 
     def _edit(self, edit: Callable[[_native.Forward | None], None]) -> None:
-        """Makes an edit, which is given the means to decode only if it lacks freed keys."""
+        """Makes an edit, which is given the means to decode only if it lacks state."""
+        self._executor.drop_set_aside()
         with suppress(UnsupportedError):
             return edit(None)
         return edit(self._executor.plain_forward(n_tokens=2))
@@ -66,8 +67,9 @@ class Memory:
     def remove(self, seq_id: int, start: int = 0, stop: int | None = None) -> None:
         """Drops some tokens of a sequence. The others keep their positions.
 
-        With `swa_full=False`, cutting a sequence back to where its window has been freed decodes
-        its tokens again, or raises UnsupportedError if that cannot give the same bits.
+        Cutting a sequence back to where its state is gone, as in recurrent layers or with
+        `swa_full=False`, decodes tokens again, or raises UnsupportedError if that cannot give the
+        same bits. With recurrent layers, only a sequence's end can be dropped.
 
         Args:
             seq_id: The sequence. With no range all of it goes, and its encoder's output too.
@@ -76,13 +78,16 @@ class Memory:
         """
         seq_id, positions = self._id(seq_id), _positions(start, stop)
         if positions[0] == 0 and stop is None:
+            self._executor.drop_set_aside()
             self._native.drop(seq_id)
         else:
             self._edit(partial(self._native.remove, seq_id, *positions))
 
     def copy(self, src: int, dst: int) -> None:
         """Replaces sequence `dst` with sequence `src`. They share memory until one changes."""
-        self._native.copy(self._id(src), self._id(dst))
+        ids = self._id(src), self._id(dst)
+        self._executor.drop_set_aside()
+        self._native.copy(*ids)
 
     def keep(self, seq_id: int) -> None:
         """Drops every sequence but `seq_id`."""

@@ -1,5 +1,6 @@
 """`Engine`: a model that any number of threads and coroutines use at once."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,8 +114,9 @@ class Engine(Resource[Loop]):
 
         Cancelling it ends this call alone.
         """
-        from llamacy.tasks.generation import generate_task
+        from llamacy.tasks.generation import generate, generate_task
 
+        inspect.signature(generate).bind(self, prompts, **options)  # raises for a misspelt option
         return await finish_async(generate_task(self, prompts, **options))
 
     async def chat(self, messages: Any, **options: Any) -> Any:
@@ -122,8 +124,9 @@ class Engine(Resource[Loop]):
 
         Cancelling it ends this call alone.
         """
-        from llamacy.tasks.generation import chat_task
+        from llamacy.tasks.generation import chat, chat_task
 
+        inspect.signature(chat).bind(self, messages, **options)  # raises for a misspelt option
         return await finish_async(chat_task(self, messages, **options))
 
     async def embed(self, texts: Any, **options: Any) -> Any:
@@ -131,6 +134,7 @@ class Engine(Resource[Loop]):
 
         Cancelling it ends this call alone.
         """
-        from llamacy.tasks.embedding import embed_task
+        from llamacy.tasks.embedding import embed, embed_task
 
+        inspect.signature(embed).bind(self, texts, **options)  # raises for a misspelt option
         return await finish_async(embed_task(self, texts, **options))

@@ -3,7 +3,7 @@
 import inspect
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -38,6 +38,8 @@ def is_single(value: Any) -> bool:
 
 def as_iterable(inputs: Any) -> Iterable[Any]:
     """Returns one input or many as an iterable of inputs, without reading them."""
+    if isinstance(inputs, AsyncIterable) and not isinstance(inputs, Iterable):
+        raise TypeError("inputs cannot come from an async iterator; await a call for each instead")
     if is_single(inputs):
         return [inputs]
     if isinstance(inputs, Set) or hasattr(inputs, "columns"):

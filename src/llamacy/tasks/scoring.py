@@ -196,8 +196,10 @@ def score(
         # An iterator always counts as many inputs, and a list of integers would count as one.
         rows = [encode_continuations(iter(listed))]
     else:
+        # An error that is returned is named for its prompt.
+        name = "list" if errors == "raise" else None
         rows = list(
-            inputs.each_prepared(listed, lambda _, row: encode_continuations(row), "list", errors)
+            inputs.each_prepared(listed, lambda _, row: encode_continuations(row), name, errors)
         )
     widths = {len(row) for row in rows if isinstance(row, list)}
     if len(widths) > 1:

@@ -50,3 +50,6 @@ class Stream(Pending[str]):
 
     def _end(self, value: Any) -> None:
         self.result = self.result or value
+
+    def _may_be_slow(self) -> bool:
+        return False

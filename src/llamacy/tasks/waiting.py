@@ -21,33 +21,16 @@ Task: TypeAlias = Generator[Call, None, _Result]
 Steps: TypeAlias = Generator[Call | _Item, None, _Result]
 
 
-def _advance(task: Task[_Result]) -> Call | tuple[_Result]:
-    try:
-        return next(task)
-    except StopIteration as end:
-        return (end.value,)
-
-
 def finish(task: Task[_Result]) -> _Result:
     """Runs a task to its end, and returns its result."""
     with closing(task):
-        while isinstance(step := _advance(task), Call):
-            step.wait()
-    return step[0]
-
-
-async def finish_async(task: Task[_Result]) -> _Result:
-    """Runs an engine's task to its end, without blocking the event loop."""
-    import asyncio
-
-    # A task starts by tokenising its inputs and compiling any grammar, which may take a while. If
-    # this is cancelled meanwhile, the task is closed as that thread drops it.
-    step = await asyncio.to_thread(_advance, task)
-    with closing(task):
-        while isinstance(step, Call):
-            await step.wait_async()
-            step = _advance(task)
-    return step[0]
+        while True:
+            try:
+                call = next(task)
+            except StopIteration as end:
+                result: _Result = end.value
+                return result
+            call.wait()
 
 
 class _End:
@@ -70,6 +53,10 @@ class Pending(Generic[_Item]):
     def _end(self, value: Any) -> None:
         """Receives what the task returned."""
 
+    def _may_be_slow(self) -> bool:
+        """Says whether the next step may read and tokenise inputs, which needs a thread."""
+        return True
+
     def _advance(self) -> _Item | Call | _End:
         with self._lock:
             self._call = None
@@ -80,8 +67,10 @@ class Pending(Generic[_Item]):
                 return _End()
             if isinstance(step, Call):
                 self._call = step
-            # A close that came just before that line found no call to cancel.
-            return _End() if self._closed else step
+            if not self._closed:
+                return step
+            self.close()  # One that came just before that line found no call to cancel.
+            return _End()
 
     def _next(self) -> _Item | _End:
         with self._lock:
@@ -96,15 +85,25 @@ class Pending(Generic[_Item]):
                 raise
             return step
 
-    def close(self) -> None:
-        """Ends the work, also while another thread is waiting for it."""
+    def _cancel(self) -> None:
         self._closed = True
         if call := self._call:
             call.cancel()
+
+    def close(self) -> None:
+        """Ends the work, also while another thread is waiting for it."""
+        self._cancel()
         with self._lock:
             self._call = None
             if inspect.getgeneratorstate(self._steps) != inspect.GEN_RUNNING:
                 self._steps.close()
+
+    async def aclose(self) -> None:
+        """Is `close` for a coroutine."""
+        import asyncio
+
+        self._cancel()
+        await asyncio.to_thread(self.close)
 
     def __iter__(self: _Self) -> _Self:
         return self
@@ -124,13 +123,24 @@ class Pending(Generic[_Item]):
         return item
 
     async def _next_from_engine(self) -> _Item | _End:
+        import asyncio
+
         try:
-            while isinstance(step := self._advance(), Call):
+            while True:
+                is_slow = self._may_be_slow()
+                step = await asyncio.to_thread(self._advance) if is_slow else self._advance()
+                if not isinstance(step, Call):
+                    return step
                 await step.wait_async()
         except BaseException:
-            self.close()
+            self._cancel()
+            # A thread that is still taking a step will close it afterwards.
+            if self._lock.acquire(blocking=False):
+                try:
+                    self.close()
+                finally:
+                    self._lock.release()
             raise
-        return step
 
     async def _next_in_a_thread(self) -> _Item | _End:
         import asyncio
@@ -138,7 +148,7 @@ class Pending(Generic[_Item]):
         try:
             return await asyncio.to_thread(self._next)
         except asyncio.CancelledError:
-            await asyncio.to_thread(self.close)
+            await self.aclose()
             raise
 
     def __enter__(self: _Self) -> _Self:
@@ -146,3 +156,28 @@ class Pending(Generic[_Item]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    async def __aenter__(self: _Self) -> _Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+class _Awaited(Pending[None]):
+    """A task that has a result and no items. Its first step prepares all its inputs."""
+
+    result: Any = None
+
+    def _end(self, value: Any) -> None:
+        self.result = value
+
+    def _may_be_slow(self) -> bool:
+        return self._call is None
+
+
+async def finish_async(task: Task[Any]) -> Any:
+    """Runs an engine's task to its end, without blocking the event loop."""
+    awaited = _Awaited(task, has_thread=True)
+    await anext(awaited, None)
+    return awaited.result

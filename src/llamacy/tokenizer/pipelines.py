@@ -12,7 +12,7 @@ from typing import Any
 
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.tokenizer.bpe import build_encoder
-from llamacy.tokenizer.pre_tokenizers import PRE_TOKENIZERS, Step
+from llamacy.tokenizer.pre_tokenizers import NFC, PRE_TOKENIZERS, Step
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
 
 Pipeline = Callable[[str], list[int]]
@@ -70,6 +70,8 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
             f"the pre-tokenizer {name!r} is not supported; llamacy has {', '.join(PRE_TOKENIZERS)}"
         )
     known = PRE_TOKENIZERS[name]
+    if vocabulary.settings.flag("normalizer.nfc", False):
+        known = known._replace(normalizers=(NFC,))
     steps = _library_tokenizer(known.normalizers, known.steps)
     encoder = build_encoder(vocabulary, whole_words=known.whole_words)
     # Most of any text is a few thousand short words, so their ids are worth caching.

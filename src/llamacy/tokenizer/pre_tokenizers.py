@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 Step = dict[str, Any]
 
+NFC: Step = {"type": "NFC"}
+
 
 def split(pattern: str) -> Step:
     """Returns the step that makes each match of a regular expression a word of its own."""
@@ -55,16 +57,14 @@ _GPT_4O = (
 # The keys are llama.cpp's names, which a file gives in `tokenizer.ggml.pre`.
 PRE_TOKENIZERS = {
     "gpt-2": ByteLevel([_bytes(words=True)]),
-    "olmo": ByteLevel([_bytes(words=True)], normalizers=({"type": "NFC"},)),
+    "olmo": ByteLevel([_bytes(words=True)], normalizers=(NFC,)),
     "smollm": ByteLevel([_digits(singly=True), _bytes(words=True)]),
     "llama-bpe": ByteLevel([_words(r"\p{N}{1,3}"), _bytes(words=False)], whole_words=True),
     "dbrx": ByteLevel([_words(r"\p{N}{1,3}"), _bytes(words=False)]),
     "gpt-4o": ByteLevel([split(_GPT_4O), _bytes(words=False)]),
     "tekken": ByteLevel([split(_TEKKEN), _bytes(words=False)], whole_words=True),
-    "qwen2": ByteLevel([_words(r"\p{N}"), _bytes(words=False)], normalizers=({"type": "NFC"},)),
-    "qwen35": ByteLevel(
-        [_words(r"\p{N}", marks=r"\p{M}"), _bytes(words=False)], normalizers=({"type": "NFC"},)
-    ),
+    "qwen2": ByteLevel([_words(r"\p{N}"), _bytes(words=False)], normalizers=(NFC,)),
+    "qwen35": ByteLevel([_words(r"\p{N}", marks=r"\p{M}"), _bytes(words=False)]),
     "falcon": ByteLevel(
         [
             {"type": "Punctuation", "behavior": "Contiguous"},

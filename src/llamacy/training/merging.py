@@ -29,7 +29,7 @@ def _merged(model: Model, name: str, updates: Mapping[str, Factors]) -> Floats:
 
 
 def merged_weights(model: Model, factors: Mapping[str, Factors]) -> dict[str, Callable[[], Floats]]:
-    """Returns, for each weight that an adapter changes, a function that gives the sum in float32."""
+    """Returns, for each weight that an adapter changes, a function that gives the sum."""
     adaptable = handle_of(model).definition.declared.adaptable
     updates: dict[str, dict[str, Factors]] = defaultdict(dict)
     for name, pair in factors.items():
