@@ -1,112 +1,89 @@
-"""Write a float16 model with random weights, for timing what no small published model has.
-
-"dense" is four layers of SmolLM2-1.7B's widths, "experts" four of a Qwen3 mixture, and "gemma3"
-six of Gemma 3 1B's, of which five have a sliding window.
-"""
+"""Write a model with random weights, for timing what no small published model has."""
 
 import argparse
-from functools import partial
+import functools
+import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import gguf
 import numpy as np
+from model_shapes import OUTLINES
+from numpy.typing import NDArray
+from tokenizers.pre_tokenizers import ByteLevel
 
+from llamacy.gguf.file_types import FILE_TYPES, tensor_types
 from llamacy.gguf.writer import PendingTensor, write_gguf
 from llamacy.tensor import QuantizedArray, quantize
 
-N_VOCAB = 8192
+# A large tensor is made of pieces of this many weights, drawn from a pool that is quantised once.
+PIECE, N_PIECES = 256, 1 << 16
+RANDOM = np.random.default_rng(0)
 
 
-class Preset(NamedTuple):
-    architecture: str
-    n_layer: int
-    width: int
-    n_ff: int
-    n_head: int
-    n_kv_head: int
-    head_size: int
-    n_expert: int = 0
+@functools.cache
+def pool(kind: str, std: float) -> NDArray[np.uint8]:
+    values = RANDOM.standard_normal((N_PIECES, PIECE), np.float32) * std
+    if kind == "mxfp4":
+        return np.asarray(gguf.quants.quantize(values, gguf.GGMLQuantizationType.MXFP4))
+    return quantize(values, kind).data
 
 
-PRESETS = {
-    "dense": Preset("llama", 4, 2048, 8192, 32, 32, 64),
-    "experts": Preset("qwen3moe", 4, 1024, 768, 16, 16, 64, n_expert=32),
-    "gemma3": Preset("gemma3", 6, 1152, 6912, 4, 1, 256),
-}
+def make(name: str, kind: str, shape: tuple[int, ...], has_experts: bool) -> QuantizedArray:
+    if len(shape) == 1:
+        # Most vectors are the weights of norms, which lie around 1. Gemma 4 relies on those of its
+        # heads to scale the scores.
+        mean = {"ssm_a": -0.2, "attn_q_norm": 0.1, "ffn_gate_inp_shexp": 0}.get(
+            name.removesuffix(".weight").rpartition(".")[2], float(name.endswith(".weight"))
+        )
+        return quantize(RANDOM.standard_normal(shape, np.float32) * 0.02 + mean, kind)
+    # Large embeddings keep tokens apart, so that they choose different experts.
+    is_large = name.endswith("conv1d.weight") or (has_experts and name == "token_embd.weight")
+    pieces = RANDOM.integers(N_PIECES, size=math.prod(shape) // PIECE)
+    return QuantizedArray(kind, shape, pool(kind, 1 if is_large else 0.02)[pieces])
 
 
-def settings_and_shapes(preset: Preset) -> tuple[dict[str, float], dict[str, tuple[int, ...]]]:
-    """Returns a model's settings, and the shapes of the weights of one layer."""
-    width, n_ff, size = preset.width, preset.n_ff, preset.head_size
-    settings = {
-        "vocab_size": N_VOCAB,
-        "block_count": preset.n_layer,
-        "context_length": 8192,
-        "embedding_length": width,
-        "feed_forward_length": n_ff,
-        "attention.head_count": preset.n_head,
-        "attention.head_count_kv": preset.n_kv_head,
-        "attention.key_length": size,
-        "attention.value_length": size,
-        "attention.layer_norm_rms_epsilon": 1e-5,
+def vocabulary(size: int) -> dict[str, Any]:
+    """Returns the metadata of a tokenizer that has a token for each byte, and unused others."""
+    spellings = sorted(ByteLevel.alphabet())
+    tokens = [*spellings, "th", *(f"<unused{index}>" for index in range(size - 257))]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.merges": ["t h"],
     }
-    layer: dict[str, tuple[int, ...]] = {
-        "attn_q": (preset.n_head * size, width),
-        "attn_k": (preset.n_kv_head * size, width),
-        "attn_v": (preset.n_kv_head * size, width),
-        "attn_output": (width, preset.n_head * size),
-        "attn_norm": (width,),
-        "ffn_norm": (width,),
-    }
-    stack, suffix = ((preset.n_expert,), "_exps") if preset.n_expert else ((), "")
-    for part, matrix in (("gate", (n_ff, width)), ("up", (n_ff, width)), ("down", (width, n_ff))):
-        layer[f"ffn_{part}{suffix}"] = (*stack, *matrix)
-    if preset.architecture != "llama":
-        layer |= {"attn_q_norm": (size,), "attn_k_norm": (size,)}
-    if preset.n_expert:
-        settings |= {"expert_count": preset.n_expert, "expert_used_count": 4}
-        settings["expert_feed_forward_length"] = n_ff
-        layer["ffn_gate_inp"] = (preset.n_expert, width)
-    if preset.architecture == "gemma3":
-        settings["attention.sliding_window"] = 512
-        layer |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
-    return settings, layer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=PRESETS)
+    parser.add_argument("kind", choices=OUTLINES, help="see model_shapes.py")
     parser.add_argument("path", type=Path)
+    parser.add_argument(
+        "--type",
+        choices=[*FILE_TYPES, "mxfp4"],
+        default="f16",
+        help="mxfp4 is for the experts, with q8_0 for the rest, as gpt-oss is published",
+    )
     options = parser.parse_args()
 
-    preset = PRESETS[options.kind]
-    name, (settings, layer) = preset.architecture, settings_and_shapes(preset)
-    shapes = {
-        f"blk.{i}.{part}": shape for i in range(preset.n_layer) for part, shape in layer.items()
+    architecture, settings, layers, outer = OUTLINES[options.kind]()
+    shapes = outer | {
+        f"blk.{index}.{part}": shape
+        for index, layer in enumerate(layers)
+        for part, shape in layer.items()
     }
-    shapes |= {"token_embd": (N_VOCAB, preset.width), "output_norm": (preset.width,)}
-    random = np.random.default_rng(0)
-
-    def make(shape: tuple[int, ...], stored: str, std: float) -> QuantizedArray:
-        # Vectors are the weights of norms, which lie around 1.
-        mean = 1 if len(shape) == 1 else 0
-        return quantize(random.standard_normal(shape, np.float32) * std + mean, stored)
-
+    kinds = tensor_types(shapes, len(layers), options.type.replace("mxfp4", "q8_0"))
     tensors = []
-    for part, shape in shapes.items():
-        stored = "f32" if len(shape) == 1 or part.endswith("_inp") else "f16"
-        # Large embeddings keep tokens apart, so that they choose different experts.
-        std = 1 if part == "token_embd" else 0.02
-        tensors.append(
-            PendingTensor(f"{part}.weight", stored, shape, partial(make, shape, stored, std))
-        )
-    metadata = {"general.architecture": name, "tokenizer.ggml.model": "none"}
-    write_gguf(
-        options.path,
-        metadata | {f"{name}.{k}": v for k, v in settings.items()},
-        tensors,
-        lambda *_: None,
-    )
+    for name, shape in shapes.items():
+        kind = "mxfp4" if options.type == "mxfp4" and len(shape) == 3 else str(kinds[name])
+        made = functools.partial(make, name, kind, shape, "expert_count" in settings)
+        tensors.append(PendingTensor(name, kind, shape, made))
+    n_vocab = outer["token_embd.weight"][0]
+    settings |= {"vocab_size": n_vocab, "block_count": len(layers)}
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
+    metadata |= {"general.architecture": architecture} | vocabulary(n_vocab)
+    write_gguf(options.path, metadata, tensors, lambda *_: None)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ import pytest
 
 # Patterns for the reasons. Each is something that CI's machine may lack.
 LISTED = (
-    "LLAMACY_TEST_CONVERTER is not set",
     r"\S+ is not beside the checkout",
     "built without cuda",
     "it would take minutes on a software device",

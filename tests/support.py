@@ -35,24 +35,11 @@ def vocabulary_file(name):
 def hub_folder(name):
     from huggingface_hub import snapshot_download
 
+    wanted = ["*.json", "*.jinja", "model.safetensors"]
     try:
-        return Path(
-            snapshot_download(
-                name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["onnx/*"]
-            )
-        )
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["onnx/*"]))
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-
-
-def llama_cpp_convert(folder, path):
-    """Converts a folder with the convert_hf_to_gguf.py that LLAMACY_TEST_CONVERTER names."""
-    if not os.environ.get("LLAMACY_TEST_CONVERTER"):
-        pytest.skip("LLAMACY_TEST_CONVERTER is not set")
-    command = [sys.executable, os.environ["LLAMACY_TEST_CONVERTER"], folder, "--outfile", path]
-    done = subprocess.run([*command, "--outtype", "f32"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
-    return path
 
 
 def llama_cpp(program, *arguments):

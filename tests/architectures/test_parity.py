@@ -1,17 +1,22 @@
 """Every architecture against transformers, on small random models with awkward sizes."""
 
-import io
-import json
-import re
-import shutil
-
 import numpy as np
 import pytest
 
 import llamacy
 from llamacy import Batch, Context, Model
+from llamacy.tensor import GGUFFile
 
-from reference.checkpoints import as_batch, save_random_model, their_logits, their_model, torch
+from reference.checkpoints import (
+    SIZES,
+    as_batch,
+    change_config,
+    save_random_model,
+    their_logits,
+    their_model,
+    torch,
+)
+from reference.comparisons import TOKENS, assert_encodes_as_there, assert_t5_as_there
 from reference.decoders import DECODERS, USUAL
 from reference.encoders import ENCODER_SIZES, ENCODERS, T5, T5S
 from support import (
@@ -19,13 +24,7 @@ from support import (
     all_logits,
     assert_close,
     assert_same_bits,
-    llama_cpp,
-    llama_cpp_convert,
-    shared,
-    some_tokens,
 )
-
-TOKENS = some_tokens(300, 211)
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -140,16 +139,6 @@ def test_quantised_experts_follow_their_own_weights(tmp_path, quantize):
     assert 0 < np.linalg.norm(logits - exact) < 0.04 * np.linalg.norm(exact)
 
 
-def assert_encodes_as_there(model, folder):
-    tokens, types = (
-        TOKENS[TOKENS != 1],
-        (np.arange((TOKENS != 1).sum()) > 90) * int("roberta" not in folder.name),
-    )
-    expected = their_model(folder, "")(as_batch(tokens), token_type_ids=as_batch(types))
-    ours = Context(model, n_ubatch=16).encode(Batch(tokens, token_types=types, output="all"))
-    assert_close(ours.embeddings, expected.last_hidden_state[0].numpy(), 1e-4)
-
-
 @pytest.mark.parametrize("name", ENCODERS)
 def test_encoders(tmp_path, name):
     folder = save_random_model(tmp_path / name, kind="", **ENCODERS[name], **ENCODER_SIZES)
@@ -162,20 +151,6 @@ def test_classifiers(tmp_path, name):
     save_random_model(tmp_path, kind=kind, num_labels=3, **ENCODERS[name], **ENCODER_SIZES)
     expected = their_model(tmp_path, kind)(as_batch(tokens)).logits[0].numpy()
     assert_close(Context(Model(tmp_path)).encode(tokens).pooled[0], expected, 1e-4)
-
-
-def assert_t5_as_there(model, folder):
-    source, reply = TOKENS[:170], TOKENS[140:]
-    expected = their_model(folder, "ForSeq2SeqLM")(
-        as_batch(source), decoder_input_ids=as_batch(reply)
-    )
-    context = Context(model, kv_type="f32")
-    assert_close(
-        context.encode(source).embeddings, expected.encoder_last_hidden_state[0].numpy(), 1e-4
-    )
-    assert_close(
-        context.decode(Batch(reply, output="all")).logits, expected.logits[0].numpy(), 1e-4
-    )
 
 
 @pytest.mark.parametrize("name", T5S)
@@ -201,118 +176,53 @@ def test_a_setting_that_we_do_not_apply_is_refused(tmp_path, options, setting):
         Model(save_random_model(tmp_path, **options))
 
 
-# ---- llama.cpp's files, and ours in llama.cpp ----
+@pytest.mark.parametrize(
+    ("name", "model_type", "vision"),
+    [
+        ("qwen35", "qwen3_5", {"depth": 1, "num_heads": 2, "out_hidden_size": 72}),
+        ("gemma4", "gemma4", {"num_hidden_layers": 1, "position_embedding_size": 8}),
+        ("mistral3", "mistral3", {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    ],
+)
+def test_the_text_part_of_a_multimodal_model(tmp_path, name, model_type, vision):
+    options = {"text_config": SIZES | USUAL[name], **dict.fromkeys(SIZES, ...)}
+    options["vision_config"] = vision | {"hidden_size": 16, "intermediate_size": 16}
+    kind = "ForImageTextToText"
+    save_random_model(tmp_path, model_type, kind=kind, **options)
+    expected = their_model(tmp_path, kind)(as_batch(TOKENS)).logits[0].numpy()
+    assert_close(all_logits(Model(tmp_path), TOKENS, kv_type="f32"), expected, 1e-4)
 
 
-def add_byte_level_tokenizer(folder, source):
-    folder.mkdir(exist_ok=True)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(source / name, folder)
+def test_gpt_oss_as_it_is_published_keeps_its_mxfp4(tmp_path):
+    from safetensors.torch import load_file, save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+    sizes = {"hidden_size": 96, "intermediate_size": 64}
+    theirs = their_model(save_random_model(tmp_path, **USUAL["gpt-oss"] | sizes))
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        n_experts, n_inputs, n_outputs = tensors.pop(name).shape
+        shape = (n_experts, n_outputs, n_inputs // 32)
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(121, 124, shape, dtype=torch.uint8)
+        theirs.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales).float()
+    save_file(tensors, tmp_path / "model.safetensors")
+    change_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
 
-def add_sentencepiece(folder, model_type):
-    sentencepiece = pytest.importorskip("sentencepiece")
-    lines = shared("wikitext-2-test-head.txt").read_text().split("\n")
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines[:60]),
-        model_writer=model,
-        vocab_size=209,
-        model_type=model_type,
-        minloglevel=2,
-    )
-    for name in ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"):
-        (folder / name).write_bytes(model.getvalue())
-
-
-def add_gemma_4_tokenizer(folder):
-    from tokenizers import Tokenizer, decoders, models, normalizers
-
-    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokens += [*"▁abcdefghijklmnopqrstuvwxyz0123456789.", "th", "the"]
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    merges = [("t", "h"), ("th", "e")]
-    theirs = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-    theirs.normalizer = normalizers.Replace(" ", "▁")
-    theirs.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
-    theirs.add_special_tokens(tokens[:4])
-    theirs.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-
-
-def with_vocabulary(name, size):
-    sizes = dict.fromkeys(
-        USUAL[name].keys() & {"vocab_size_per_layer_input"} | {"vocab_size"}, size
-    )
-    return USUAL[name] | sizes
-
-
-@pytest.mark.parametrize("name", USUAL)
-def test_decoders_from_llama_cpps_converter(tmp_path, name, smol_folder):
-    if name in ("mixtral", "qwen2", "gemma2", "gemma3", "phi3"):
-        add_sentencepiece(save_random_model(tmp_path, **USUAL[name]), "bpe")
-    elif name.startswith("gemma4"):
-        add_gemma_4_tokenizer(save_random_model(tmp_path, **with_vocabulary(name, 300)))
-    else:
-        add_byte_level_tokenizer(
-            save_random_model(tmp_path, **USUAL[name], vocab_size=49152), smol_folder
-        )
-    expected = their_logits(tmp_path, TOKENS)
-    if name == "gptneox":
-        # The converter needs `rotary_pct`, which transformers 5 drops from a model that it knows.
-        config = json.loads((tmp_path / "config.json").read_text())
-        config |= {"rotary_pct": 0.5, "model_type": "unknown"}
-        (tmp_path / "config.json").write_text(json.dumps(config))
-    model = Model(llama_cpp_convert(tmp_path, tmp_path / "theirs.gguf"))
-    assert_close(all_logits(model, TOKENS, kv_type="f32"), expected, 1e-4)
-
-
-@pytest.mark.parametrize("name", ENCODERS)
-def test_encoders_from_llama_cpps_converter(tmp_path, name, minilm_folder):
-    options, folder = ENCODERS[name] | ENCODER_SIZES, tmp_path / name
-    if name == "xlm-roberta":
-        add_sentencepiece(save_random_model(folder, kind="", **options), "unigram")
-    else:
-        add_byte_level_tokenizer(
-            save_random_model(folder, kind="", **options, vocab_size=30522), minilm_folder
-        )
-    published = {
-        **dict.fromkeys(
-            ("causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm"), False
-        ),
-        "n_positions": 8192,
-        "activation_function": "swiglu",
-        "rotary_emb_fraction": 1.0,
-        "rotary_emb_interleaved": False,
-        "rotary_emb_scale_base": None,
-    }
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(
-        json.dumps(config | (published if name == "nomic-bert" else {}))
-    )
-    assert_encodes_as_there(Model(llama_cpp_convert(folder, tmp_path / "theirs.gguf")), folder)
-
-
-def test_t5_from_llama_cpps_converter(tmp_path):
-    add_sentencepiece(
-        save_random_model(tmp_path, **T5 | {"num_decoder_layers": 2}, n_positions=512), "unigram"
-    )
-    assert_t5_as_there(Model(llama_cpp_convert(tmp_path, tmp_path / "theirs.gguf")), tmp_path)
-
-
-@pytest.mark.parametrize("name", USUAL)
-def test_our_files_run_in_llama_cpp(tmp_path, name, smol_folder):
-    """The text stays within Phi-3's sliding window, because llama.cpp ignores that."""
-    text = tmp_path / "text"
-    text.write_text(shared("wikitext-2-test-head.txt").read_text()[:700].rstrip())
-    sizes = with_vocabulary(name, 49152) | {
-        "max_position_embeddings": 4096 if name == "phi3" else 512
-    }
-    add_byte_level_tokenizer(save_random_model(tmp_path, **sizes), smol_folder)
+    expected = theirs(as_batch(TOKENS)).logits[0].numpy()
+    exact = all_logits(Model(tmp_path, quantize="f32"), TOKENS, kv_type="f32")
+    assert_close(exact, expected, 1e-4)
     model = Model(tmp_path)
-    model.save(tmp_path / "ours.gguf")
-    flags = ("-c", 64, "-b", 64, "--chunks", 1, "-fa", "off", "--no-warmup")
-    done = llama_cpp("llama-perplexity", "-m", tmp_path / "ours.gguf", "-f", text, *flags)
-    theirs = float(re.search(r"PPL = (\S+)", done.stdout + done.stderr)[1])
-    ours = llamacy.perplexity(model, model.tokenizer.encode(text.read_text())[:64], n_ctx=64)
-    assert ours.value == pytest.approx(theirs, rel=3e-3)
+    model.save(tmp_path / "saved.gguf")
+    with GGUFFile(tmp_path / "saved.gguf") as file:
+        assert file.read("blk.1.ffn_up_exps.weight").type == "mxfp4"
+    errors = np.linalg.norm(all_logits(model, TOKENS) - exact, axis=1)
+    assert 0 < np.median(errors / np.linalg.norm(exact, axis=1)) < 0.02
+
+
+def test_gemma_4_runs_its_sharing_layers_only_for_rows_with_an_output(tmp_path):
+    model = Model(save_random_model(tmp_path, **USUAL["gemma4"]))
+    context = Context(model)
+    assert_same_bits(context.decode(TOKENS).logits[0], all_logits(model, TOKENS)[-1])
+    attentions = [line for line in str(context.graph).splitlines() if "attention" in line]
+    assert ["wanted=True" in line for line in attentions] == [False] * 4 + [True] * 2

@@ -9,7 +9,7 @@ import pytest
 import llamacy
 from llamacy import Batch
 
-from reference import families, tiny
+from reference import families, mixed_layers, tiny
 from support import all_logits, assert_close, assert_same_bits, some_tokens
 
 # The tolerance for each KV cache type, as a share of the largest logit. A value on the edge between
@@ -283,3 +283,14 @@ def test_windows_that_free_their_pages(device, tmp_path, n_gpu_layers):
         assert_close(ours.decode([3]).logits, theirs.decode([3]).logits, 5e-3)
     held, full = (sum(c.memory_usage()["cache"].values()) for c in (ours, theirs))
     assert held < full
+
+
+@pytest.mark.parametrize("name", mixed_layers.MODELS)
+def test_layers_that_a_device_lacks_run_on_the_cpu(device, tmp_path, name):
+    def script(context):
+        yield context.decode(Batch(some_tokens(9), output="all")).logits
+        context.memory.remove(0, 5)
+        context.set_state(context.get_state())
+        yield context.decode([1, 2]).logits
+
+    compare(script, both(families.write_family(tmp_path / "m.gguf", name, "F32"), device))

@@ -173,7 +173,7 @@ def test_two_interleaved_streams_decode_what_they_do_one_after_the_other(model, 
 def test_two_alternating_chats_decode_what_they_do_one_after_the_other(
     family, make, steps, tmp_path
 ):
-    model = Model(families.write_family(tmp_path / "m.gguf", family))
+    model = Model(families.write_family(tmp_path / "m.gguf", family, untied=True))
 
     def talk(order):
         m, histories = make(model), [[1], [2]]

@@ -20,8 +20,10 @@ from reference import families
 
 @pytest.fixture(scope="module")
 def paths(tiny_path, t5_path, tmp_path_factory):
-    gemma = families.write_family(tmp_path_factory.mktemp("gemma") / "m.gguf", "gemma3")
-    hybrid = families.write_family(gemma.with_name("hybrid.gguf"), "qwen35")
+    gemma = families.write_family(
+        tmp_path_factory.mktemp("gemma") / "m.gguf", "gemma3", untied=True
+    )
+    hybrid = families.write_family(gemma.with_name("hybrid.gguf"), "qwen35", untied=True)
     return {"plain": tiny_path, "windowed": gemma, "t5": t5_path, "recurrent": hybrid}
 
 

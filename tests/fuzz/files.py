@@ -38,6 +38,7 @@ def _use(model, random):
     for use in (
         lambda: context.encode(tokens),
         lambda: context.decode(Batch(tokens, output="all")),
+        lambda: context.memory.remove(0, 2),
         lambda: context.memory.shift(0, 0, None, 3),
         lambda: context.set_state(context.get_state()),
         lambda: model.tokenizer.decode(model.tokenizer.encode(TEXT, parse_special=True)),
@@ -106,7 +107,7 @@ def _states(samples, name, kv_type):
     context.memory.copy(0, 3)
     context.memory.copy(0, 4)
     context.decode(Batch([7, 8], seq_id=3))
-    context.memory.remove(4, 3, 9)
+    context.memory.remove(4, 3, None if name == "recurrent" else 9)
     return context.get_state(), context.get_state(3)
 
 
@@ -119,7 +120,8 @@ _FORMAT_1 = {
 
 def state(random, samples):
     """Loads damaged state whose checksum is put right, so that it reaches the engine's checks."""
-    name, kv_type = random.choice(["plain", "t5", "windows"]), random.choice(["f32", "f16", "q8_0"])
+    name = random.choice(["plain", "t5", "windows", "recurrent"])
+    kv_type = random.choice(["f32", "f16", "q8_0"])
     whole, one = _states(samples, name, kv_type)
     options = {"n_ctx": random.choice([70, 200]), "swa_full": random.random() < 0.5}
     context = Context(_model(samples, name), kv_type=kv_type, **options)
@@ -138,7 +140,7 @@ def state(random, samples):
     for seq_id in random.sample(range(5), 2):
         with suppress(llamacy.LlamacyError, ValueError):
             context.decode(Batch([1], seq_id=seq_id))
-            context.memory.remove(seq_id, 1, 3)
+            context.memory.remove(seq_id, 1, random.choice([3, None]))
             context.memory.shift(seq_id, 3, None, -2)
     context.memory.defrag()
     context.memory.clear()

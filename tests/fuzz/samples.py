@@ -96,6 +96,7 @@ def write_all(folder):
     window = {"attention__sliding_window": 3, "block_count": 2}
     families.write_family(folder / "model-windows.gguf", "gemma2", **window)
     families.write_family(folder / "model-experts.gguf", "qwen3moe")
+    families.write_family(folder / "model-recurrent.gguf", "lfm3")
     tiny.write_t5(folder / "model-t5.gguf")
     tiny.write_bert(folder / "model-bert.gguf")
     for first in range(0, len(tiny.TYPES), 9):

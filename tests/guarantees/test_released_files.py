@@ -41,7 +41,7 @@ def test_state_of_each_kind_of_model(name, tmp_path):
     assert_same_bits(loaded.decode(batch).logits, fresh.decode(batch).logits)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "smollm3", "t5"])
+@pytest.mark.parametrize("name", ["gemma3", "smollm3", "t5", "qwen35"])
 def test_format_2_is_written_and_read_as_it_was(name, tmp_path):
     model = Model(families.write_family(tmp_path / "model.gguf", name))
     fresh = as_it_was_saved(model, name, swa_full=False)

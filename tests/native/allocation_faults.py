@@ -133,6 +133,13 @@ def test_with_windows_that_free_their_pages(tmp_path, name):
     each_failing(prepare, WINDOW_CALLS[name], state_and_next_logits)
 
 
+@pytest.mark.parametrize("name", ["decode", "copy", "cut", "state", "one state"])
+def test_with_recurrent_layers(tmp_path, name):
+    model = Model(families.write_family(tmp_path / "m.gguf", "qwen35"))
+    call = CALLS.get(name, lambda c: c.memory.remove(2, 30))
+    each_failing(lambda: filled(model), call, state_and_next_logits)
+
+
 def test_a_step_of_training(model, tmp_path):
     def look(trainer):
         trainer.save_checkpoint(tmp_path / "checkpoint")

@@ -9,6 +9,9 @@
 
 enum { WIDTH = 256, HEAD = 42, HEADS = 6, KV_HEADS = 2, VOCABULARY = 77, MAX_TOKENS = 150 };
 
+// The recurrent layers. A head's 40 values are a whole panel and a part of one.
+enum { TAPS = 4, KEY = 20, VALUE = 40, MIXED = 2 * KEY + 2 * VALUE, STATE = 2 * KEY * VALUE };
+
 static lc_backend *backend;
 static lc_pool *pool;
 static lc_graph *graph;
@@ -55,6 +58,10 @@ static void fill_unit(const lc_type *type, uint8_t *unit) {
     uint16_t half = type->id == LC_BF16 ? lc_bits(value) >> 16 : lc_to_f16(value);
     if (format.scaling == LC_FLOATS)
         memcpy(unit, format.bits == 32 ? (void *)&value : (void *)&half, format.bits / 8);
+    if (type->id == LC_TYPE_MXFP4) {
+        unit[0] = 118 + unit[0] % 3; // its scale is a power of two
+        return;
+    }
     int n_factors = format.scaling == LC_FLOATS ? 0 : 1 + lc_has_mins(format);
     uint8_t *factors =
         lc_block_groups(format) == 2 ? unit + lc_unit_bytes(format) - 2 * n_factors : unit;
@@ -106,7 +113,28 @@ static int layer(int x, int table, int index, int type) {
     return OP(layer_norm, norm, sum, norm, .bias = norm, .epsilon = 1e-5);
 }
 
-// Builds a model with a layer of each tensor type, and returns the number of layers.
+// Two heads of a delta net, or for an odd index of Mamba-2, after their convolution.
+static int recurrent_layer(int x, int index) {
+    int in = weight(LC_F16, MIXED, WIDTH), thin = weight(LC_F32, 2, WIDTH);
+    int taps = weight(LC_F32, MIXED, TAPS), bias = vector(MIXED, 0), by_head = vector(2, -0.3f);
+    int out = weight(LC_F16, WIDTH, 2 * VALUE);
+    lc_call both = RESULTS(matmul, matmul, x, .weight = {in, thin});
+    int steps = both.results[1];
+    int mixed = OP(causal_conv, causal_conv, both.results[0], taps, bias, .group = 1, .slot = index,
+                   .activation = LC_SILU);
+    lc_node node = {index % 2 ? LC_OP_selective_scan : LC_OP_delta_rule,
+                    .recurrence = {mixed, steps, by_head, by_head, .rates = index % 2 ? 0 : steps,
+                                   .skip = index % 2 ? by_head : 0, .group = 2, .slot = index,
+                                   .n_key_heads = 1, .key_size = KEY}};
+    int heads = apply(node).results[0];
+    heads = OP(clamped_swiglu, clamped_swiglu, heads, heads, .alpha = 1.7f, .limit = 0.05f);
+    heads = OP(add, binary, .a = heads, .b = OP(relu_squared, unary, heads));
+    heads = OP(mul, binary, .a = heads, .b = heads, .activation = LC_SIGMOID);
+    return OP(matmul, matmul, heads, .residual = x, .weight = {out});
+}
+
+// Builds a model with two recurrent layers and one of each tensor type, and returns the number of
+// those.
 static int build_model(void) {
     int inputs[LC_MODEL_INPUTS], n_layers = 0;
     must(lc_graph_new(&graph));
@@ -116,6 +144,7 @@ static int build_model(void) {
     int embeddings = weight(LC_TYPE_Q6_K, VOCABULARY, WIDTH), frequencies = vector(HEAD / 2, 0.2f);
     int x = OP(take_rows, take_rows, embeddings, inputs[LC_INPUT_TOKENS]);
     int table = OP(rope_table, rope_table, inputs[LC_INPUT_POSITIONS], frequencies, .magnitude = 1);
+    x = recurrent_layer(recurrent_layer(x, 0), 1);
     // The opaque types share one product, so one of them stands for all.
     lc_type_info type;
     for (int i = 0; lc_packed_type(i, &type); i++)
@@ -135,11 +164,13 @@ static void report(int kv_type, int n_layers, int n_tokens, int n_ubatch, int n_
     lc_context *context;
     lc_sampler *sampler;
     must(lc_scheduler_new(backend, NULL, &scheduler));
-    lc_group_params group = {LC_GROUP_PAGED,      kv_type,
-                             .n_slots = n_layers, .n_host_slots = n_layers,
-                             .n_heads = KV_HEADS, .head_size = HEAD};
+    lc_group_params groups[] = {
+        {LC_GROUP_PAGED, kv_type, n_layers, n_layers, .n_heads = KV_HEADS, .head_size = HEAD},
+        {LC_GROUP_RECURRENT, LC_F32, 2, 2, .slot_size = (TAPS - 1) * MIXED},
+        {LC_GROUP_RECURRENT, LC_F32, 2, 2, .slot_size = STATE},
+    };
     lc_context_params params = {VOCABULARY, MAX_TOKENS, .n_ubatch = n_ubatch};
-    must(lc_context_new(scheduler, &params, &group, 1, &context));
+    must(lc_context_new(scheduler, &params, groups, LC_COUNT(groups), &context));
     lc_forward forward = {graph, LC_DECODER, .causal = true,
                           .options = {.pool = pool, .n_threads = n_threads}};
     must(lc_context_step(context, &forward,

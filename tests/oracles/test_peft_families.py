@@ -83,7 +83,7 @@ def test_an_adapter_with_a_module_for_each_expert(tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "gemma4 experts"])
 def test_a_request_beside_one_with_an_adapter_on_the_experts_keeps_its_bits(tmp_path, name):
-    model = Model(families.write_family(tmp_path / "m.gguf", name))
+    model = Model(families.write_family(tmp_path / "m.gguf", name, untied=True))
     letters = Sampling(logit_bias=dict.fromkeys(range(97, 123), 1e3))
     options = {"max_tokens": 9, "logprobs": 0, "sampling": letters}
     lora = random_lora(model, 0, targets="*_exps.weight")

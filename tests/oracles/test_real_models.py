@@ -1,4 +1,4 @@
-"""MiniLM, its reranker, Flan-T5, GPT-2 and Pythia, with their real weights."""
+"""MiniLM, its reranker, Flan-T5, GPT-2, Pythia and Granite 4.0, with their real weights."""
 
 import importlib.util
 import json
@@ -11,13 +11,13 @@ import llamacy
 from llamacy import Batch, Context, Model
 
 from reference.checkpoints import as_batch, their_logits, their_model, transformers
+from reference.converter import llama_cpp_convert
 from support import (
     all_logits,
     assert_close,
     assert_same_bits,
     hub_folder,
     llama_cpp,
-    llama_cpp_convert,
     shared,
 )
 
@@ -216,6 +216,20 @@ def test_pythia_generates_as_transformers_and_llama_cpp_do(pythia_folder, tmp_pa
         "llama-completion", "-m", tmp_path / "ours.gguf", "-p", text, "-n", 12, "--temp", 0
     )
     assert text + ours.text in done.stdout
+
+
+def test_granite_4():
+    folder = hub_folder("ibm-granite/granite-4.0-350m")
+    model, theirs = Model(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    for text in TEXTS:
+        assert model.tokenizer.encode(text).tolist() == theirs.encode(text)
+    messages = [{"role": "user", "content": "Which river runs through Paris?"}]
+    tokens = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert model.tokenizer.encode_chat(messages).tolist() == tokens
+    assert_close(all_logits(model, tokens, kv_type="f32"), their_logits(folder, tokens), 1e-4)
+    reply = llamacy.chat(model, messages, max_tokens=60)
+    assert "Seine" in reply.text
+    assert reply.finish_reason != "length"
 
 
 def test_score(smol_folder):

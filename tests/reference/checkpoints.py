@@ -1,5 +1,7 @@
 """Small transformers models with random weights, norms and biases. They need the `oracle` extra."""
 
+import json
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -33,6 +35,13 @@ def save_random_model(folder, model_type="llama", dtype=None, kind="ForCausalLM"
             buffer.data = 1 + torch.randn_like(buffer) * 0.2
     model.to(dtype or torch.float32).save_pretrained(folder)
     return folder
+
+
+def change_config(folder, **changes):
+    """A value of `...` removes its key."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if value is not ...}
+    (folder / "config.json").write_text(json.dumps(kept))
 
 
 def their_model(folder, kind="ForCausalLM"):

@@ -60,7 +60,7 @@ GRANITE_4 = {
     "num_experts_per_tok": 0,
     "shared_intermediate_size": 100,
     "mamba_n_heads": 4,
-    "mamba_d_state": 20,
+    "mamba_d_state": 12,
     "mamba_chunk_size": 32,
 }
 GRANITE_4_H = GRANITE_4 | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
@@ -68,8 +68,8 @@ NEMOTRON_H = {
     "model_type": "nemotron_h",
     "num_hidden_layers": ...,
     "hybrid_override_pattern": "M-*M-",
-    "mamba_num_heads": 6,
-    "mamba_head_dim": 20,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 24,
     "ssm_state_size": 24,
     "n_groups": 2,
     "chunk_size": 32,
@@ -168,13 +168,23 @@ DECODERS = USUAL | {
     | GEMMA_4_LARGE
     | {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": ...},
     "granitehybrid groups": GRANITE_4_H
-    | {"mamba_n_groups": 2, "mamba_proj_bias": True, "position_embedding_type": "rope"},
+    | {
+        "mamba_d_state": 20,
+        "mamba_n_groups": 2,
+        "mamba_proj_bias": True,
+        "position_embedding_type": "rope",
+    },
     "lfm2 biases": LFM_2 | {"conv_bias": True, "block_auto_adjust_ff_dim": False},
     "lfm2moe unbiased": USUAL["lfm2moe"]
     | {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 1.5},
     "lfm3 plain": USUAL["lfm3"] | {"use_sandwich_norm": False, "use_attention_gate": False},
     "nemotron_h_moe latent": USUAL["nemotron_h_moe"]
-    | {"moe_latent_size": 28, "hybrid_override_pattern": "M-*E"},
+    | {
+        "moe_latent_size": 28,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 20,
+        "hybrid_override_pattern": "M-*E",
+    },
     "mistral window": {"model_type": "mistral", **WINDOW},
     "mistral pattern": {
         "model_type": "mistral",

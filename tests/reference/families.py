@@ -103,7 +103,7 @@ def _mixed_weight(name, shape, kind):
     return _weight(name.removesuffix(".weight"), shape, kind)
 
 
-def _write_mixed(path, name, kind, changes):
+def _write_mixed(path, name, kind, untied, changes):
     architecture, (own, layers, outer) = name.split()[0], mixed_layers.MODELS[name]
     settings = {
         "block_count": len(layers),
@@ -117,6 +117,8 @@ def _write_mixed(path, name, kind, changes):
         **changes,
     }
     shapes = {"token_embd.weight": (N_VOCAB, N_EMBD), **outer}
+    if untied:
+        shapes["output.weight"] = (N_VOCAB, N_EMBD)
     for index, layer in enumerate(layers):
         shapes |= {f"blk.{index}.{part}": shape for part, shape in layer.items()}
     tensors = {part: _mixed_weight(part, shape, kind) for part, shape in shapes.items()}
@@ -130,13 +132,16 @@ def _write(path, architecture, settings, tensors):
     )
 
 
-def write_family(path, name, kind="Q8_0", **changes):
-    """`kind` is the type of the matrices, and `changes` replace settings, with __ for a dot."""
+def write_family(path, name, kind="Q8_0", *, untied=False, **changes):
+    """`kind` is the type of the matrices, and `changes` replace settings, with __ for a dot.
+
+    A model with a tied head only repeats its last token, so a test of replies needs one `untied`.
+    """
     if name in _WRITTEN_ELSEWHERE:
         return _WRITTEN_ELSEWHERE[name](path)
     changes = {key.replace("__", "."): value for key, value in changes.items()}
     if name in mixed_layers.MODELS:
-        return _write_mixed(path, name, kind, changes)
+        return _write_mixed(path, name, kind, untied, changes)
     architecture, has, own = FAMILIES[name]
     layer_norms = architecture in ("gpt2", "gptneox", "nomic-bert")
     n_kv_head = N_HEAD if layer_norms else 2
@@ -168,7 +173,7 @@ def write_family(path, name, kind="Q8_0", **changes):
         or ("qkv_biases" in has and part.endswith(("_q", "_k", "_v")))
     ]
     shapes["token_embd"] = (N_VOCAB, N_EMBD)
-    if not has & {"tied", "encoder"}:
+    if untied or not has & {"tied", "encoder"}:
         shapes["output"] = (N_VOCAB, N_EMBD)
     if "positions" in has:
         shapes["position_embd"] = (settings["context_length"], N_EMBD)

@@ -19,7 +19,8 @@ LETTERS = Sampling(logit_bias=dict.fromkeys(range(97, 123), 1e3), temperature=1,
 
 @pytest.fixture(scope="module", params=RECURRENT)
 def hybrid(request, tmp_path_factory):
-    return Model(families.write_family(tmp_path_factory.mktemp("hybrid") / "m.gguf", request.param))
+    path = tmp_path_factory.mktemp("hybrid") / "m.gguf"
+    return Model(families.write_family(path, request.param, untied=True))
 
 
 def n_snapshots(context):

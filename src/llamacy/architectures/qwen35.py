@@ -39,21 +39,19 @@ def convert_settings(config: Settings) -> Metadata:
     kinds = ("full_attention", "linear_attention")
     listed = layer_types(config, kinds, lambda layer: kinds[bool((layer + 1) % interval)])
     n_heads = config.integer("linear_num_value_heads")
-    return (
-        metadata
-        | convert_rope(config, metadata["attention.key_length"], partial=True)
-        | {
-            # The sections give images their rows and columns. For text they are all the position.
-            "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
-            "full_attention_interval": interval,
-            "attention.recurrent_layers": [kind == kinds[1] for kind in listed],
-            "ssm.conv_kernel": config.integer("linear_conv_kernel_dim"),
-            "ssm.state_size": config.integer("linear_key_head_dim"),
-            "ssm.group_count": config.integer("linear_num_key_heads"),
-            "ssm.time_step_rank": n_heads,
-            "ssm.inner_size": n_heads * config.integer("linear_value_head_dim"),
-        }
-    )
+    metadata |= convert_rope(config, metadata["attention.key_length"], partial=True)
+    # RoPE's pairs take turns at an image's time, row and column. For text, all are the position.
+    sections = np.bincount(np.arange(metadata["rope.dimension_count"] // 2) % 3, minlength=4)
+    return metadata | {
+        "rope.dimension_sections": sections.astype(np.int32),
+        "full_attention_interval": interval,
+        "attention.recurrent_layers": [kind == kinds[1] for kind in listed],
+        "ssm.conv_kernel": config.integer("linear_conv_kernel_dim"),
+        "ssm.state_size": config.integer("linear_key_head_dim"),
+        "ssm.group_count": config.integer("linear_num_key_heads"),
+        "ssm.time_step_rank": n_heads,
+        "ssm.inner_size": n_heads * config.integer("linear_value_head_dim"),
+    }
 
 
 def _cycle_heads(name: str, values: NDArray[Any], first: int, ssm: StateSpace) -> NDArray[Any]:
