@@ -82,7 +82,6 @@ def add_mtp_block(folder):
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
         tensors[f"mtp.{name}.weight"] = random.randn(72).astype("f4")
     save_file(tensors, folder / "model.safetensors")
-    change_config(folder, mtp_num_hidden_layers=1)
 
 
 def write_as_published(folder, name):
@@ -95,10 +94,12 @@ def write_as_published(folder, name):
     elif USUAL[name]["model_type"] == "granitemoehybrid":
         change_config(folder, layer_types=USUAL[name]["layer_types"], model_type="unknown")
     elif name == "nemotron_h":
-        change_config(folder, num_experts_per_tok=..., layers_block_type=..., model_type="unknown")
+        absent = "num_experts_per_tok n_routed_experts n_group topk_group layers_block_type".split()
+        change_config(folder, **dict.fromkeys(absent, ...), model_type="unknown")
         change_config(folder, hybrid_override_pattern="M-*M-", num_hidden_layers=5)
     elif name.startswith("qwen35"):
         add_mtp_block(folder)
+        change_config(folder, mtp_num_hidden_layers=1, model_type="unknown")
 
 
 @pytest.mark.parametrize("name", USUAL)
@@ -116,6 +117,7 @@ def test_decoders_from_llama_cpps_converter(tmp_path, name, smol_folder):
     model = Model(llama_cpp_convert(tmp_path, tmp_path / "theirs.gguf"))
     assert_close(all_logits(model, TOKENS, kv_type="f32"), expected, 1e-4)
     if name.startswith("qwen35"):
+        change_config(tmp_path, model_type=USUAL[name]["model_type"])
         ours = Model(tmp_path)
         for part in ("nextn.eh_proj", "nextn.enorm", "nextn.shared_head_norm", "attn_q"):
             assert_same_bits(*(each.tensor(f"blk.5.{part}.weight") for each in (ours, model)))
@@ -169,6 +171,8 @@ def perplexities(folder, model):
 def test_our_files_run_in_llama_cpp(tmp_path, name, smol_folder):
     sizes = with_vocabulary(name, 49152)
     sizes["max_position_embeddings"] = 4096 if name == "phi3" else 512
+    if name == "gpt-oss":  # The llama.cpp of CI always rounds YaRN's range of dimensions.
+        sizes["rope_parameters"] = sizes["rope_parameters"] | {"truncate": True}
     add_byte_level_tokenizer(save_random_model(tmp_path, **sizes), smol_folder)
     ours, theirs = perplexities(tmp_path, Model(tmp_path))
     assert ours == pytest.approx(theirs, rel=3e-3)

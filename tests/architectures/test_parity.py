@@ -225,4 +225,4 @@ def test_gemma_4_runs_its_sharing_layers_only_for_rows_with_an_output(tmp_path):
     context = Context(model)
     assert_same_bits(context.decode(TOKENS).logits[0], all_logits(model, TOKENS)[-1])
     attentions = [line for line in str(context.graph).splitlines() if "attention" in line]
-    assert ["wanted=True" in line for line in attentions] == [False] * 4 + [True] * 2
+    assert ["f32[wanted" in line for line in attentions] == [False] * 4 + [True] * 2
