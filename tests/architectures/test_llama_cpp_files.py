@@ -94,7 +94,13 @@ def write_as_published(folder, name):
     elif USUAL[name]["model_type"] == "granitemoehybrid":
         change_config(folder, layer_types=USUAL[name]["layer_types"], model_type="unknown")
     elif name == "nemotron_h":
-        absent = "num_experts_per_tok n_routed_experts n_group topk_group layers_block_type".split()
+        absent = [
+            "num_experts_per_tok",
+            "n_routed_experts",
+            "n_group",
+            "topk_group",
+            "layers_block_type",
+        ]
         change_config(folder, **dict.fromkeys(absent, ...), model_type="unknown")
         change_config(folder, hybrid_override_pattern="M-*M-", num_hidden_layers=5)
     elif name.startswith("qwen35"):
