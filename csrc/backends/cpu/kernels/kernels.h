@@ -50,6 +50,9 @@ typedef struct {
     atomic_bool sequential;
     // Zen 4 streams the weights for one token faster when left to its own prefetcher.
     atomic_bool hardware_only;
+    // Zen 5 streams them faster from this many bytes ahead, which stay in the L1 cache, than from a
+    // whole panel ahead. It is 0 for other processors.
+    atomic_int distance;
 } lc_prefetch_tuning;
 extern lc_prefetch_tuning lc_cpu_prefetch;
 

@@ -44,10 +44,11 @@ DETECTOR has_avx512bw(void) {
 
 DETECTOR has_avx512(void) { return has_avx512bw() && all_of(cpuid(7).c, bit_AVX512VNNI); }
 
-// Zen 3 has the same family number, and no AVX-512.
-static bool is_zen4(void) {
+enum { ZEN_3_AND_4 = 0x19, ZEN_5 = 0x1a };
+
+static unsigned cpu_family(void) {
     unsigned signature = cpuid(1).a;
-    return (signature >> 8 & 0xf) + (signature >> 20 & 0xff) == 0x19 && has_avx512();
+    return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
 }
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -104,7 +105,8 @@ static void tune_prefetch(void) {
     static atomic_bool known;
     if (atomic_exchange(&known, true) || !__builtin_cpu_is("amd")) return;
     atomic_store(&lc_cpu_prefetch.sequential, true);
-    atomic_store(&lc_cpu_prefetch.hardware_only, is_zen4());
+    atomic_store(&lc_cpu_prefetch.hardware_only, cpu_family() == ZEN_3_AND_4 && has_avx512());
+    atomic_store(&lc_cpu_prefetch.distance, cpu_family() == ZEN_5 ? 6 << 10 : 0);
 #endif
 }
 

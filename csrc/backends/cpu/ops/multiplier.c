@@ -86,6 +86,8 @@ void lc_multiply_panel(const lc_multiplier *m, lc_panel panel, const void *next,
     bool opaque = format.scaling == LC_OPAQUE;
     if (opaque) m->kernels->widen(panel.type, panel.data, m->depth, m->wide);
     const uint8_t *codes = opaque ? m->wide : panel.data;
+    int distance = atomic_load_explicit(&lc_cpu_prefetch.distance, memory_order_relaxed);
+    if (distance && rows.count == 1) next = (const void *)((uintptr_t)codes + distance);
     int64_t n_blocks = m->depth / LC_BLOCK;
     m->kernels->multiply_codes(&(lc_code_product){
         .type = opaque ? LC_TYPE_WIDE : panel.type->id,
