@@ -13,6 +13,8 @@ beams, scores = [0], np.zeros(1)
 
 for step in range(STEPS):
     # The log-probability of each beam with each next token is [n_beams, n_vocab].
+    # A sum over the whole vocabulary needs float64.
+    logits = logits.astype(np.float64)
     totals = scores[:, None] + logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     best = np.argsort(-totals, axis=None)[:WIDTH]
     parents, tokens = np.unravel_index(best, totals.shape)

@@ -10,6 +10,7 @@ tokens = model.tokenizer.encode("The Eiffel Tower is in the city of")
 out = llamacy.Context(model).decode(tokens, capture=["layer.*.out"])
 
 logits = model.unembed([rows[-1] for rows in out.activations.values()])  # [n_layer, n_vocab]
+logits = logits.astype(np.float64)  # for the sum over the whole vocabulary
 probs = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 top_tokens = np.argsort(-probs[-1])[:4]
 print("The last layer predicts", [model.tokenizer.decode([token]) for token in top_tokens])

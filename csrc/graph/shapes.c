@@ -172,6 +172,8 @@ static const char *expert_matmul(inference *s, const lc_expert_matmul_op *op) {
     REQUIRE(x.cols == weight.cols || x.cols == chosen.cols * weight.cols,
             "a row of x must be one input, or one for each of its experts");
     REQUIRE(!op->bias || has_shape(s, op->bias, 1, weight.rows), "a bias must fit its weight");
+    REQUIRE(!op->scales || has_shape(s, op->scales, 1, weight.rows / op->width),
+            "each expert needs a scale");
     return result(s, x.rows, chosen.cols * op->width);
 }
 

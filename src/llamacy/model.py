@@ -1,12 +1,15 @@
 """A model: weights that never change, and the graphs traced over them."""
 
 import os
+import sys
 import time
 import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,17 +17,33 @@ from numpy.typing import ArrayLike
 from llamacy._support import arguments
 from llamacy._support.arguments import Floats, PathLike
 from llamacy._support.progress import Progress, reporting
-from llamacy._support.resource import Resource, open_handle
+from llamacy._support.resource import Resource, handle_of, open_handle
 from llamacy._support.settings import Settings
 from llamacy.architectures import family_named
 from llamacy.errors import ModelFileError
+from llamacy.formats import ollama
+from llamacy.formats.accounting import warn_of_model_file
 from llamacy.formats.sources import discarding_if_bad, resolve
 from llamacy.gguf.file import naming
 from llamacy.gguf.shards import Shards
 from llamacy.modeling.definition import Definition
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.tensor import Backend, Scheduler
-from llamacy.tokenizer import Tokenizer, vocabulary_of
+from llamacy.tokenizer import Tokenizer
+from llamacy.tokenizer.vocabulary import within_embeddings
+
+if TYPE_CHECKING:
+    from llamacy.tasks.sampling import Sampling
+
+_USUAL_OPTIONS: dict[str, Any] = {
+    **dict.fromkeys(("revision", "quantize", "n_gpu_layers")),
+    "device": "cpu",
+    "long_rope": False,
+}
+# The pickled references of the models that are open, with the state of their files.
+_open_models: "weakref.WeakKeyDictionary[Model, object]" = weakref.WeakKeyDictionary()
+# A worker process keeps its latest model, since each of its tasks unpickles that and drops it.
+_kept_by_worker: list["Model"] = []
 
 
 class Model(Resource[LoadedModel]):
@@ -72,13 +91,16 @@ class Model(Resource[LoadedModel]):
             path = resolve(source, revision, quantize, progress)
             with discarding_if_bad(path, source), Shards(path) as shards:
                 with naming(shards.path):
+                    ollama.respell(shards)
                     family = family_named(Settings(shards.metadata).text("general.architecture"))
                     definition = Definition(family, shards, backend, n_gpu_layers, long_rope)
                 on_failure.callback(definition.close)
+                warn_of_model_file(source, shards.metadata)
                 with reporting(progress, "Loading", "B") as report:
                     definition.weights.load(shards, report)
             load_ms = 1000 * (time.perf_counter() - started)
             self._handle = LoadedModel(definition, backend, shards, load_ms)
+            _open_models[self] = _file_state(self._reference, path)
             on_failure.pop_all()
 
     @property
@@ -125,10 +147,15 @@ class Model(Resource[LoadedModel]):
     def tokenizer(self) -> Tokenizer:
         """The model's tokenizer."""
         with naming(self._handle.path):
-            tokenizer = Tokenizer(self.metadata)
-            if (count := len(vocabulary_of(tokenizer).tokens)) > self.n_vocab:
-                raise ModelFileError(f"there are {count} tokens, and embeddings for {self.n_vocab}")
-        return tokenizer
+            return Tokenizer(within_embeddings(self.metadata, self.n_vocab))
+
+    @property
+    def sampling(self) -> "Sampling":
+        """The sampling that the publisher advises, or else greedy. No task uses it unasked."""
+        from llamacy.tasks.advice import advised_sampling
+
+        with naming(self._handle.path):
+            return advised_sampling(self.metadata)
 
     def tensor(self, name: str) -> Floats:
         """Returns a float32 copy of the tensor with this GGUF `name`."""
@@ -176,9 +203,37 @@ class Model(Resource[LoadedModel]):
         return f"{self.architecture}, {self.n_layer} layers of {self.n_embd}, {name}"
 
 
+def _file_state(reference: tuple[str, dict[str, Any]], path: Path) -> object:
+    return reference, path.absolute(), path.stat().st_mtime_ns, path.stat().st_size
+
+
+def open_shared(source: PathLike, **options: Any) -> Model:
+    """Is `Model(source, **options)`, but shares the weights of an equal model that is open."""
+    local = arguments.path(source)
+    where = str(local.absolute()) if local.exists() else os.fspath(source)
+    reference = where, _USUAL_OPTIONS | options
+    path = resolve(source, reference[1]["revision"], reference[1]["quantize"], False)
+    state = _file_state(reference, path)
+    twins = (_twin(each) for each, own in list(_open_models.items()) if own == state)
+    model = next(filter(None, twins), None) or Model(source, **options, progress=False)
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        _kept_by_worker[:] = filter(None, [_twin(model)])
+    return model
+
+
+def _twin(model: Model) -> Model | None:
+    """Returns another Model with the same weights, which closes by itself; None if it is closed."""
+    if (handle := handle_of(model).twin()) is None:
+        return None
+    twin = Model.__new__(Model)
+    vars(twin).update(vars(model), _handle=handle)
+    _open_models[twin] = _open_models[model]
+    return twin
+
+
 def _reopen(source: str, options: dict[str, Any], fingerprint: str) -> Model:
     """Opens a pickled model again. Pickles call it by name, so it must not be renamed or moved."""
-    model = Model(source, **options, progress=False)
+    model = open_shared(source, **options)
     if model.fingerprint != fingerprint:
         model.close()
         raise ModelFileError(f"{source} has changed since the model was pickled")

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llamacy._support import arguments
@@ -49,6 +49,11 @@ def cache_folder() -> Path:
     return user_cache_path("llamacy")
 
 
+def cache_label(label: str) -> str:
+    """Returns what a cached file's name has of its label."""
+    return re.sub(r"[^A-Za-z0-9_.]+", "-", label)[-60:]
+
+
 def cached(label: str, recipe: str, inputs: Iterable[Path], write: Callable[[Path], None]) -> Path:
     """Returns the path of a converted GGUF file, and writes it first if it is not in the cache.
 
@@ -62,17 +67,39 @@ def cached(label: str, recipe: str, inputs: Iterable[Path], write: Callable[[Pat
         (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs
     ]
     key = hashlib.sha256(ascii((recipe, sorted(stamps))).encode()).hexdigest()[:16]
-    target = cache_folder() / f"{re.sub(r'[^A-Za-z0-9_.]+', '-', label)[-60:]}-{key}.gguf"
-    if target.exists():
-        return target
+    target = cache_folder() / f"{cache_label(label)}-{key}.gguf"
+    if not target.exists():
+        with _naming_the_cache():
+            _write_once(target, write)
+    return target
 
+
+@contextmanager
+def _naming_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        folder = cache_folder()
+        path = Path(os.fsdecode(error.filename or folder))
+        is_ours = folder in (path, *path.parents) or path in folder.parents
+        if not is_ours or error.errno in (None, errno.EIO):
+            raise
+        advice = f"the cache folder {folder} cannot be written; LLAMACY_CACHE can name another"
+        raise OSError(error.errno, f"{error.strerror}: {advice}") from None
+
+
+def _write_once(target: Path, write: Callable[[Path], None]) -> None:
     from filelock import FileLock
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            # With the lock held, any temporary file must have been left by a killed process.
-            for stale in target.parent.glob(f".{target.name}.*.partial"):
-                stale.unlink()
-            write(target)
-    return target
+    lock = target.with_suffix(".lock")
+    with FileLock(lock):
+        try:
+            if not target.exists():
+                # With the lock held, any temporary file must have been left by a killed process.
+                for stale in target.parent.glob(f".{target.name}.*.partial"):
+                    stale.unlink()
+                write(target)
+        finally:
+            with suppress(OSError):
+                lock.unlink()

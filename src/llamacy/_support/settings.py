@@ -1,5 +1,6 @@
 """Typed reading of a file's settings, whether GGUF metadata or JSON."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,11 +25,13 @@ class Settings:
         prefix: What is put before every key that is looked up, such as "llama.".
         seen: The whole keys that have been looked up, by a getter or by `in`. Loading a model
             refuses a setting of its architecture that nothing has read, unless it is 0 or false.
+        sections: The nested JSON objects that have been opened, by key.
     """
 
     values: Mapping[str, Any]
     prefix: str = ""
     seen: set[str] = field(default_factory=set, compare=False)
+    sections: dict[str, "Settings"] = field(default_factory=dict, compare=False)
 
     def __contains__(self, key: str) -> bool:
         self.seen.add(self.prefix + key)
@@ -118,11 +121,11 @@ class Settings:
         return value
 
     def integers(self, key: str, length: int | None = None) -> NDArray[Any]:
-        """Returns what `numbers` does, but refuses an array whose dtype is not an integer type.
-
-        So it suits GGUF's arrays only. Read a JSON list with `numbers`.
-        """
-        if (value := self.numbers(key, length)).dtype.kind not in "iu" and len(value):
+        """Returns what `numbers` does, but refuses any others. A JSON list becomes int32."""
+        value, given = self.numbers(key, length), self.raw(key)
+        if isinstance(given, list) and all(type(x) is int and abs(x) <= INT32_MAX for x in given):
+            return value.astype(np.int32)
+        if value.dtype.kind not in "iu" and len(value):
             raise self._wrong(key, "an array of integers", value)
         return value
 
@@ -143,4 +146,33 @@ class Settings:
         value = self._get(key, {})
         if not isinstance(value, dict):
             raise self._wrong(key, "an object", value)
-        return Settings(value)
+        if key not in self.sections or self.sections[key].values is not value:
+            self.sections[key] = Settings(value)
+        return self.sections[key]
+
+    def changed(self, /, **values: Any) -> "Settings":
+        """Returns these settings with some values replaced. What is read there counts here too."""
+        return Settings({**self.values, **values}, self.prefix, self.seen, self.sections)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        """Is `changed`, for the keys that are absent. One that is null stays so."""
+        absent = {key: value for key, value in defaults.items() if key not in self.values}
+        self.seen.update(absent)
+        return self.changed(**absent)
+
+    def read_all(self) -> dict[str, Any]:
+        """Returns all the values, unchecked."""
+        return {key: self.raw(key) for key in self.values}
+
+    def ignore_values(self, harmless: Mapping[str, Any]) -> None:
+        """Counts each of these keys as read, if it has the value at which it changes nothing."""
+        self.seen.update(key for key, value in harmless.items() if self.values.get(key) == value)
+
+    def unread(self, inert: str = "") -> list[str]:
+        """Lists the keys that have a value, were never looked up, and do not match `inert`.
+
+        A key within a section follows that section's key and a dot.
+        """
+        keys = [key for key, v in self.values.items() if v is not None and key not in self.seen]
+        keys += [f"{key}.{each}" for key, part in self.sections.items() for each in part.unread()]
+        return [key for key in keys if not re.fullmatch(inert, key, re.DOTALL)]

@@ -36,10 +36,6 @@ def adjust(tensors: LazyTensors, config: Settings) -> None:
             raise ModelFileError(f"pad_token_id leaves none of the {table.shape[0]} positions")
         shape = (table.shape[0] - first, *table.shape[1:])
         tensors["position_embd.weight"] = table.changed(lambda values: values[first:], shape)
-    # The pooler serves only a classifier of whole texts.
-    if "cls.output.weight" not in tensors or "cls.weight" not in tensors:
-        for name in [name for name in tensors if name.startswith("cls.")]:
-            del tensors[name]
 
 
 _NAMES = {

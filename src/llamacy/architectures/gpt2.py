@@ -21,7 +21,7 @@ def convert_settings(config: Settings) -> Metadata:
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
     config = respelled(
-        Settings({**config.values, "intermediate_size": 4 * config.integer("n_embd")}),
+        config.changed(intermediate_size=4 * config.integer("n_embd")),
         hidden_size="n_embd",
         num_hidden_layers="n_layer",
         num_attention_heads="n_head",
@@ -58,6 +58,7 @@ class GPT2(Decoder):
         settings=convert_settings,
         names=_NAMES,
         defaults={"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
+        stem="transformer.",
         prefix=r"transformer\.",
         ignored=r".*\.attn\.(masked_)?bias",
         adjust=transpose_matrices,

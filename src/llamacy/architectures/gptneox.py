@@ -58,6 +58,7 @@ class GPTNeoX(Decoder):
         settings=convert_settings,
         names=_NAMES,
         defaults={"layer_norm_eps": 1e-5, "rotary_emb_base": 10000, "rotary_pct": 0.25},
+        stem="gpt_neox.",
         prefix=r"gpt_neox\.",
         ignored=r".*\.attention\.(bias|masked_bias)",
         order_rows=group_qkv,

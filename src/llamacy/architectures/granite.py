@@ -45,17 +45,21 @@ def convert_settings(config: Settings) -> Metadata:
     }
 
 
+# Granite 4.0, whose files say whether it has a RoPE, has these in place of the usual three.
+_JOINED = {
+    "model.layers.{}.shared_mlp.input_linear": "blk.{}.ffn_gate_up",
+    "model.layers.{}.shared_mlp.output_linear": "blk.{}.ffn_down",
+}
+
+
 class Granite(Decoder):
     name = "granite"
     conversion = Conversion(
         model_types=("granite", "granitemoehybrid"),
         accepts=is_dense,
         settings=convert_settings,
-        names=DECODER_NAMES
-        | {
-            "model.layers.{}.shared_mlp.input_linear": "blk.{}.ffn_gate_up",
-            "model.layers.{}.shared_mlp.output_linear": "blk.{}.ffn_down",
-        },
+        names=DECODER_NAMES | _JOINED,
+        absent=lambda settings: () if "rope.scaling.finetuned" in settings else _JOINED,
         order_rows=pair_neighbours,
     )
 

@@ -34,7 +34,7 @@ def convert_settings(config: Settings) -> Metadata:
         "ministral": {"sliding_window": 4096},
         "mixtral": {"rope_theta": 1e6, "rms_norm_eps": 1e-5},
     }
-    config = Settings({**defaults.get(kind, {}), **config.values})
+    config = config.with_defaults(defaults.get(kind, {}))
     metadata = convert_basics(config)
     if kind != "llama" and config.raw("sliding_window"):
         metadata |= convert_windows(config, lambda layer: True)

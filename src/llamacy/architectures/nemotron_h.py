@@ -34,7 +34,7 @@ def layer_kinds(config: Settings) -> list[str]:
 def convert_settings(config: Settings) -> Metadata:
     kinds = layer_kinds(config)
     config = respelled(
-        Settings({**config.values, "num_hidden_layers": len(kinds)}),
+        config.changed(num_hidden_layers=len(kinds)),
         rms_norm_eps="layer_norm_epsilon",
         n_groups="mamba_n_groups",
         conv_kernel="mamba_d_conv",

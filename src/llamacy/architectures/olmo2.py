@@ -20,7 +20,7 @@ from llamacy.tensor import Tensor
 def convert_settings(config: Settings) -> Metadata:
     if config.text("model_type") == "olmo2":
         return convert_basics(config)
-    config = Settings({"sliding_window": 4096, "rope_theta": 500000.0, **config.values})
+    config = config.with_defaults({"sliding_window": 4096, "rope_theta": 500000.0})
     config.require("hidden_act", "silu")
     metadata = convert_dimensions(config) | convert_windows(config, lambda layer: (layer + 1) % 4)
     head_size = metadata["attention.key_length"]

@@ -1,103 +1,143 @@
-"""Checking a chat's messages, and escaping any special tokens that they spell."""
+"""Putting a chat's messages into one plain form, whichever library made them.
 
-import bisect
+In that form a message is a dict with no None in it, its content is a string, and the arguments of
+its tool calls are dicts.
+"""
+
 import dataclasses
 import json
-import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from datetime import date
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from llamacy._support.patterns import any_of
-
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Message: TypeAlias = dict[str, Any]
 
-# These rare ideographs pass through a template unchanged: they have no case, and they are
-# printable, so that repr leaves them alone.
-_PLACEHOLDERS = range(0x20000, 0x2A6D7)
-
-
-def check_messages(messages: Any) -> None:
-    """Checks that `messages` is a list of dicts, each with a role, and content or tool calls."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence):
-        raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}")
-    if not messages:
-        raise ValueError("there are no messages")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping):
-            raise TypeError(f"message {index} must be a dict, not {type(message).__name__}")
-        if not isinstance(message.get("role"), str):
-            raise ValueError(f"message {index} has no role")
-        if not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
-            raise ValueError(f"message {index} has no text as its content")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA = ("image", "audio", "video", "file")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """Applies `change` to every string within a value, and returns it as plain dicts and lists.
+class Chat(NamedTuple):
+    """Messages in the plain form, and as they were given."""
 
-    Numbers, dates, functions and None stay as they are. Any other object is refused, because the
-    text that it would render cannot be escaped.
-    """
-    if isinstance(value, str):
-        return change(value)
-    if value is None or isinstance(value, numbers.Number | np.bool_ | date) or callable(value):
+    plain: list[Message]
+    given: list[Message]
+
+
+def as_data(value: Any) -> Any:
+    """Returns a value with the objects of Pydantic, dataclasses and NumPy as dicts and lists."""
+    if isinstance(value, str | type) or value is None:
         return value
-    if dataclasses.is_dataclass(value):
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, np.ndarray):  # as pandas gives the lists of a Parquet file
+        value = value.tolist()
     if isinstance(value, Mapping):
-        return {
-            _map_strings(key, change): _map_strings(item, change) for key, item in value.items()
-        }
-    if isinstance(value, Iterable) and not isinstance(value, bytes):
-        return [_map_strings(item, change) for item in value]
-    raise TypeError(f"a chat takes text, numbers, lists and dicts; not {type(value).__name__}")
+        return {key: as_data(item) for key, item in value.items()}
+    return list(map(as_data, value)) if isinstance(value, list | tuple) else value
 
 
-def escape_special(
-    values: Any, special: Collection[str], template: str
-) -> tuple[Any, Callable[[str], str]]:
-    """Replaces the first character of each special token spelled in `values` with a placeholder.
+def without_none(value: Any, kept: tuple[str, ...] = ()) -> Any:
+    """Drops every key that is set to None, except within the `kept` keys.
 
-    A placeholder is a character that neither the values nor the template use. Returns the escaped
-    values, and the function that unescapes a rendered text.
+    Arrow gives each dict of a column the keys of all the others, set so.
     """
-    used = set(template)
+    if isinstance(value, dict):
+        return {
+            key: item if key in kept else without_none(item, kept)
+            for key, item in value.items()
+            if item is not None or key in kept
+        }
+    return [without_none(item, kept) for item in value] if isinstance(value, list) else value
 
-    def record_characters(text: str) -> str:
-        used.update(text)
-        return text
 
-    values = _map_strings(values, record_characters)
-    unused = (chr(code) for code in _PLACEHOLDERS if chr(code) not in used)
-    placeholders = dict(
-        zip(sorted({spelling[:1] for spelling in special} & used), unused, strict=False)
-    )
-    any_special = any_of(special)
-    punctuated = sorted(spelling for spelling in special if not spelling[:1].isalnum())
-    longest = max(map(len, punctuated), default=0)
+def is_message(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return "role" in value or "from" in value
+    return hasattr(value, "role")
 
-    def is_prefix_of_special(text: str) -> bool:
-        at = bisect.bisect_right(punctuated, text)
-        return at < len(punctuated) and punctuated[at].startswith(text)
 
-    def escape(text: str) -> str:
-        letters = list(text)
-        at = 0
-        while match := any_special.search(text, at):
-            letters[match.start()] = placeholders[match[0][0]]
-            at = match.start() + 1
-        # A special token might also start at the end of this text, and go on in what follows it.
-        end = len(text.rstrip())
-        for start in range(max(0, end - longest), end):
-            if is_prefix_of_special(text[start:end]):
-                letters[start] = placeholders[text[start]]
-        return "".join(letters)
+def _plain_content(content: Any, index: int) -> Any:
+    """Joins the parts of a message's content, if they are all text."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return content
+    kinds = [str(part.get("type")) for part in content]
+    if media := [kind for kind in kinds if any(word in kind for word in _MEDIA)]:
+        raise ValueError(f"message {index} has a part of the type {media[0]}; llamacy takes text")
+    if not all(kind in _TEXT_PARTS for kind in kinds):
+        return content
+    if not all(isinstance(part.get("text"), str) for part in content):
+        raise ValueError(f"message {index} has a part with no text")
+    return "".join(part["text"] for part in content)
 
-    def unescape(text: str) -> str:
-        for old, new in placeholders.items():
-            text = text.replace(new, old).replace(json.dumps(new)[1:-1], json.dumps(old)[1:-1])
-        return text
 
-    return _map_strings(values, escape), unescape
+def function_of(call: Message) -> Message:
+    """Returns the dict with the name and the arguments of a tool call, which may be the call."""
+    function: Message = call["function"] if isinstance(call.get("function"), dict) else call
+    return function
+
+
+def _parse_arguments(message: Message, index: int, names: dict[str, Any], padded: bool) -> None:
+    """Makes dicts of the arguments of a message's calls. `names` gets those of OpenAI's calls."""
+    calls = message.get("tool_calls", [])
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        raise ValueError(f"the tool_calls of message {index} must be a list of dicts")
+    for call in calls:
+        function = function_of(call)
+        if isinstance(given := function.get("arguments"), str):
+            names[str(call.get("id"))] = function.get("name")
+            try:
+                function["arguments"] = json.loads(given.strip() or "{}")
+            except (ValueError, RecursionError):
+                continue  # A model may have written it so, and it is shown what it wrote.
+        elif "arguments" in function and (padded or given is None):
+            function["arguments"] = without_none(given or {})
+
+
+def _plain_message(given: Message, index: int, names: dict[str, Any], padded: bool) -> Message:
+    message: Message = without_none(as_data(given), kept=("arguments",))
+    if "role" not in message and "from" in message:
+        role = str(message.pop("from"))
+        message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": message.pop("value", None)}
+    if not isinstance(message.get("role"), str):
+        raise ValueError(f"message {index} has no role")
+    if message.get("tool_calls") == [] and "content" in message:
+        del message["tool_calls"]
+    if message["role"] == "tool" and given.get("content") is not None:
+        # transformers takes any value as a tool's result.
+        message["content"] = as_data(given["content"])
+    elif not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
+        raise ValueError(f"message {index} has no text as its content")
+    if "content" in message:
+        message["content"] = _plain_content(message["content"], index)
+    _parse_arguments(message, index, names, padded)
+    # OpenAI's tool results name only the call, and some templates write the tool's name.
+    if name := names.get(str(message.get("tool_call_id", ""))):
+        message.setdefault("name", name)
+    # Templates know the reasoning under different keys.
+    if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
+        message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    return message
+
+
+def prepare_chat(messages: Any) -> Chat:
+    """Checks that `messages` is a list, each with a role, and content or tool calls."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence | np.ndarray):
+        raise TypeError(f"messages must be a list of dicts, not {type(messages).__name__}")
+    try:
+        given = as_data(list(messages))
+    except RecursionError:
+        raise ValueError("the messages are nested too deeply") from None
+    if not given:
+        raise ValueError("there are no messages")
+    for index, message in enumerate(given):
+        if not isinstance(message, dict):
+            raise TypeError(f"message {index} must be a dict, not {type(message).__name__}")
+    padded = any(x is None for each in given for key, x in each.items() if key != "content")
+    names: dict[str, Any] = {}
+    return Chat([_plain_message(each, i, names, padded) for i, each in enumerate(given)], given)

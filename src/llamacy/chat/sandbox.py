@@ -15,7 +15,7 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import nodes, pass_context
-from jinja2.exceptions import SecurityError
+from jinja2.exceptions import SecurityError, TemplateSyntaxError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.runtime import Undefined
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -50,6 +50,10 @@ _BLOCKED = {
 
 class RefusedMessagesError(ValueError):
     """The template called `raise_exception`, because it does not accept the messages."""
+
+
+class BrokenTemplateError(ValueError):
+    """The template is not valid Jinja, or went beyond a limit."""
 
 
 class _Budget:
@@ -303,14 +307,16 @@ def _compile(template: str) -> Any:
     return sandbox.from_string(_Metering().visit(sandbox.parse(template)).set_environment(sandbox))
 
 
-def render(template: str, variables: Mapping[str, Any], error_type: type[Exception]) -> str:
-    """Renders a template within the limits. Its failures are raised as `error_type`."""
+def render(template: str, variables: Mapping[str, Any]) -> str:
+    """Renders a template within the limits. Its failures are raised as ValueError."""
     token = _budget.set(_Budget(variables))
     try:
         return _joined(_compile(template).generate(variables))
     except (RefusedMessagesError, MemoryError):
         raise
     except Exception as error:
+        is_broken = isinstance(error, SecurityError | TemplateSyntaxError | RecursionError)
+        error_type = BrokenTemplateError if is_broken else ValueError
         raise error_type(f"the chat template failed: {type(error).__name__}: {error}") from error
     finally:
         _budget.reset(token)

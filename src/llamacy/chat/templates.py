@@ -1,14 +1,44 @@
-"""Turning a chat's messages into text, through a template."""
+"""Turning a chat's messages into text, through a template. Every use of a chat comes here."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from llamacy.chat.messages import Messages, escape_special
+from llamacy._support import arguments
+from llamacy._support.settings import Settings
+from llamacy._support.warn import warn
+from llamacy.chat.dialects import forms_of, must_show
+from llamacy.chat.escaping import escape_special
+from llamacy.chat.messages import Chat, Message, function_of, prepare_chat
+from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.errors import ModelFileError
 
+# It is put after a final message that is to be continued, and the text is cut there. Its space
+# shows whether the template trims messages.
+_END_MARK = "LLAMACY0END0OF0MESSAGE "
 
-def checked_template(template: str) -> str:
-    """Checks a template that a user gave."""
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """The options of `Tokenizer.encode_chat`."""
+
+    add_generation_prompt: bool = True
+    chat_template: str | None = None
+    template_args: Mapping[str, Any] | None = None
+    parse_special: bool = False
+    continue_final_message: bool = False
+    tools: Tools | None = None
+
+
+class Rendered(NamedTuple):
+    """A chat's text, in which the special tokens that its messages spell are escaped."""
+
+    text: str
+    unescape: Callable[[str], str]
+    spelled: str | None  # one of those tokens
+
+
+def _checked_template(template: str) -> str:
     if not isinstance(template, str):
         raise TypeError(f"chat_template must be Jinja source, not {type(template).__name__}")
     if "{{" not in template and "{%" not in template:
@@ -16,34 +46,112 @@ def checked_template(template: str) -> str:
     return template
 
 
-def render_chat(
-    template: str,
-    messages: Messages,
-    user_variables: Mapping[str, Any],
-    our_variables: Mapping[str, Any],
-    special: Collection[str] | None,
-    is_models_own: bool,
-) -> tuple[str, Callable[[str], str]]:
-    """Renders a chat, and returns the text and the function that unescapes a part of it.
+def _marked(chat: Chat) -> Chat:
+    *earlier, last = chat.plain
+    if not isinstance(last.get("content"), str):
+        raise ValueError("continue_final_message needs a final message with text in it")
+    return chat._replace(plain=[*earlier, last | {"content": last["content"] + _END_MARK}])
 
-    Args:
-        template: The Jinja template.
-        messages: The chat's messages.
-        user_variables: The template's variables that the user gave.
-        our_variables: Its other variables, such as `bos_token`. They are never escaped.
-        special: The special tokens to escape in the messages and the user's variables, so that
-            only the template's own are found in the text. None escapes nothing.
-        is_models_own: Whether the template came with the model. If it fails on messages of plain
-            text, that is then a ModelFileError and not a ValueError.
-    """
-    from llamacy.chat.sandbox import render
 
-    given = {**user_variables, "messages": list(messages)}
-    unescape: Callable[[str], str] = str
-    if special is not None:
-        values, unescape = escape_special(given.values(), special, template)
-        given = dict(zip(given, values, strict=True))
-    variables = {"tools": None, "documents": None, **our_variables, **given}
-    plain = all(isinstance(message.get("content"), str) for message in messages)
-    error_type = ModelFileError if plain and is_models_own else ValueError
-    return render(template, variables, error_type), unescape
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise ValueError("the chat template leaves out the final message, so it cannot go on")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class ChatTemplates:
+    """A model's templates. `tokens` are their variables for special tokens, such as `bos_token`."""
+
+    def __init__(
+        self, metadata: Settings, tokens: dict[str, str], special: Collection[str]
+    ) -> None:
+        self._metadata, self._tokens, self._special = metadata, tokens, special
+
+    def source(self, options: ChatOptions, has_tools: bool) -> str:
+        if options.chat_template is not None:
+            return _checked_template(options.chat_template)
+        if has_tools and (key := "tokenizer.chat_template.tool_use") in self._metadata:
+            return self._metadata.text(key)
+        if "tokenizer.chat_template" not in self._metadata:
+            raise ModelFileError("the model has no chat template: pass one, or use generate()")
+        return self._metadata.text("tokenizer.chat_template")
+
+    def render(self, messages: Any, options: ChatOptions) -> Rendered:
+        chat, given = prepare_chat(messages), dict(options.template_args or {})
+        if options.tools is not None and "tools" in given:
+            raise ValueError("give tools once, not also in template_args")
+        tools = given.get("tools") if options.tools is None else options.tools
+        if options.tools is not None or isinstance(tools, list | tuple):
+            given["tools"] = tools = prepare_tools(tools) or None
+        template = self.source(options, tools is not None)
+        continues = arguments.flag("continue_final_message", options.continue_final_message)
+        chat = _marked(chat) if continues else chat
+        unescape: Callable[[str], str] = str
+        spelled = None
+        if not arguments.flag("parse_special", options.parse_special):
+            values, unescape, spelled = escape_special([*chat, given], self._special, template)
+            chat, given = Chat(*values[:2]), values[2]
+        variables = {
+            "tools": None,
+            "documents": None,
+            **self._tokens,
+            "add_generation_prompt": options.add_generation_prompt and not continues,
+            **given,
+        }
+        text = self._render_a_form(template, chat, variables, options.chat_template is None)
+        if isinstance(tools, list):
+            self._check_tools_are_shown(given["tools"], text, strictly=options.tools is not None)
+        return Rendered(_cut_at_mark(text) if continues else text, unescape, spelled)
+
+    @staticmethod
+    def _check_tools_are_shown(tools: list[Message], text: str, *, strictly: bool) -> None:
+        names = [str(function_of(tool).get("name", "")) for tool in tools]
+        if missing := [name for name in names if name.isascii() and name not in text]:
+            message = f"the chat template does not show the model the tool {missing[0]}"
+            if strictly:
+                raise ValueError(message)
+            warn(message)
+
+    def _render_a_form(
+        self, template: str, chat: Chat, variables: dict[str, Any], is_models_own: bool
+    ) -> str:
+        """Renders the first form that the template shows whole, or else the first that it takes."""
+        from llamacy.chat.sandbox import BrokenTemplateError, RefusedMessagesError, render
+
+        texts, errors, needed = [], [], must_show(chat)
+        try:
+            for messages in forms_of(chat):
+                try:
+                    texts.append(render(template, variables | {"messages": messages}))
+                except BrokenTemplateError:
+                    raise
+                except ValueError as error:
+                    errors.append(error.with_traceback(None))
+                    continue
+                if all(each in texts[-1] for each in needed):
+                    return texts[-1]
+            if texts:
+                return texts[0]
+            if is_models_own and not isinstance(errors[0], RefusedMessagesError):
+                self._check_takes_a_greeting(template)
+        except BrokenTemplateError as error:
+            raise (ModelFileError if is_models_own else ValueError)(*error.args) from error
+        raise errors[0]
+
+    def _check_takes_a_greeting(self, template: str) -> None:
+        """Blames the model's file if its template fails on the plainest chat too."""
+        from llamacy.chat.sandbox import RefusedMessagesError, render
+
+        variables = {
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            **self._tokens,
+        }
+        try:
+            render(template, variables | {"messages": [{"role": "user", "content": "Hi"}]})
+        except RefusedMessagesError:
+            return
+        except ValueError as error:
+            raise ModelFileError(*error.args) from error

@@ -14,7 +14,20 @@ from threading import current_thread, main_thread
 from typing import NoReturn
 
 import llamacy
-from llamacy.cli import bench, convert, embed, finetune, inspect, perplexity, run
+from llamacy.cli import (
+    bench,
+    caches,
+    convert,
+    embed,
+    finetune,
+    inspect,
+    perplexity,
+    pull,
+    remove,
+    run,
+)
+from llamacy.cli.wording import in_flags
+from llamacy.tasks.jobs import NotFiniteWarning
 
 _COMMANDS = {
     "run": run,
@@ -24,6 +37,9 @@ _COMMANDS = {
     "bench": bench,
     "perplexity": perplexity,
     "inspect": inspect,
+    "pull": pull,
+    "list": caches,
+    "rm": remove,
 }
 # These are printed as one line, with no traceback.
 _ONE_LINE_ERRORS = (
@@ -34,6 +50,7 @@ _ONE_LINE_ERRORS = (
     FloatingPointError,
     OverflowError,
     ModuleNotFoundError,
+    NotFiniteWarning,
 )
 
 
@@ -47,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"llamacy {llamacy.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(parser=command)
+        module.configure(command)
     return parser
 
 
@@ -69,11 +88,16 @@ def _exit_on_signals() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command with `argv`, by default the process's, and returns its exit status."""
     arguments = _parser().parse_args(argv)
-    warnings.formatwarning = lambda message, *where, **more: f"llamacy: {message}\n"
+
+    def line(message: object, *where: object, **more: object) -> str:
+        return f"llamacy: {in_flags(' '.join(str(message).split()), arguments.parser)}\n"
+
+    warnings.formatwarning = line
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     try:
-        with _exit_on_signals():
+        with _exit_on_signals(), warnings.catch_warnings():
+            warnings.filterwarnings("error", category=NotFiniteWarning)
             _COMMANDS[arguments.command].execute(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -83,6 +107,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except _ONE_LINE_ERRORS as error:
-        print(f"llamacy: {' '.join(str(error).split()) or 'out of memory'}", file=sys.stderr)
+        sys.stderr.write(line(str(error) or "out of memory"))
         return 1
     return 0

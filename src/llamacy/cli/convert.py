@@ -4,8 +4,10 @@ import argparse
 
 from llamacy._support import arguments as checks
 from llamacy._support.files import writable
+from llamacy.formats.accounting import warn_of_model_file
 from llamacy.formats.convert import convert
 from llamacy.formats.sources import file_type, files_of, locate
+from llamacy.gguf.file import GGUFFile
 from llamacy.gguf.file_types import FILE_TYPES
 
 
@@ -22,3 +24,5 @@ def execute(arguments: argparse.Namespace) -> None:
     if output in {path.resolve() for path in files_of(source)}:
         raise ValueError("the output would replace the source")
     convert(source, output, quantize, None)
+    with GGUFFile(output) as file:
+        warn_of_model_file(arguments.source, file.metadata)

@@ -2,19 +2,24 @@
 
 import argparse
 import base64
-import warnings
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from llamacy._support.arguments import Floats
 from llamacy._support.files import replacing
-from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
+from llamacy._support.warn import warn
+from llamacy.cli.options import (
+    add_device_options,
+    add_model_options,
+    add_text_options,
+    add_thread_option,
+    open_model,
+)
 from llamacy.cli.table_job import Failure, TableJob, add_table_options
 from llamacy.context import Context
-from llamacy.tasks.embedding import texts_to_embed
+from llamacy.tasks.embedding import chosen_prompt, embedding_size, texts_to_embed
 from llamacy.tasks.jobs import ManyInputs
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -31,6 +36,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--no-normalize", action="store_true", help="do not scale vectors to length 1"
     )
     parser.add_argument("--truncate", action="store_true", help="cut texts that are too long")
+    parser.add_argument("--prompt", help="what to put before each text")
+    parser.add_argument("--prompt-name", help="one of the model's own prompts, such as query")
+    parser.add_argument("--dimensions", type=int, help="cut vectors to this length")
+    add_text_options(parser, has_cache=False)
 
 
 def _to_json(vector: Floats) -> str:
@@ -49,11 +58,27 @@ def execute(arguments: argparse.Namespace) -> None:
     normalize, truncate = not arguments.no_normalize, arguments.truncate
     with open_model(arguments, DEFAULT_MODEL) as model:
         context = Context(model, n_threads=arguments.threads, pooling=arguments.pooling)
+        settings = ["embed", model.fingerprint, context.pooling, (normalize, truncate)]
+        size, prompt = embedding_size(model, arguments.dimensions), arguments.prompt
+        prompt = chosen_prompt(model, prompt, arguments.prompt_name)
+        # The first release knew none of these, not even a folder's truncate_dim.
+        if arguments.dimensions is None and job.was_begun(settings) and size < model.n_embd:
+            size = embedding_size(model, model.n_embd)
+        if (more := (size, prompt, arguments.parse_special)) != (model.n_embd, "", False):
+            settings.append(more)
 
         def make_task(texts: Iterator[Any], errors: str) -> ManyInputs[Floats]:
-            return texts_to_embed(context, texts, normalize, truncate, errors)
+            return texts_to_embed(
+                context,
+                texts,
+                normalize=normalize,
+                truncate=truncate,
+                prompt=prompt,
+                dimensions=size,
+                parse_special=arguments.parse_special,
+                errors=errors,
+            )
 
-        settings = ["embed", model.fingerprint, context.pooling, (normalize, truncate)]
         with job.run(settings, make_task, _to_json) as results:
             if job.output is None or job.output.suffix.lower() != ".npy":
                 job.write_jsonl(
@@ -61,19 +86,15 @@ def execute(arguments: argparse.Namespace) -> None:
                     for each in results
                 )
                 return
-            gaps = [a.number + 1 for a, b in pairwise(job.rows) if b.number > a.number + 1]
-            if gaps:
-                warnings.warn(
-                    f"blank rows, first {gaps[0]}, were skipped; later vectors move up",
-                    stacklevel=1,
-                )
+            if blank := job.blank_rows:
+                warn(f"blank rows, first {blank[0]}, were skipped; later vectors move up")
             header = {
                 "descr": "<f4",
                 "fortran_order": False,
-                "shape": (len(job.rows), model.n_embd),
+                "shape": (len(job.rows), size),
             }
             with replacing(job.output) as partial, partial.open("wb") as file:
                 np.lib.format.write_array_header_1_0(file, header)
-                missing = np.full(model.n_embd, np.nan, np.float32)
+                missing = np.full(size, np.nan, np.float32)
                 for each in results:
                     file.write((missing if isinstance(each, Failure) else _vector(each)).tobytes())

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 from llamacy._support import arguments as checks
 from llamacy._support.files import writable
 from llamacy.cli.options import add_model_options, add_thread_option, model_source
-from llamacy.cli.tables import FORMATS, ColumnChoice, errors_by_row, format_of, read_rows, read_text
-from llamacy.errors import StateError
+from llamacy.cli.tables import add_format_options
+from llamacy.cli.training_data import read_items
+from llamacy.errors import ContextFullError, StateError
 from llamacy.model import Model
 from llamacy.runtime.lora import LoRA
-from llamacy.tokenizer import vocabulary_of
 
 if TYPE_CHECKING:
     from llamacy.training.trainer import Trainer
@@ -24,7 +25,7 @@ _CHECKPOINT_SECONDS = 600
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", help="a text, which is cut into windows; or JSONL or CSV, with an item a row")
+    add("data", help="a text, which is cut into windows; or a table, with an item a row")
     add("-o", "--output", required=True, help="a GGUF file: the adapter, or else the whole model")
     add_model_options(parser)
     add_thread_option(parser)
@@ -39,51 +40,35 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-c", "--n-ctx", type=int, default=512, help="the most tokens of an item (512)")
     add("--seed", type=int, default=0, help="default: 0")
     add("--eval", metavar="FILE", help="held-out data, whose loss is shown after each epoch")
-    add("--format", choices=FORMATS, help="default: by the file's suffix")
-    add("--column", help="the CSV column or JSON key to learn")
-
-
-def _read_items(model: Model, path: str, arguments: argparse.Namespace) -> list[Any]:
-    """Reads a file's items to train on, and checks rows here so that an error can name the line."""
-    from llamacy.training.examples import dataset_examples
-
-    column_applies = arguments.column is not None and path == arguments.data
-    if format_of(path, arguments.format) == "text" and not column_applies:
-        ids = model.tokenizer.encode(read_text(path), add_special=False).tolist()
-        bos = [model.tokenizer.bos_id] if vocabulary_of(model.tokenizer).add_bos else []
-        step = arguments.n_ctx - len(bos)
-        windows = [bos + ids[at : at + step] for at in range(0, len(ids), step)]
-        # A window of one token has no label.
-        windows = [window for window in windows if len(window) > 1]
-        if not windows:
-            raise ValueError(f"{path} has no text to learn")
-        return windows
-    # "prompt" is not a default column here, since a prompt lacks the reply that is to be learnt.
-    rows, unit = read_rows(
-        path, arguments.format, ColumnChoice(arguments.column, ("messages", "text"))
-    )
-    items = [row.value for row in rows]
-    with errors_by_row(f"{path}: {unit}", rows):
-        dataset_examples(model, arguments.n_ctx, items)
-    return items
+    add("--parse-special", action="store_true", help="parse special tokens in the data")
+    add_format_options(parser, "the one column or JSON key to learn")
 
 
 def _resume(
-    trainer: "Trainer", items: list[Any], checkpoint: Path, arguments: argparse.Namespace
-) -> None:
-    """Loads the checkpoint of an interrupted run, which must have had the same data."""
-    from llamacy.training.examples import dataset_examples, epoch_digest
+    trainer: "Trainer", readings: list[list[Any]], checkpoint: Path, arguments: argparse.Namespace
+) -> int:
+    """Loads the checkpoint of an interrupted run, and says which reading of the data that had."""
+    from llamacy.training.examples import ItemReader, dataset_examples, epoch_digest
     from llamacy.training.trainer import position_of
 
-    examples = dataset_examples(trainer.model, trainer.n_ctx, items)
+    reader = ItemReader(trainer.model, trainer.n_ctx, arguments.parse_special)
+
+    def was_used(items: list[Any]) -> bool:
+        with suppress(ValueError, TypeError, ContextFullError):
+            examples = dataset_examples(reader, items)
+            digest = epoch_digest(examples, arguments.batch_size, arguments.seed)
+            return position_of(trainer).epoch_digest in ("", digest)
+        return False
+
     try:
         trainer.load_checkpoint(checkpoint)
-        expected = epoch_digest(examples, arguments.batch_size, arguments.seed)
-        if position_of(trainer).epoch_digest not in ("", expected):
+        used = next((index for index, items in enumerate(readings) if was_used(items)), None)
+        if used is None:
             raise StateError("the checkpoint has other data, or another --batch-size or --seed")
     except StateError as error:
         raise StateError(f"{error}; delete {checkpoint} to start again") from None
     print(f"llamacy: going on from step {trainer.n_steps}, in {checkpoint}", file=sys.stderr)
+    return used
 
 
 def _trainer(model: Model, arguments: argparse.Namespace) -> "Trainer":
@@ -98,6 +83,7 @@ def _trainer(model: Model, arguments: argparse.Namespace) -> "Trainer":
         optimizer=AdamW(lr, max_grad_norm=1),
         n_ctx=arguments.n_ctx,
         n_threads=arguments.threads,
+        parse_special=arguments.parse_special,
     )
     if arguments.full:
         return make(trainable=arguments.targets)
@@ -150,10 +136,11 @@ def execute(arguments: argparse.Namespace) -> None:
         if given and checks.path(given).resolve() == output:
             raise ValueError(f"the output would replace {given}")
     with Model(source, quantize=quantize) as model, _trainer(model, arguments) as trainer:
-        items = _read_items(model, arguments.data, arguments)
-        held_out = _read_items(model, arguments.eval, arguments) if arguments.eval else []
-        if checkpoint.exists():
-            _resume(trainer, items, checkpoint, arguments)
+        data = read_items(model, arguments.data, arguments)
+        used = _resume(trainer, data.readings, checkpoint, arguments) if checkpoint.exists() else 0
+        items, held_out = data.checked(used), []
+        if arguments.eval:
+            held_out = read_items(model, arguments.eval, arguments).checked(used)
         try:
             _train(trainer, items, held_out, checkpoint, arguments)
             if trainer.lora is None or arguments.merge:

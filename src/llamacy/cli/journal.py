@@ -52,6 +52,11 @@ class Journal:
         return json.loads(self._file.readline())
 
 
+def journal_path(output: Path, job: Any) -> Path:
+    key = hashlib.sha256(json.dumps([_VERSION, job], default=str).encode()).hexdigest()[:12]
+    return output.with_name(f"{output.name[:100]}.{key}.resume")
+
+
 @contextmanager
 def journal_for(output: Path | None, job: Any) -> Iterator[Journal]:
     """Opens and locks the journal of `job`, a JSON value with all that the results depend on.
@@ -66,8 +71,7 @@ def journal_for(output: Path | None, job: Any) -> Iterator[Journal]:
         with tempfile.TemporaryFile() as file:
             yield Journal(file)
         return
-    key = hashlib.sha256(json.dumps([_VERSION, job]).encode()).hexdigest()[:12]
-    path = output.with_name(f"{output.name[:100]}.{key}.resume")
+    path = journal_path(output, job)
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

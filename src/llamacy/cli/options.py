@@ -27,6 +27,15 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_text_options(parser: argparse.ArgumentParser, *, has_cache: bool = True) -> None:
+    """Adds the flags that the library's errors and warnings about a text may advise."""
+    add = parser.add_argument
+    add("--parse-special", action="store_true", help="parse special tokens in the text")
+    add("--long-rope", action="store_true", help="use the model's RoPE factors for long texts")
+    if has_cache:
+        add("--kv-type", choices=("f32", "f16", "q8_0"), default="f16", help="the cache's type")
+
+
 def add_thread_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-t", "--threads", type=int, help="default: the cores that may be used")
 
@@ -39,5 +48,9 @@ def model_source(model: str | None, quantize: str | None) -> tuple[str, str | No
 def open_model(arguments: argparse.Namespace, default: str | None = None) -> Model:
     source, quantize = model_source(arguments.model or default, arguments.quantize)
     return Model(
-        source, quantize=quantize, device=arguments.device, n_gpu_layers=arguments.n_gpu_layers
+        source,
+        quantize=quantize,
+        device=arguments.device,
+        n_gpu_layers=arguments.n_gpu_layers,
+        long_rope=vars(arguments).get("long_rope", False),
     )

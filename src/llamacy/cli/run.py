@@ -1,28 +1,39 @@
 """Stream a reply to a prompt, hold a chat, or reply to each row of a file."""
 
 import argparse
-import contextlib
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from llamacy._support.resource import handle_of
-from llamacy.cli.options import add_device_options, add_model_options, add_thread_option, open_model
+from llamacy.chat.templates import ChatOptions
+from llamacy.cli.conversation import hold_chat, print_stream
+from llamacy.cli.options import (
+    add_device_options,
+    add_model_options,
+    add_text_options,
+    add_thread_option,
+    open_model,
+)
 from llamacy.cli.table_job import TableJob, add_table_options
-from llamacy.cli.tables import read_text
+from llamacy.cli.tables import FORMAT_OPTIONS
+from llamacy.cli.text_files import piped_text, read_text
 from llamacy.context import Context
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks.generation import chat, chat_encoder, generate, text_encoder
 from llamacy.tasks.jobs import ManyInputs
 from llamacy.tasks.replies import prompts_to_answer
 from llamacy.tasks.sampling import Sampling
-from llamacy.tasks.stream import Completion, Stream
+from llamacy.tasks.stream import Completion
 from llamacy.tasks.workspace import max_sequence_length, task_context
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", help="without one, each line of input is a turn")
+    parser.add_argument(
+        "prompt",
+        nargs="?",
+        help="piped text is added to it, and - is that alone. Without one, each line is a turn",
+    )
     add_model_options(parser)
     add_device_options(parser)
     add_thread_option(parser)
@@ -38,9 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="continue the text, with no chat template"
     )
-    parser.add_argument(
-        "--parse-special", action="store_true", help="parse special tokens in the prompt"
-    )
+    add_text_options(parser)
     parser.add_argument("--stop", action="append", default=[], help="end the reply at this text")
     parser.add_argument(
         "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
@@ -53,57 +62,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json-schema", metavar="FILE", help="constrain each reply to this schema")
     parser.add_argument("--regex", help="constrain each reply to this regular expression")
     add_table_options(parser, "a JSONL file")
-
-
-def _print_stream(stream: Stream) -> str:
-    """Prints a reply as it is generated, and returns its text."""
-    try:
-        with stream:
-            for piece in stream:
-                print(piece, end="", flush=True)
-    finally:
-        print()
-    if stream.result and stream.result.finish_reason == "length" and sys.stderr.isatty():
-        print("(cut short by --max-tokens or --n-ctx)", file=sys.stderr)
-    return stream.result.text if stream.result else ""
-
-
-def _trim_history(context: Context, messages: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Drops the oldest exchanges until a quarter of the context is left for the reply."""
-    n_system = 1 if messages[0]["role"] == "system" else 0
-    while (
-        len(messages) > n_system + 1
-        and len(context.model.tokenizer.encode_chat(messages))
-        > max_sequence_length(context) * 3 // 4
-    ):
-        print("(the context is full, so the oldest exchange is forgotten)", file=sys.stderr)
-        messages = messages[:n_system] + messages[n_system + 2 :]
-    return messages
-
-
-def _chat_loop(context: Context, messages: list[dict[str, str]], options: dict[str, Any]) -> None:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives input() its line editing)
-        print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
-    elif hasattr(sys.stdin, "reconfigure"):
-        sys.stdin.reconfigure(encoding="utf-8-sig", newline=None)
-    while True:
-        try:
-            line = input("> " if interactive else "")
-        except EOFError:
-            return
-        if not line.strip():
-            continue
-        history = _trim_history(context, [*messages, {"role": "user", "content": line}])
-        try:
-            reply = _print_stream(chat(context, history, stream=True, **options))
-            messages = [*history, {"role": "assistant", "content": reply}]
-        except KeyboardInterrupt:
-            if not interactive:
-                raise
-            print("(that turn is forgotten)", file=sys.stderr)
 
 
 def _reply_to_rows(
@@ -122,7 +80,7 @@ def _reply_to_rows(
                 raise TypeError("messages need a chat template")
             return text_encoder(context, parse_special)(value)
         turns = [{"role": "user", "content": value}] if isinstance(value, str) else value
-        return chat_encoder(context, parse_special=parse_special)(messages + turns)
+        return chat_encoder(context, ChatOptions(parse_special=parse_special))(messages + turns)
 
     def make_task(values: Iterator[Any], errors: str) -> ManyInputs[Any]:
         starts_text = messages is not None
@@ -146,15 +104,16 @@ def _reply_to_rows(
     ]
     if adapters.loras:
         settings.append(adapters.hash)
+    if context.kv_type != "f16":
+        settings.append(context.kv_type)
     with job.run(settings, make_task, to_json) as results:
         job.write_jsonl(results)
 
 
 def _check_arguments(arguments: argparse.Namespace) -> None:
-    if arguments.input is None and (arguments.output or arguments.column or arguments.format):
-        raise ValueError("--output, --column and --format go with --input")
-    if arguments.input is None and arguments.skip_errors:
-        raise ValueError("--skip-errors goes with --input")
+    for name in ("output", "skip_errors", *FORMAT_OPTIONS):
+        if arguments.input is None and getattr(arguments, name):
+            raise ValueError(f"--{name.replace('_', '-')} and its like go with --input")
     if arguments.input is not None and arguments.prompt is not None:
         raise ValueError(
             "give a prompt or --input, not both; --system adds an instruction to each row"
@@ -168,6 +127,13 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
         and os.path.isfile(arguments.prompt)
     ):
         raise ValueError(f"to use {arguments.prompt} as the model, put -m before it")
+
+
+def _whole_prompt(prompt: str) -> str:
+    if prompt == "-":
+        return read_text("-").removesuffix("\n")
+    piped = piped_text().removesuffix("\n")
+    return "\n\n".join(filter(None, (prompt, piped))) if piped.strip() else prompt
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -184,7 +150,9 @@ def execute(arguments: argparse.Namespace) -> None:
     }
     messages = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
     with open_model(arguments) as model:
-        context = task_context(model, arguments.n_ctx, n_threads=arguments.threads)
+        context = task_context(
+            model, arguments.n_ctx, n_threads=arguments.threads, kv_type=arguments.kv_type
+        )
         if arguments.lora:
             context.set_lora(LoRA.load(model, arguments.lora))
         # A base model or a T5 has no template, and is given the text as it is.
@@ -192,9 +160,9 @@ def execute(arguments: argparse.Namespace) -> None:
         if job:
             _reply_to_rows(context, job, None if raw else messages, options)
         elif arguments.prompt is None:
-            _chat_loop(context, messages, options)
+            hold_chat(context, messages, options)
         elif raw:
-            _print_stream(generate(context, arguments.prompt, stream=True, **options))
+            print_stream(generate(context, _whole_prompt(arguments.prompt), stream=True, **options))
         else:
-            messages.append({"role": "user", "content": arguments.prompt})
-            _print_stream(chat(context, messages, stream=True, **options))
+            messages.append({"role": "user", "content": _whole_prompt(arguments.prompt)})
+            print_stream(chat(context, messages, stream=True, **options))

@@ -10,8 +10,16 @@ from typing import Any, NamedTuple
 from llamacy._support import arguments as checks
 from llamacy._support.files import replacing, writable
 from llamacy._support.progress import reporting
-from llamacy.cli.journal import Journal, journal_for
-from llamacy.cli.tables import FORMATS, ColumnChoice, Row, errors_by_row, read_rows
+from llamacy.cli.journal import Journal, journal_for, journal_path
+from llamacy.cli.records import Row
+from llamacy.cli.tables import (
+    ColumnChoice,
+    add_format_options,
+    column_of,
+    errors_by_row,
+    read_table,
+)
+from llamacy.cli.wording import in_flags
 from llamacy.tasks.jobs import ManyInputs
 from llamacy.tasks.waiting import Pending
 
@@ -20,14 +28,9 @@ _NON_JSONL_SUFFIXES = {".npy", ".npz", ".csv", ".tsv", ".xlsx", ".parquet"}
 
 def add_table_options(parser: argparse.ArgumentParser, outputs: str) -> None:
     parser.add_argument(
-        "-i", "--input", metavar="FILE", help="lines of text, JSONL or CSV; - for stdin"
+        "-i", "--input", metavar="FILE", help="text, JSON, CSV, Parquet or Excel; - for stdin"
     )
-    parser.add_argument(
-        "--format", choices=FORMATS, help="the input's format (default: by its suffix)"
-    )
-    parser.add_argument(
-        "--column", help="the CSV column or JSON key (default: text, prompt or messages)"
-    )
+    add_format_options(parser, "the column or JSON key (default: text, prompt or messages)")
     parser.add_argument(
         "-o", "--output", metavar="FILE", help=f"{outputs} (default: JSONL on stdout)"
     )
@@ -58,8 +61,9 @@ class TableJob:
         other_suffixes: tuple[str, ...] = (),
     ) -> None:
         self.rows = [Row(number, text) for number, text in enumerate(texts, 1)]
+        self.blank_rows: list[int] = []
         self._error_prefix = "text"
-        self._skips_errors = arguments.skip_errors
+        self._skips_errors, self._parser = arguments.skip_errors, arguments.parser
         self.output = None if arguments.output in (None, "-") else checks.path(arguments.output)
         if self.output:
             writable(self.output)
@@ -68,15 +72,20 @@ class TableJob:
                     f"this writes {' or '.join(['JSONL', *other_suffixes])}, not {suffix}"
                 )
         if arguments.input is not None:
-            self.rows, unit = read_rows(
-                arguments.input,
-                arguments.format,
-                ColumnChoice(arguments.column),
-                keep_bad=self._skips_errors,
-            )
-            self._error_prefix = f"{arguments.input}: {unit}"
+            choice = ColumnChoice(arguments.column)
+            table = read_table(arguments.input, arguments, choice.names)
+            self.rows = column_of(arguments.input, table, choice, self._skips_errors)
+            self.blank_rows = table.blank
+            self._error_prefix = f"{arguments.input}: {table.unit}"
             if self.output and self.output.resolve() == checks.path(arguments.input).resolve():
                 raise ValueError("the output would replace the input")
+
+    def _identity(self, settings: Any) -> Any:
+        return [settings, [row.value for row in self.rows]]
+
+    def was_begun(self, settings: Any) -> bool:
+        """Says whether a job with these settings has left a journal."""
+        return bool(self.output and journal_path(self.output, self._identity(settings)).exists())
 
     @contextmanager
     def run(
@@ -96,7 +105,7 @@ class TableJob:
         """
         # Failures are not in the journal, so that a job resumed without the flag still meets them.
         failures = {index: row.error for index, row in enumerate(self.rows) if row.error}
-        with journal_for(self.output, [settings, [row.value for row in self.rows]]) as journal:
+        with journal_for(self.output, self._identity(settings)) as journal:
 
             def in_order(progress: Iterator[None]) -> Iterator[Any]:
                 for index in range(len(self.rows)):
@@ -145,7 +154,8 @@ class TableJob:
             with Pending(task.run(groups), has_thread=False) as results:
                 for at, result in results:
                     if isinstance(result, Exception):
-                        failures[remaining[at]] = vars(result).get("reason", str(result))
+                        reason = vars(result).get("reason", str(result))
+                        failures[remaining[at]] = in_flags(reason, self._parser)
                     else:
                         journal.add(remaining[at], to_json(result))
                     report(len(journal) + len(failures), len(self.rows))
@@ -159,7 +169,7 @@ class TableJob:
             for row, result in zip(self.rows, results, strict=True)
         )
         # The JSON is ASCII, so that every reader splits the same lines and any locale prints them.
-        lines = (json.dumps(record) + "\n" for record in records)
+        lines = (json.dumps(record, default=str) + "\n" for record in records)
         if self.output is None:
             for line in lines:
                 print(line, end="", flush=True)

@@ -1,5 +1,6 @@
 """Converting a Hugging Face folder, or another GGUF file, to GGUF."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -7,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from llamacy._support.arguments import Floats
 from llamacy._support.progress import Progress, Report, reporting
 from llamacy._support.settings import Settings
-from llamacy.architectures import family_of_checkpoint
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats import hf_folder
+from llamacy.formats import hf_folder, ollama
+from llamacy.formats.accounting import UNAPPLIED_KEY, Ledger
+from llamacy.formats.generation_config import sampling_metadata
+from llamacy.formats.hf_config import read_config
 from llamacy.formats.hf_tokenizer import tokenizer_metadata
-from llamacy.formats.sentence_folder import sentence_metadata
+from llamacy.formats.hf_weights import stored_tensors
+from llamacy.formats.sentence_folder import sentence_parts
 from llamacy.gguf.file_types import FILE_TYPES, tensor_types
+from llamacy.gguf.header import TensorEntry
 from llamacy.gguf.shards import Shards
 from llamacy.gguf.writer import PendingTensor, write_gguf
 from llamacy.modeling.architecture import Architecture, Decoder
@@ -88,36 +92,46 @@ def _tie_head(inputs: LazyTensors) -> None:
             del inputs["output.weight"]
 
 
-def _read_config(folder: Path) -> tuple[type[Architecture], Settings]:
-    given = Settings(hf_folder.read_json(folder / hf_folder.CONFIG, required=True))
-    architecture = family_of_checkpoint(given)
-    method = given.section("quantization_config").raw("quant_method")
-    if "quantization_config" in given and (method, architecture.name) != ("mxfp4", "gpt-oss"):
-        raise UnsupportedError(f"{folder} is already quantised; llamacy converts float weights")
-    values = {**architecture.conversion.defaults, **given.values}
-    values |= given.section("text_config").values
-    if given.raw("tie_word_embeddings") is True:
-        values["tie_word_embeddings"] = True
-    return architecture, Settings(values)
+def _read_tensors(ledger: Ledger, family: type[Architecture], config: Settings) -> LazyTensors:
+    """Returns a folder's tensors by their GGUF names, with their values in GGUF's order."""
+    conversion, tensors = family.conversion, {}
+    settings = Settings(conversion.settings(config))
+    files = hf_folder.weight_files(ledger.folder)
+    has_bytes = "quantization_config" in config
+    for stored in stored_tensors(files, conversion.left_out, has_bytes).values():
+        name = conversion.gguf_name(stored.name, settings)
+        if not stored.shape or 0 in stored.shape:
+            raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")
+        tensors[name] = LazyTensor(stored.type, stored.shape, stored.read).changed(
+            partial(_reordered, conversion, name, settings)
+        )
+    stack_experts(tensors)
+    return tensors
+
+
+def _keep_only_a_whole_classifier(ledger: Ledger, inputs: LazyTensors, config: Settings) -> None:
+    """Leaves out a head that is not a classifier of whole texts, and a pooler that serves none."""
+    other = re.search(
+        r"\w+For(TokenClassification|MultipleChoice)", str(config.raw("architectures"))
+    )
+    if other or not {"cls.weight", "cls.output.weight"} <= inputs.keys():
+        if "cls.output.weight" in inputs:
+            ledger.note(f"the head of {other[0] if other else 'a classifier that has no pooler'}")
+        for name in [name for name in inputs if name.startswith("cls.")]:
+            del inputs[name]
 
 
 def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report) -> None:
-    architecture, config = _read_config(folder)
-    conversion, pooling = architecture.conversion, sentence_metadata(folder, architecture.name)
+    ledger = Ledger(folder)
+    architecture, config = read_config(ledger)
+    conversion = architecture.conversion
+    of_sentences, dense_layers = sentence_parts(ledger, architecture.name)
     settings = conversion.settings(config)
     derived = {key: settings.pop(key) for key in list(settings) if key.endswith(".weight")}
     inputs = {name: LazyTensor("f32", array.shape, array.copy) for name, array in derived.items()}
-    files = hf_folder.weight_files(folder)
-    has_bytes = "quantization_config" in config
-    for stored in hf_folder.stored_tensors(files, conversion.left_out, has_bytes).values():
-        name = conversion.gguf_name(stored.name, Settings(settings))
-        if not stored.shape or 0 in stored.shape:
-            raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")
-        inputs[name] = LazyTensor(stored.type, stored.shape, stored.read).changed(
-            partial(_reordered, conversion, name, Settings(settings))
-        )
-    stack_experts(inputs)
+    inputs |= _read_tensors(ledger, architecture, config)
     conversion.adjust(inputs, config)
+    _keep_only_a_whole_classifier(ledger, inputs, config)
     halve_gates(inputs)
     conversion.amend(inputs, settings)
     if left := [name for name, tensor in inputs.items() if tensor.type == "u8"]:
@@ -125,20 +139,22 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     if config.flag("tie_word_embeddings", False):
         _tie_head(inputs)
     elif issubclass(architecture, Decoder) and "output.weight" not in inputs:
-        if not pooling:
+        if not of_sentences:
             raise ModelFileError("the head's weight is missing, and tie_word_embeddings is not set")
         settings["lacks_head"] = True
     # In Gemma 4, "vision" lets only the tokens of an image see each other.
     both_ways = config.raw("use_bidirectional_attention") not in (None, False, "vision")
-    if both_ways or not config.flag("is_causal", True):
+    if not config.flag("is_causal", True) or both_ways:
         settings["attention.causal"] = False
     metadata = {
         "general.architecture": architecture.name,
         **{f"{architecture.name}.{key}": value for key, value in settings.items()},
-        **pooling,
-        **tokenizer_metadata(folder, config),
+        **of_sentences,
+        **sampling_metadata(ledger),
+        **tokenizer_metadata(ledger, config),
+        UNAPPLIED_KEY: [each.encode(errors="replace").decode() for each in ledger.unapplied()],
     }
-    write_model(path, metadata, inputs, wanted, report)
+    write_model(path, metadata, inputs | dense_layers, wanted, report)
 
 
 def _reordered(conversion: Conversion, name: str, settings: Settings, values: Any) -> Any:
@@ -148,18 +164,18 @@ def _reordered(conversion: Conversion, name: str, settings: Settings, values: An
 def _convert_gguf(original: Path, path: Path, wanted: str | None, report: Report) -> None:
     with Shards(original) as shards:
         Settings(shards.metadata).text("general.architecture")
+        ollama.respell(shards)
 
-        def stored(name: str) -> QuantizedArray:
-            return shards.holders[name].read(name)
+        def lazy(name: str, entry: TensorEntry) -> LazyTensor:
+            # A model that was published in MXFP4 has no finer weights to round.
+            keeps = entry.kind.name == "mxfp4" and "gpt-oss.block_count" in shards.metadata
+            stored = partial(shards.read, name) if keeps else None
+            return LazyTensor(
+                entry.kind.name, entry.shape, lambda: dequantize(shards.read(name)), stored
+            )
 
-        def read(name: str) -> Floats:
-            return dequantize(stored(name))
-
-        inputs = {
-            name: LazyTensor(entry.kind.name, entry.shape, partial(read, name))
-            for name, entry in shards.tensors.items()
-        }
-        write_model(path, shards.typed_metadata(), inputs, wanted, report, stored)
+        inputs = {name: lazy(name, entry) for name, entry in shards.tensors.items()}
+        write_model(path, shards.typed_metadata(), inputs, wanted, report, shards.read)
 
 
 def convert(original: Path, path: Path, wanted: str | None, progress: Progress) -> None:

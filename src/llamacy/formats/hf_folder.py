@@ -1,34 +1,36 @@
-"""A Hugging Face model folder: JSON settings and safetensors weights."""
+"""The files of a Hugging Face model folder."""
 
 import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
+from llamacy._support.settings import Settings
+from llamacy.errors import ModelFileError
 
-from llamacy.errors import ModelFileError, UnsupportedError
-
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+CONFIG, MODULES = "config.json", "modules.json"
+# The weights are in the first of these that a folder has. An index lists shards.
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+TEMPLATES = "additional_chat_templates"
 SMALL_FILES = (
     CONFIG,
-    INDEX,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
-    "modules.json",
-    "1_Pooling/config.json",
+    "chat_template.json",
+    MODULES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
-
+# These serve where there is no tokenizer.json.
+VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt")
 
 MAX_SMALL_FILE = 1 << 28
 
@@ -74,76 +76,46 @@ def file_in(folder: Path, name: object) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Returns the paths of the safetensors files that a folder should have, present or not."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [folder / WEIGHTS]
-    shards = read_json(folder / INDEX).get("weight_map")
+    """Returns the paths of the files that should have a folder's weights, present or not."""
+    path = next((folder / name for name in WEIGHTS if (folder / name).exists()), None)
+    if path is None or path.suffix != ".json":
+        return [path or folder / WEIGHTS[0]]
+    shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict):
-        raise ModelFileError(f"{folder / INDEX} must map tensors to files in its own folder")
+        raise ModelFileError(f"{path} must map tensors to files in its own folder")
     return sorted({file_in(folder, name) for name in shards.values()})
+
+
+def present_weight_files(folder: Path) -> list[Path]:
+    for path in (paths := weight_files(folder)):
+        if not path.is_file():
+            raise ModelFileError(f"{folder} has no {path.name}")
+    return paths
+
+
+def modules(folder: Path) -> list[Settings]:
+    """Returns the entries of a sentence-transformers folder's list of modules, if it has one."""
+    listed = read_any_json(folder / MODULES) if (folder / MODULES).exists() else []
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise ModelFileError(f"{folder / MODULES} must hold a list of objects")
+    return list(map(Settings, listed))
+
+
+def module_kind(module: Settings) -> str:
+    return module.text("type").rpartition(".")[2]
+
+
+def module_folder(folder: Path, module: Settings) -> Path:
+    return file_in(folder, Path(module.text("path", "")).name)
 
 
 def input_files(folder: Path) -> list[Path]:
     """Returns every file that a conversion reads. The config and the weights must be present."""
     if not (folder / CONFIG).exists():
         hint = "; give the path of one GGUF file" if any(folder.glob("*.gguf")) else ""
+        hint = "; it is an adapter, for LoRA.load" if any(folder.glob("adapter_*")) else hint
         raise ModelFileError(f"{folder} has no {CONFIG}{hint}")
-    for path in weight_files(folder):
-        if not path.is_file():
-            raise ModelFileError(f"{folder} has no {path.name}; llamacy reads safetensors weights")
-    small_files = [folder / name for name in SMALL_FILES if (folder / name).exists()]
-    return small_files + weight_files(folder)
-
-
-@contextmanager
-def _open_safetensors(path: Path) -> Iterator[Any]:
-    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except SafetensorError as error:
-        with path.open("rb") as raw:
-            pointer = raw.read(23) == b"version https://git-lfs"
-        cause = (
-            "a Git LFS pointer; run `git lfs pull`" if pointer else f"truncated or damaged: {error}"
-        )
-        raise ModelFileError(f"{path} is {cause}") from None
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor in a safetensors file, which is read only on demand."""
-
-    path: Path
-    name: str
-    type: str
-    shape: tuple[int, ...]
-
-    def read(self) -> NDArray[Any]:
-        # The file is opened for each read, so that mapped pages do not pile up over a whole model.
-        with _open_safetensors(self.path) as file:
-            values: NDArray[Any] = file.get_tensor(self.name)
-        return values
-
-
-def stored_tensors(
-    paths: list[Path], ignored: str = "", has_bytes: bool = False
-) -> dict[str, StoredTensor]:
-    """Lists the tensors of safetensors files by name, except those that match `ignored`.
-
-    They must be floats or, in a checkpoint that `has_bytes`, u8.
-    """
-    tensors = {}
-    for path in paths:
-        with _open_safetensors(path) as file:
-            for name in file.keys():  # noqa: SIM118  (not a dict)
-                if re.fullmatch(ignored, name):
-                    continue
-                header = file.get_slice(name)
-                kind = header.get_dtype().lower()
-                if kind not in ("f32", "f16", "bf16") and not (has_bytes and kind == "u8"):
-                    raise UnsupportedError(f"{name} is {kind}; llamacy converts f32, f16 and bf16")
-                tensors[name] = StoredTensor(path, name, kind, tuple(header.get_shape()))
-    return tensors
+    paths = [folder / name for name in (*SMALL_FILES, *VOCABULARY_FILES, WEIGHTS[1], WEIGHTS[3])]
+    for inner in {folder / TEMPLATES, *(module_folder(folder, m) for m in modules(folder))}:
+        paths += inner.glob("*") if inner != folder else []
+    return sorted(path for path in paths if path.is_file()) + present_weight_files(folder)

@@ -31,15 +31,23 @@ def byte_level_settings(description: dict[str, Any]) -> dict[str, Any]:
         description["model"]["ignore_merges"],
         tuple(_steps(description["normalizer"])),
     )
-    for name, known in PRE_TOKENIZERS.items():
-        if known == found:
-            return {"ggml.pre": name}
-    for name, known in PRE_TOKENIZERS.items():
-        if known._replace(normalizers=(NFC,)) == found:
-            return {"ggml.pre": name, "ggml.normalizer.nfc": True}
-    raise UnsupportedError(
-        f"the pre-tokenizer {json.dumps(found.steps)} is none of {', '.join(PRE_TOKENIZERS)}"
-    )
+    alike = {
+        name: known
+        for name, known in PRE_TOKENIZERS.items()
+        if known.steps == found.steps and found.normalizers in (known.normalizers, (NFC,))
+    }
+    if not alike:
+        raise UnsupportedError(
+            f"the normalizer {json.dumps(found.normalizers)} with the pre-tokenizer "
+            f"{json.dumps(found.steps)} is none of {', '.join(PRE_TOKENIZERS)}"
+        )
+    name = next((name for name, known in alike.items() if known == found), next(iter(alike)))
+    settings: dict[str, Any] = {"ggml.pre": name}
+    if found.normalizers != alike[name].normalizers:
+        settings["ggml.normalizer.nfc"] = True
+    if found.whole_words != alike[name].whole_words:
+        settings["llamacy.whole_words"] = found.whole_words
+    return settings
 
 
 def space_prefix_scheme(description: dict[str, Any]) -> str:

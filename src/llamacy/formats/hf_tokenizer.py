@@ -1,9 +1,7 @@
 """A Hugging Face folder's tokenizer, as GGUF metadata."""
 
-import base64
 import json
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,28 +9,16 @@ import numpy as np
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats import hf_pipelines
-from llamacy.formats.hf_folder import read_json, read_small_file
-from llamacy.tokenizer import pipelines
-from llamacy.tokenizer.vocabulary import FAMILIES, SPACE, TokenType
+from llamacy.formats.accounting import Ledger
+from llamacy.formats.generation_config import read_generation_config
+from llamacy.formats.hf_folder import TEMPLATES, read_small_file
+from llamacy.formats.hf_tokenizer_files import load_tokenizer, read_tokenizer_config
+from llamacy.tokenizer.vocabulary import FAMILIES, SPACE, AddedFlags, TokenType
 
 # GGUF's name for each special token, by Hugging Face's.
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # Encoders begin and end a text with these.
 _ENCODER_ROLES = {"cls": "bos", "sep": "eos"}
-
-
-def _load_tokenizer(path: Path) -> tuple[Any, dict[str, Any]]:
-    """Returns a `tokenizers.Tokenizer`, and its JSON description with every default filled in."""
-    from tokenizers import Tokenizer
-
-    text = json.dumps(read_json(path, required=True))
-    for start in re.findall(r'"precompiled_charsmap": "([A-Za-z0-9+/]{8}[^"]*)"', text):
-        pipelines.check_charsmap(base64.b64decode(start[:8]).ljust(len(start)))
-    with pipelines.as_model_file_error(f"{path} is not a valid tokenizer"):
-        tokenizer = Tokenizer.from_str(text)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer, json.loads(tokenizer.to_str())
 
 
 def _wordpiece(description: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +76,7 @@ def _family_metadata(description: dict[str, Any], n_vocab: int) -> dict[str, Any
     }
 
 
-def _token_metadata(description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
+def _token_metadata(ledger: Ledger, description: dict[str, Any], n_vocab: int) -> dict[str, Any]:
     model, added = description["model"], description["added_tokens"]
     tokens = [f"[PAD{i}]" for i in range(n_vocab)]
     kinds = np.full(n_vocab, TokenType.UNUSED, np.int32)
@@ -112,24 +98,17 @@ def _token_metadata(description: dict[str, Any], n_vocab: int) -> dict[str, Any]
         is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", token)
         put(index, token, TokenType.BYTE if is_byte else TokenType.NORMAL)
     for each in added:
-        if each["single_word"] and not each["special"]:
-            raise UnsupportedError(
-                f"the added token {each['content']!r} counts only as a whole word"
-            )
+        if each["id"] < n_vocab:
+            kind = TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED
+            put(each["id"], each["content"], kind)
         # Gemma 3 lists an image token that its text models have no row for.
-        if each["id"] < n_vocab or each["content"] != "<image_soft_token>":
-            put(
-                each["id"],
-                each["content"],
-                TokenType.CONTROL if each["special"] else TokenType.USER_DEFINED,
-            )
-    strips = {
-        f"llamacy.{side}_token_ids": np.array(
-            [each["id"] for each in added if each[side]], np.int32
-        )
-        for side in ("lstrip", "rstrip")
+        elif each["content"] != "<image_soft_token>":
+            ledger.note(f"the token {each['content']!r} (it has no embedding, so it stays text)")
+    flags = {
+        f"llamacy.{flag}_token_ids": np.array([each["id"] for each in added if each[flag]], "i4")
+        for flag in AddedFlags._fields
     }
-    return {"ggml.tokens": tokens, "ggml.token_type": kinds, "llamacy.lists_strips": True, **strips}
+    return {"ggml.tokens": tokens, "ggml.token_type": kinds, "llamacy.lists_strips": True, **flags}
 
 
 def _scores(description: dict[str, Any], n_vocab: int) -> Any:
@@ -146,26 +125,28 @@ def _scores(description: dict[str, Any], n_vocab: int) -> Any:
     return scores
 
 
-def _is_id(value: Any) -> bool:
-    """Says whether a value is a token id. Some files have -1, signed or unsigned, for none."""
-    return type(value) is int and 0 <= value < 2**31
+def _special_ids(
+    ledger: Ledger, tokenizer: Any, named: dict[str, str], config: Settings
+) -> dict[str, Any]:
+    def is_id(value: Any) -> bool:
+        """Some files have -1, signed or unsigned, for none, or a token that has no embedding."""
+        return type(value) is int and 0 <= value < config.integer("vocab_size")
 
-
-def _special_ids(folder: Path, tokenizer: Any, options: dict[str, Any], config: Settings) -> Any:
-    named = {**read_json(folder / "special_tokens_map.json"), **options}
     found: dict[str, Any] = {}
     wordpiece = type(tokenizer.model).__name__ == "WordPiece"
     for role, key in (_ROLES | _ENCODER_ROLES if wordpiece else _ROLES).items():
         token = named.get(f"{role}_token", f"[{role.upper()}]" if wordpiece else None)
-        token = token.get("content") if isinstance(token, dict) else token
-        index = tokenizer.token_to_id(token) if isinstance(token, str) else None
-        index = config.values.get(f"{role}_token_id") if index is None else index
-        if _is_id(index):
+        index = tokenizer.token_to_id(token) if token else None
+        index = config.raw(f"{role}_token_id") if index is None else index
+        if is_id(index):
             found[f"ggml.{key}_token_id"] = index
     if wordpiece and "ggml.eos_token_id" in found:
         found["ggml.seperator_token_id"] = found["ggml.eos_token_id"]
-    eos_ids = {**config.values, **read_json(folder / "generation_config.json")}.get("eos_token_id")
-    eos_ids = [end for end in (eos_ids if isinstance(eos_ids, list) else [eos_ids]) if _is_id(end)]
+    eos_ids = {**config.values, **read_generation_config(ledger).values}.get("eos_token_id")
+    eos_ids = [end for end in (eos_ids if isinstance(eos_ids, list) else [eos_ids]) if is_id(end)]
+    # A chat template may use any of the names.
+    others = {key: token for key, token in named.items() if key[:-6] not in _ROLES}
+    found |= {f"llamacy.named.{key}": token for key, token in others.items()}
     return {**found, "llamacy.eos_token_ids": np.array(eos_ids, np.int32)}
 
 
@@ -185,33 +166,41 @@ def _added_bos_and_eos(tokenizer: Any, ids: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _chat_template(folder: Path, options: dict[str, Any]) -> dict[str, str]:
-    template = options.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = read_small_file(folder / "chat_template.jinja").decode("utf-8-sig", "replace")
-    if isinstance(template, list):
-        named = {
-            each.get("name"): each.get("template") for each in template if isinstance(each, dict)
-        }
-        template = named.get("default")
-    return {"chat_template": template} if isinstance(template, str) else {}
+def _chat_templates(ledger: Ledger) -> dict[str, Any]:
+    """Returns the templates as GGUF has them: the default one, and the others by name."""
+    folder = ledger.folder
+    given = ledger.read("chat_template.json").raw("chat_template")
+    given = read_tokenizer_config(ledger).raw("chat_template") or given
+    named = {"default": given}
+    if isinstance(given, list):
+        named = {str(x.get("name")): x.get("template") for x in given if isinstance(x, dict)}
+    files = {path.stem: path for path in sorted(folder.glob(f"{TEMPLATES}/*.jinja"))}
+    for name, path in (files | {"default": folder / "chat_template.jinja"}).items():
+        if path.exists():
+            named[name] = read_small_file(path).decode("utf-8-sig", "replace")
+    texts = {name: text for name, text in named.items() if isinstance(text, str)}
+    found: dict[str, Any] = {"chat_template": texts.pop("default")} if "default" in texts else {}
+    found |= {f"chat_template.{name}": text for name, text in texts.items()}
+    return found | {"chat_templates": list(texts)}
 
 
-def tokenizer_metadata(folder: Path, config: Settings) -> dict[str, Any]:
+def tokenizer_metadata(ledger: Ledger, config: Settings) -> dict[str, Any]:
     """Returns a folder's tokenizer as GGUF metadata.
 
-    That is empty if the folder has no tokenizer.json. Its model then works only with token ids.
+    That is empty if the folder has none. Its model then works only with token ids.
     """
-    if not (folder / "tokenizer.json").exists():
+    if not (loaded := load_tokenizer(ledger, config)):
         return {}
-    tokenizer, description = _load_tokenizer(folder / "tokenizer.json")
-    options = read_json(folder / "tokenizer_config.json")
+    tokenizer, named = loaded
+    description = json.loads(tokenizer.to_str())  # with every default filled in
     n_vocab = config.integer("vocab_size", most=1 << 23)
-    values = _family_metadata(description, n_vocab) | _token_metadata(description, n_vocab)
+    values = _family_metadata(description, n_vocab) | _token_metadata(ledger, description, n_vocab)
     if "type_vocab_size" in config:
         values["ggml.token_type_count"] = config.integer("type_vocab_size", least=0)
     if values["ggml.model"] == "llama":
         values["ggml.scores"] = _scores(description, n_vocab)
-    values |= _special_ids(folder, tokenizer, options, config)
-    values |= _added_bos_and_eos(tokenizer, values) | _chat_template(folder, options)
+    elif values["ggml.model"] == "gpt2" and read_tokenizer_config(ledger).raw("add_prefix_space"):
+        ledger.note("add_prefix_space in tokenizer_config.json")
+    values |= _special_ids(ledger, tokenizer, named, config)
+    values |= _added_bos_and_eos(tokenizer, values) | _chat_templates(ledger)
     return {f"tokenizer.{key}": value for key, value in values.items()}

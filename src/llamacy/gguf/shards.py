@@ -7,8 +7,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError
+from llamacy.gguf.array import QuantizedArray
 from llamacy.gguf.file import GGUFFile, naming, typed_metadata
 from llamacy.gguf.header import TensorEntry
 
@@ -51,6 +54,7 @@ class Shards(ExitStack):
         self.metadata: Mapping[str, Any] = MappingProxyType(
             {key: value for key, value in first.metadata.items() if not key.startswith("split.")}
         )
+        self._typed = {k: v for k, v in typed_metadata(first).items() if k in self.metadata}
         self.tensors: Mapping[str, TensorEntry] = {
             name: file.tensors[name] for name, file in self.holders.items()
         }
@@ -83,4 +87,16 @@ class Shards(ExitStack):
 
     def typed_metadata(self) -> dict[str, Any]:
         """Returns the metadata with each number in the type that the file has."""
-        return {k: v for k, v in typed_metadata(self.files[0]).items() if k in self.metadata}
+        return dict(self._typed)
+
+    def read(self, name: str) -> QuantizedArray:
+        return self.holders[name].read(self.tensors[name].name)
+
+    def replace(self, typed: Mapping[str, Any], names: Mapping[str, str]) -> None:
+        """Presents the file with other metadata, and with only the tensors in `names`, renamed."""
+        self._typed = dict(typed)
+        self.metadata = MappingProxyType(
+            {key: x.item() if isinstance(x, np.generic) else x for key, x in typed.items()}
+        )
+        self.holders = {new: self.holders[old] for old, new in names.items()}
+        self.tensors = {new: self.tensors[old] for old, new in names.items()}

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from llamacy._support.arguments import Floats, PathLike
 from llamacy._support.extras import optional_module
 from llamacy.context import Context
-from llamacy.model import Model
+from llamacy.model import Model, open_shared
 from llamacy.tasks import inputs
-from llamacy.tasks.embedding import embed
+from llamacy.tasks.embedding import embed, embedding_size
 
 _base = optional_module("sklearn.base", "sklearn")
 
@@ -48,18 +48,30 @@ class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[mis
         if isinstance(self.model, Model):
             return self.model
         key = self.model, self.quantize
-        loaded: tuple[Any, Model] | None = vars(self).get("_loaded")
-        if loaded is None or loaded[0] != key:
-            loaded = self._loaded = key, Model(self.model, quantize=self.quantize)
-        return loaded[1]
+        loaded = self._models()
+        if (model := loaded.get(key)) is None:
+            model = open_shared(self.model, quantize=self.quantize)
+            loaded.clear()
+            loaded[key] = model
+        return model
+
+    def _models(self) -> dict[Any, Model]:
+        """Returns the latest model by its source. Clones share this, so that they load it once."""
+        models: dict[Any, Model] = vars(self).setdefault("_loaded", {})
+        return models
+
+    def __sklearn_clone__(self) -> "Embedder":
+        clone: Embedder = super().__sklearn_clone__()
+        vars(clone)["_loaded"] = self._models()
+        return clone
 
     def fit(self, X: Any, y: Any = None) -> "Embedder":
         """Opens the model and returns `self`. Nothing is learnt, so `X` and `y` are ignored."""
-        self.n_features_out_ = self._opened().n_embd
+        self.n_features_out_ = embedding_size(self._opened())
         return self
 
     def transform(self, X: Any) -> Floats:
-        """Returns float32 `[n_texts, n_embd]` for the texts `X`, `[n_texts]` or `[n_texts, 1]`."""
+        """Returns float32 `[n_texts, size]` for the texts `X`, `[n_texts]` or `[n_texts, 1]`."""
         if inputs.is_single(X):
             raise ValueError(f"expected a column of texts, not a {type(X).__name__} like this")
         values = np.asarray(X, object) if hasattr(X, "__len__") else np.fromiter(X, object)
@@ -71,8 +83,8 @@ class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[mis
             )
 
     def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
-        """Returns "embedding0", "embedding1" and so on, `[n_embd]`. It ignores `input_features`."""
-        return np.array([f"embedding{i}" for i in range(self._opened().n_embd)], object)
+        """Returns "embedding0", "embedding1" and so on, `[size]`. It ignores `input_features`."""
+        return np.array([f"embedding{i}" for i in range(embedding_size(self._opened()))], object)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_loaded"}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import methodcaller
@@ -105,6 +105,12 @@ class Conversion:
     rename: Callable[[str, Settings], str] = lambda name, settings: name
     # The values of the settings that config.json may leave out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    # For writing adapters: what transformers has before the modules' names, but for the head's, and
+    # the `names` that a model with this metadata lacks.
+    stem: str = ""
+    absent: Callable[[Settings], Collection[str]] = lambda settings: ()
+    # A regular expression for the family's own keys of config.json that change nothing.
+    inert: str = ""
     # Regular expressions: a start of tensors' names to strip, and whole names to leave out.
     prefix: str = ""
     ignored: str = ""
@@ -125,6 +131,13 @@ class Conversion:
     def gguf_name(self, name: str, settings: Settings) -> str:
         """Returns the GGUF name of a checkpoint's tensor, given the architecture's metadata."""
         return self.rename(self._usual_name(name), settings)
+
+    def module_name(self, name: str, settings: Settings) -> str | None:
+        """Returns transformers' newest name for the module that has a GGUF weight."""
+        absent = self.absent(settings)
+        by_gguf_name = {ours: theirs for theirs, ours in self.names.items() if theirs not in absent}
+        module = _renamed(by_gguf_name, name.removesuffix(".weight"))
+        return module and (module if name == "output.weight" else self.stem + module)
 
     def _usual_name(self, name: str) -> str:
         own_name = re.sub(f"^{self.prefix}", "", name)
@@ -158,7 +171,7 @@ def convert_dimensions(config: Settings, norm: str = "rms_norm_eps") -> Metadata
 def respelled(config: Settings, **old_names: str) -> Settings:
     """Returns the config with each usual key taken from its other spelling, where it has that."""
     found = {key: config.raw(old) for key, old in old_names.items() if old in config}
-    return Settings({**config.values, **found})
+    return config.changed(**found)
 
 
 def layer_types(

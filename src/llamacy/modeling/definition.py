@@ -13,9 +13,14 @@ from llamacy.modeling.tracer import Declarations, Tracer
 from llamacy.modeling.variant import GraphCache, Variant
 from llamacy.modeling.weights import EMBEDDINGS, Weights
 from llamacy.tensor import Backend, Graph, Tensor
+from llamacy.tensor.graph import apply
+from llamacy.tensor.program import ACTIVATION_OPS
 
 # In the order of GGUF's `pooling_type`.
 POOLINGS = ("none", "mean", "cls", "last", "rank")
+
+# The activation of each Dense layer that sentence-transformers puts after the pooling.
+DENSE_ACTIVATIONS = "llamacy.embedding.dense_activations"
 
 # Settings that change no result, or none unless another one that is applied says so.
 _INERT = {
@@ -63,6 +68,9 @@ class Definition:
             self.decoder_start_id = settings.integer(
                 "decoder_start_token_id", bos, least=0, most=self.declared.n_vocab - 1
             )
+        has_dense = DENSE_ACTIVATIONS in metadata
+        self.dense_activations = metadata.texts(DENSE_ACTIVATIONS) if has_dense else ()
+        self.n_embedding = architecture.n_embd  # the length of a text's vector, after those
         self.activation_names: dict[bool, tuple[str, ...]] = {}  # by whether it is encoding
         try:
             self._survey()
@@ -81,11 +89,28 @@ class Definition:
             self.graphs.put(variant, tracer.graph)
             self._trace_outputs(tracer)
             self.activation_names[variant.encoding] = tuple(tracer.activations)
+        self.projection = self._trace_projection()
         if unused := self.weights.entries.keys() - self.weights.constants.keys():
             raise UnsupportedError(
                 f"the tensor {min(unused)} has no place in a {self.architecture.name} model"
             )
         self._refuse_unapplied_settings()
+
+    def _trace_projection(self) -> Graph | None:
+        """Returns the graph of any Dense layers, from the input "pooled" to "projected"."""
+        if not self.dense_activations:
+            return None
+        t = self._tracer(Variant())
+        x = t.input("pooled", ("tokens", self.architecture.n_embd))
+        for index, activation in enumerate(self.dense_activations):
+            if activation not in {"identity", *ACTIVATION_OPS}:
+                raise UnsupportedError(f"the activation {activation!r:.40} is not supported")
+            self.n_embedding = t.rows_of(f"dense.{index}.weight")
+            x = t.on_host.linear(f"dense.{index}", x, self.n_embedding)
+            x = x if activation == "identity" else apply(activation, x=x)
+            del self.declared.adaptable[f"dense.{index}.weight"]
+        t.graph.output("projected", x)
+        return t.graph
 
     def _refuse_unapplied_settings(self) -> None:
         settings = self.settings
@@ -148,6 +173,6 @@ class Definition:
 
     def close(self) -> None:
         self.graphs.clear()
-        if graph := vars(self).get("unembedding"):
+        for graph in filter(None, map(vars(self).get, ("unembedding", "projection"))):
             graph.close()
         self.weights.close()

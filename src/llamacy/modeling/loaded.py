@@ -1,5 +1,6 @@
 """The inside of a Model: its definition, its file, and what must be closed with it."""
 
+import copy
 import hashlib
 import threading
 import weakref
@@ -44,11 +45,20 @@ class LoadedModel:
         self.load_ms = load_ms
         self.fingerprint = fingerprint_of(definition, shards.metadata)
         self._dependants: weakref.WeakSet[Closeable] = weakref.WeakSet()
+        # The open models that share these weights, which are freed with the last of them.
+        self._twins: weakref.WeakSet[LoadedModel] = weakref.WeakSet([self])
         self._lock = threading.RLock()
+        self.closed = False
 
-    @property
-    def closed(self) -> bool:
-        return self.backend.closed
+    def twin(self) -> "LoadedModel | None":
+        """Returns a model with the same weights and its own dependants; None if it is closed."""
+        with self._lock:
+            if self.closed:
+                return None
+            twin = copy.copy(self)
+            vars(twin)["_dependants"] = weakref.WeakSet()
+            self._twins.add(twin)
+        return twin
 
     def register(self, dependant: Closeable) -> None:
         """Has something closed with the model, without keeping it alive."""
@@ -58,8 +68,12 @@ class LoadedModel:
 
     def close(self) -> None:
         with self._lock:
-            self.backend.close()
-            dependants = list(self._dependants)
+            self.closed = True
+            self._twins.discard(self)
+            dependants, is_last = list(self._dependants), not self._twins
+            if is_last:
+                self.backend.close()
         for dependant in dependants:
             dependant.close()
-        self.definition.close()
+        if is_last:
+            self.definition.close()

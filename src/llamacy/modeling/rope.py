@@ -9,6 +9,7 @@ import numpy as np
 from llamacy._support.arguments import Floats
 from llamacy._support.exact import exp, log
 from llamacy._support.settings import Settings
+from llamacy._support.warn import warn
 from llamacy.errors import ModelFileError, UnsupportedError
 
 SCALINGS = "linear, llama3, longrope, proportional and yarn"
@@ -69,8 +70,14 @@ def _frequencies(
     usual = yarn_magnitude(factor)
     if strength := scaling.number("yarn_log_multiplier", 0, zero=True):
         usual /= yarn_magnitude(factor, strength)
-    magnitude *= scaling.number("yarn_attn_factor", usual)
-    return _yarn(settings, base, periods, factor, truncates), magnitude
+    # llama.cpp's converter writes this from a setting that transformers applies, or from one that
+    # it ignores. Published models have it at the usual magnitude or its reciprocal.
+    given = scaling.number("yarn_attn_factor", usual)
+    if min(abs(given / usual - 1), abs(given * usual - 1)) > 1e-3:
+        warn(f"{scaling.prefix}yarn_attn_factor = {given:.4g} is not applied, as in llama.cpp")
+    # That converter once wrote OLMo 3's whole magnitude as the further factor.
+    is_whole = settings.prefix == "olmo2." and abs(magnitude / usual - 1) < 1e-6
+    return _yarn(settings, base, periods, factor, truncates), usual * (1 if is_whole else magnitude)
 
 
 @dataclass(frozen=True, eq=False)

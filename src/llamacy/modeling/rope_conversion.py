@@ -23,7 +23,7 @@ def _llama3_divisors(rope: Settings, periods: Floats, trained: int) -> Floats:
 def _convert_yarn(rope: Settings, trained: int) -> dict[str, Any]:
     factor = rope.number("factor")
     magnitude = yarn_magnitude(factor)
-    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+    if all([rope.raw("mscale"), rope.raw("mscale_all_dim")]):
         magnitude = yarn_magnitude(factor, rope.number("mscale"))
         magnitude /= yarn_magnitude(factor, rope.number("mscale_all_dim"))
     return {
@@ -48,12 +48,16 @@ def _convert_longrope(rope: Settings, trained: int, longest: int, width: int) ->
     }
 
 
-def convert_rope(config: Settings, head_size: int, *, partial: bool = False) -> dict[str, Any]:
+def convert_rope(
+    config: Settings, head_size: int, *, partial: bool = False, given: Settings | None = None
+) -> dict[str, Any]:
     """Returns the `rope.*` metadata for config.json's settings, in their old or new form.
 
     Only some architectures apply a `partial` rotation; transformers ignores it for the others.
+    `given` stands for the config's `rope_parameters`, where those differ by the kind of layer.
     """
-    rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
+    rope = config.section("rope_scaling") if "rope_scaling" in config else given
+    rope = rope or config.section("rope_parameters")
     base = rope.number("rope_theta", config.number("rope_theta", 10000))
     kind = rope.text("rope_type", rope.text("type", "default"))
     longest, original = (
@@ -90,6 +94,5 @@ def convert_two_ropes(config: Settings, head_size: int, local_base: float) -> di
     by_kind = config.section("rope_parameters")
     local = by_kind.section("sliding_attention")
     local.require("rope_type", "default")
-    full = Settings({**config.values, "rope_parameters": by_kind.raw("full_attention")})
-    base = local.number("rope_theta", local_base)
-    return convert_rope(full, head_size) | {"rope.freq_base_swa": base}
+    full = convert_rope(config, head_size, given=by_kind.section("full_attention"))
+    return full | {"rope.freq_base_swa": local.number("rope_theta", local_base)}

@@ -31,11 +31,11 @@ class Choices(NamedTuple):
     experts: Tensor
     count: int
 
-    def product(self, x: Tensor, stack: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Returns each chosen expert's `x @ matrix.T + bias`, side by side."""
+    def product(self, x: Tensor, stack: Tensor, **optional: Tensor | None) -> Tensor:
+        """Returns each chosen expert's `x @ matrix.T`, side by side, with any scales and bias."""
         width = int(stack.shape[0] or 0) // self.count
         return apply(
-            "expert_matmul", x=x, experts=self.experts, weight=stack, bias=bias, width=width
+            "expert_matmul", x=x, experts=self.experts, weight=stack, width=width, **optional
         )
 
 
@@ -107,6 +107,13 @@ class Scope:
         product = choices.product if choices else tracer.product
         return tracer.adapted(name, y, lambda a: product(x, a), product)
 
+    def _has_scale(self, name: str, count: int) -> bool:
+        """Says whether a weight has a factor beside it for each matrix, as one in NVFP4 does."""
+        # That is for rounding the inputs to four bits too, which we do not.
+        self.on_host.ignore(f"{name}.input_scale")
+        entry = self.tracer.declared.weights.entries.get(f"{self.prefix}{name}.scale")
+        return entry is not None and entry.shape == (count,)
+
     def linear(self, name: str, x: Tensor, width: int, *, matrix: str | None = None) -> Tensor:
         """Returns `x @ NAME.weight.T`, `[n, width]`, plus NAME.bias and any adapters.
 
@@ -114,6 +121,8 @@ class Scope:
         """
         matrix, shape = matrix or f"{name}.weight", (width, x.shape[1])
         y = self.tracer.product(x, self.weight(matrix, *shape))
+        if self._has_scale(name, 1):
+            y = apply("scale_parts", x=y, factors=self.on_host.vector(f"{name}.scale", 1))
         if self.has(f"{name}.bias"):
             y = y + self.weight(f"{name}.bias", width)
         return self._adapted(name, Adaptable(self.prefix + matrix, shape), x, y, None)
@@ -138,7 +147,11 @@ class Scope:
         """
         shape = (choices.count, width, n_inputs)
         stack = self.weight(f"{name}.weight", *shape)
-        y = choices.product(x, stack, self.optional(f"{name}.bias", choices.count, width))
+        bias, scales = self.optional(f"{name}.bias", choices.count, width), None
+        # The scales of the last product join the experts' shares.
+        if self._has_scale(name, choices.count) and name != "ffn_down_exps":
+            scales = self.vector(f"{name}.scale", choices.count)
+        y = choices.product(x, stack, bias=bias, scales=scales)
         return self._adapted(name, Adaptable(f"{self.prefix}{name}.weight", shape), x, y, choices)
 
     def expert_gate_and_up(self, x: Tensor, choices: Choices, width: int) -> list[Tensor]:

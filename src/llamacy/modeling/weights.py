@@ -86,7 +86,7 @@ class Weights:
             for name, entry in self.entries.items():
                 tensor, file = self.constants[name].tensor, shards.holders[name]
                 if not self.constants[name].shape.packed and entry.kind != types.F32:
-                    tensor.fill(dequantize(file.read(name)), pool, 1)
+                    tensor.fill(dequantize(shards.read(name)), pool, 1)
                 else:
                     tensor.load(handle_of(file), entry.offset, entry.nbytes, pool, n_threads)
                 done += entry.nbytes

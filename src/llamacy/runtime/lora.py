@@ -14,10 +14,12 @@ from llamacy._support.arguments import PathLike
 from llamacy._support.cpu import new_pool
 from llamacy._support.parameters import Parameters, matching
 from llamacy._support.resource import Resource, handle_of, open_handle
+from llamacy._support.warn import warn
 from llamacy.errors import ClosedError, ModelFileError, UnsupportedError
 from llamacy.gguf import types
 from llamacy.gguf.file import naming
 from llamacy.model import Model
+from llamacy.modeling.architecture import Encoder
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.modeling.variant import LoRAWeights, LowRank
 from llamacy.modeling.weights import EMBEDDINGS
@@ -99,7 +101,7 @@ class Adapter:
         self._parameters: Parameters | None = parameters
         self._snapshots: dict[object, LoRAWeights] = {}  # by device and number of CPU layers
         self.scales = {name: factors[name].scale for name in sorted(factors)}
-        self.architecture = model.definition.architecture.name
+        self.architecture, self.settings = model.definition.architecture, model.definition.settings
         self.model_fingerprint = model.fingerprint
         # A context knows the adapter by this key, because it must not keep the adapter alive.
         self.key = object()
@@ -157,11 +159,15 @@ class LoRA(Resource[Adapter]):
     def load(cls, model: Model, path: PathLike) -> "LoRA":
         """Reads an adapter for `model` from `path`, a llama.cpp adapter file or a PEFT folder."""
         from llamacy.formats.adapter_files import read_lora
+        from llamacy.formats.peft import read_peft
 
         loaded = _loaded(model)
         path = arguments.path(path)
         with naming(path):
-            factors = read_lora(path, loaded.definition.architecture, loaded.definition.settings)
+            if path.is_dir():
+                factors = read_peft(path, loaded.definition)
+            else:
+                factors = read_lora(path, loaded.definition.architecture)
             if not factors:
                 raise ModelFileError("the adapter has no tensors")
             for name, pair in factors.items():
@@ -212,7 +218,20 @@ class LoRA(Resource[Adapter]):
         """Writes the adapter to `path` as a llama.cpp adapter file, whole or not at all."""
         from llamacy.formats.adapter_files import write_lora
 
-        write_lora(arguments.path(path), self._handle.architecture, self._handle.factors())
+        path = arguments.path(path)
+        if path.suffix in (".safetensors", ".bin", ".pt"):
+            warn(f"{path} is written as GGUF, whatever its name; for PEFT, use save_peft")
+        write_lora(path, self._handle.architecture.name, self._handle.factors())
+
+    def save_peft(self, folder: PathLike) -> None:
+        """Writes the adapter into `folder`, for PEFT to load onto transformers' causal model."""
+        from llamacy.formats.peft import write_peft
+
+        adapter = self._handle
+        if isinstance(adapter.architecture, Encoder):
+            raise UnsupportedError("save_peft is for the adapters of decoder-only models")
+        conversion = adapter.architecture.conversion
+        write_peft(arguments.path(folder), adapter.factors(), conversion, adapter.settings)
 
     def _describe(self) -> str:
         factors = self._handle.factors()

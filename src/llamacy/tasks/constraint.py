@@ -3,12 +3,12 @@
 import json
 import re
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 from llamacy._support.extras import optional_module
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
+from llamacy.tasks.schemas import checked_schema
 from llamacy.tokenizer import Tokenizer, codec_of, vocabulary_of
 
 # The whitespace of JSON is fixed, so that a model cannot generate spaces without end.
@@ -53,18 +53,9 @@ def _grammar(matcher: Any, json_schema: Any, regex: Any, leading_space: bool) ->
         if not isinstance(regex, str):
             raise TypeError(f"regex must be a string, with any flags inside it; not {regex!r:.60}")
         return str(matcher.grammar_from_regex(f" (?:{regex})" if leading_space else regex))
-    if hasattr(json_schema, "model_json_schema"):
-        json_schema = json_schema.model_json_schema()
-    if isinstance(json_schema, str):
-        try:
-            json_schema = json.loads(json_schema)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"json_schema is not valid JSON: {error}") from None
-        if not isinstance(json_schema, dict):
-            raise ValueError("json_schema must be a JSON object")
-    if not isinstance(json_schema, Mapping):
-        raise TypeError(f"json_schema must be a dict, not {type(json_schema).__name__}")
-    schema = json.dumps({"x-guidance": _JSON_LAYOUT, **json_schema}, allow_nan=False)
+    schema = json.dumps(
+        {"x-guidance": _JSON_LAYOUT, **checked_schema(json_schema)}, allow_nan=False
+    )
     start = '" " value' if leading_space else "value"
     return str(matcher.grammar_from_lark(f"start: {start}\nvalue: %json {schema}"))
 

@@ -1,14 +1,15 @@
 """Generating text: `generate` continues prompts, and `chat` replies to messages."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
-
-import numpy as np
 
 from llamacy._support.arguments import IdsLike
 from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
-from llamacy.chat.messages import Messages
+from llamacy.chat.messages import Messages, prepare_chat
+from llamacy.chat.templates import ChatOptions
+from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks import inputs
@@ -38,6 +39,9 @@ class _ChatOptions(_Options, total=False):
     add_generation_prompt: bool
     chat_template: str | None
     template_args: Mapping[str, Any] | None
+    system: str | None
+    continue_final_message: bool
+    tools: Tools | None
 
 
 def text_encoder(m: Target, parse_special: bool) -> Encode:
@@ -47,23 +51,25 @@ def text_encoder(m: Target, parse_special: bool) -> Encode:
     )
 
 
-def chat_encoder(m: Target, **options: Any) -> Encode:
-    """Returns a function that turns an input of `chat` into token ids, through `encode_chat`."""
+def chat_encoder(m: Target, options: ChatOptions, system: str | None = None) -> Encode:
+    """Returns a function that turns an input of `chat` into token ids, as `encode_chat` does."""
+    if system is not None and not isinstance(system, str):
+        raise TypeError(f"system must be a str, not {type(system).__name__}")
 
     def encode(messages: Any) -> Encoded:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
-        # Arrow and Parquet give a list of messages as an array.
-        messages = messages.tolist() if isinstance(messages, np.ndarray) else messages
+        if system is not None:
+            messages = [{"role": "system", "content": system}, *prepare_chat(messages).given]
+            if messages[1].get("role") == "system":
+                raise ValueError("the chat has a system message already; leave system out")
         model = model_of(m)
-        ids = inputs.token_ids(model, model.tokenizer.encode_chat(messages, **options))
+        ids = inputs.token_ids(model, inputs.chat_ids(model, messages, options))
         if not handle_of(model).definition.declared.state.has("recurrent"):
             return Encoded(ids)
         # In the next turn the template may rewrite the reply from its opening on, as when it drops
         # the reasoning, and recurrent state can go back only to a checkpoint.
-        history = model.tokenizer.encode_chat(
-            messages, **options | {"add_generation_prompt": False}
-        )
+        history = inputs.chat_ids(model, messages, replace(options, add_generation_prompt=False))
         return Encoded(ids, common_prefix_length(ids, history))
 
     return encode
@@ -84,16 +90,22 @@ def chat_task(
     add_generation_prompt: bool = True,
     chat_template: str | None = None,
     template_args: Mapping[str, Any] | None = None,
+    system: str | None = None,
+    continue_final_message: bool = False,
+    tools: Tools | None = None,
     **options: Any,
 ) -> Task[Any]:
-    encode = chat_encoder(
-        m,
-        add_generation_prompt=add_generation_prompt,
-        chat_template=chat_template,
-        template_args=template_args,
-        parse_special=parse_special,
+    chat_options = ChatOptions(
+        add_generation_prompt,
+        chat_template,
+        template_args,
+        parse_special,
+        continue_final_message,
+        None if tools is None else prepare_tools(tools),
     )
-    return (yield from generation_task(m, messages, encode, add_generation_prompt, **options))
+    encode = chat_encoder(m, chat_options, system)
+    starts_text = add_generation_prompt and not continue_final_message
+    return (yield from generation_task(m, messages, encode, starts_text, **options))
 
 
 @overload
@@ -272,6 +284,9 @@ def chat(
     add_generation_prompt: bool = True,
     chat_template: str | None = None,
     template_args: Mapping[str, Any] | None = None,
+    system: str | None = None,
+    continue_final_message: bool = False,
+    tools: Tools | None = None,
 ) -> Any:
     """Replies to a conversation and returns a Completion, or a list of them for many.
 
@@ -303,6 +318,9 @@ def chat(
         add_generation_prompt: Whether the template ends by opening the assistant's turn.
         chat_template: A Jinja template to use in place of the model's.
         template_args: Values for the template's other variables.
+        system: A system message for every input.
+        continue_final_message: Whether the reply goes on with the last message.
+        tools: The tools to tell the model of: OpenAI's dicts, or functions with type hints.
     """
     return finish(
         chat_task(
@@ -324,5 +342,8 @@ def chat(
             add_generation_prompt=add_generation_prompt,
             chat_template=chat_template,
             template_args=template_args,
+            system=system,
+            continue_final_message=continue_final_message,
+            tools=tools,
         )
     )

@@ -1,8 +1,6 @@
 """Telling one input from many, checking them, and turning them into token ids."""
 
-import inspect
 import numbers
-import warnings
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeVar, cast
 
@@ -10,9 +8,12 @@ import numpy as np
 
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids
+from llamacy._support.warn import warn
+from llamacy.chat.messages import is_message
+from llamacy.chat.templates import ChatOptions
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
-from llamacy.tokenizer import codec_of, vocabulary_of
+from llamacy.tokenizer import codec_of, templates_of, vocabulary_of
 
 _Result = TypeVar("_Result")
 
@@ -28,11 +29,12 @@ def is_single(value: Any) -> bool:
         if any(hasattr(value, name) for name in ("to_pylist", "to_frame", "columns")):
             return False
         array = np.asarray(value)
-        return array.ndim == 0 or (array.ndim == 1 and array.dtype.kind in "iu")
+        is_chat = array.ndim == 1 and array.size > 0 and is_message(array[0])
+        return array.ndim == 0 or is_chat or (array.ndim == 1 and array.dtype.kind in "iu")
     return (
         isinstance(value, Sequence)
         and len(value) > 0
-        and isinstance(value[0], numbers.Integral | Mapping)
+        and (isinstance(value[0], numbers.Integral | Mapping) or is_message(value[0]))
     )
 
 
@@ -99,16 +101,41 @@ def prepare_all(
     return cast(list[_Result], list(prepared))
 
 
-def _warn_the_user(message: str) -> None:
-    """Issues a warning that points at the first caller outside llamacy."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith("llamacy."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+def warn_of_spelling(token: str) -> None:
+    warn(
+        f"the text spells the special token {token}, which stays text; "
+        "pass parse_special=True if it is meant as the token"
+    )
+
+
+def text_ids(model: Model, text: str, parse_special: bool, **options: Any) -> Ids:
+    """Is `Codec.encode` with these `options`, and warns if a special token stays text."""
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a str, not {type(text).__name__}")
+    codec, parse = codec_of(model.tokenizer), arguments.flag("parse_special", parse_special)
+    ids = codec.encode(text, parse, **options)
+    # A text that was not read to its end has had at most this much of it read.
+    read = len(ids) * codec.vocabulary.longest if options.get("enough") else len(text)
+    if not parse and (found := codec.any_special.search(text, 0, read)):
+        warn_of_spelling(found[0])
+    return ids
+
+
+def chat_ids(model: Model, messages: Any, options: ChatOptions) -> Ids:
+    """Is `Tokenizer.encode_chat`, and warns if a special token stays text."""
+    text, unescape, spelled = templates_of(model.tokenizer).render(messages, options)
+    if spelled:
+        warn_of_spelling(spelled)
+    return codec_of(model.tokenizer).encode(text, True, unescape)
 
 
 def token_ids(
-    model: Model, value: Any, *, continuing: bool = False, parse_special: bool | None = None
+    model: Model,
+    value: Any,
+    *,
+    continuing: bool = False,
+    parse_special: bool = False,
+    enough: int | None = None,
 ) -> Ids:
     """Returns the checked token ids of an input, `[n_tokens]`, which must have at least one.
 
@@ -117,28 +144,14 @@ def token_ids(
         value: A text, or token ids.
         continuing: Whether the text continues another. It then gets no BOS or EOS, nor the space
             that SentencePiece puts before a new text.
-        parse_special: Whether the spelling of a special token becomes that token. With False such a
-            spelling causes a warning. None is for tasks that lack the option, and does not warn.
+        parse_special: Whether the spelling of a special token becomes that token.
+        enough: If given, a text is read only until it has more tokens than this.
     """
     if isinstance(value, str):
-        tokenizer = model.tokenizer
-        parse = parse_special is not None and arguments.flag("parse_special", parse_special)
-        if continuing:
-            ids = np.array(
-                codec_of(tokenizer).encode(value, parse, continuing=model.decoder_start_id is None),
-                np.int32,
-            )
-        else:
-            ids = tokenizer.encode(value, parse_special=parse)
-        if (
-            parse_special is not None
-            and not parse
-            and (found := codec_of(tokenizer).any_special.search(value))
-        ):
-            _warn_the_user(
-                f"the prompt spells the special token {found[0]}, which stays text; "
-                "pass parse_special=True if it is meant as the token"
-            )
+        tokenizer, joins = model.tokenizer, continuing and model.decoder_start_id is None
+        ids = text_ids(
+            model, value, parse_special, continuing=joins, add_special=not continuing, enough=enough
+        )
         added_bos = not continuing and vocabulary_of(tokenizer).add_bos
         if added_bos and len(ids) > 1 and ids[1] == tokenizer.bos_id:
             # The text spells its own BOS, so the added one would be a duplicate.

@@ -11,9 +11,11 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from llamacy._support import arguments
 from llamacy._support.progress import Progress, reporting
+from llamacy._support.warn import warn
 from llamacy.engine.call import Call
 from llamacy.engine.ordering import order_for_sharing
 from llamacy.engine.request import DecodingRequest, Request
+from llamacy.runtime.executor import Executor
 from llamacy.tasks import inputs
 from llamacy.tasks.engine import Engine
 from llamacy.tasks.waiting import Pending, Steps, Task
@@ -39,6 +41,10 @@ class Job(ABC, Generic[_Result]):
     @abstractmethod
     def result(self, requests: Sequence[Any]) -> _Result:
         """Makes the result from those requests, once they are all done."""
+
+    def is_finite(self, result: _Result) -> bool:
+        """Says whether a result has no NaN or infinity in it."""
+        return True
 
 
 # An input's index with its job or its result, or else with its error.
@@ -116,6 +122,38 @@ class _Feed(Generic[_Result]):
         self._queue += new
 
 
+class NotFiniteWarning(RuntimeWarning):
+    """A result has NaN or infinity in it."""
+
+
+class _FiniteCheck:
+    """Warns of a call's first result that is not finite.
+
+    If the caller has made that warning an error, then each one is its input's error.
+    """
+
+    def __init__(self, executor: Executor, what: str | None, errors: str) -> None:
+        self._executor, self._what, self._errors, self._has_warned = executor, what, errors, False
+
+    def result(self, started: _Started[_Result]) -> _Result | Exception:
+        result = started.job.result(started.requests)
+        if self._has_warned or started.job.is_finite(result):
+            return result
+        reason = "the result is not finite: a weight is NaN, or a value has overflowed"
+        is_cached = isinstance(started.requests[0], DecodingRequest)
+        if is_cached and self._executor.params.kv_type != "f32":
+            reason += '. If that was in the cache, kv_type="f32" has the range for it'
+        warning = inputs.naming(NotFiniteWarning(reason), self._what, started.index)
+        try:
+            warn(str(warning), NotFiniteWarning)
+        except NotFiniteWarning:
+            if self._errors == "raise":
+                raise warning from None
+            return warning
+        self._has_warned = True
+        return result
+
+
 def as_finished(
     m: Target,
     groups: Iterable[Group[_Result]],
@@ -129,6 +167,7 @@ def as_finished(
     """
     with calling(m) as call:
         feed = _Feed(call, groups, n_ahead or max(READ_AHEAD, 2 * call.loop.limits.n_running))
+        check = _FiniteCheck(call.loop.executor, what, errors)
         while not feed.is_over:
             feed.top_up()
             if call.n_outstanding and not feed.ready:
@@ -140,7 +179,7 @@ def as_finished(
                 if request.error is None:
                     started.n_left -= 1
                     if started.n_left == 0:
-                        yield started.index, started.job.result(started.requests)
+                        yield started.index, check.result(started)
                 elif errors == "raise":
                     raise inputs.naming(take_error(request), what, started.index)
                 elif started.n_left > 0:

@@ -13,6 +13,7 @@ from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
+from llamacy.tasks.inputs import text_ids
 from llamacy.tasks.jobs import Job, as_finished, gather
 from llamacy.tasks.scoring import ScoringRequest
 from llamacy.tasks.waiting import finish
@@ -49,9 +50,17 @@ class _Window(Job[list[float]]):
     def result(self, requests: Sequence[ScoringRequest]) -> list[float]:
         return requests[0].logprobs
 
+    def is_finite(self, result: list[float]) -> bool:
+        return all(map(math.isfinite, result))
+
 
 def perplexity(
-    m: Target, text: str | IdsLike, *, n_ctx: int = 512, progress: Progress = None
+    m: Target,
+    text: str | IdsLike,
+    *,
+    n_ctx: int = 512,
+    parse_special: bool = False,
+    progress: Progress = None,
 ) -> Perplexity:
     """Measures a decoder-only model's perplexity on a text, as llama-perplexity does.
 
@@ -61,6 +70,7 @@ def perplexity(
         m: A Model, an Engine or a Context. Any of a context's sequences may be changed.
         text: A text or its token ids, at least one window long.
         n_ctx: The number of tokens in a window.
+        parse_special: Whether the spelling of a special token in the text becomes that token.
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
@@ -71,7 +81,9 @@ def perplexity(
     if not isinstance(m, Model) or handle_of(model).definition.declared.n_positions:
         check_fits("a window", n_ctx, m)
     tokenizer = model.tokenizer
-    given = tokenizer.encode(text) if isinstance(text, str) else text
+    given = (
+        text_ids(model, text, parse_special, add_special=True) if isinstance(text, str) else text
+    )
     tokens = arguments.ids("token ids", given, model.n_vocab - 1)
     if len(tokens) < n_ctx:
         raise ValueError(f"the text has {len(tokens)} tokens, less than one window of {n_ctx}")
@@ -83,11 +95,11 @@ def perplexity(
     jobs = list(enumerate(map(_Window, windows)))
     logprobs: list[list[float]] = [[]] * len(jobs)
     # One window fills a step, so running several at once would only take more memory.
-    steps = as_finished(m, ([job] for job in jobs), n_ahead=1)
+    steps = as_finished(m, ([job] for job in jobs), "window", n_ahead=1)
     finish(gather(steps, jobs, logprobs, progress, "Perplexity", "window"))
     surprisals = -np.concatenate(logprobs)
     count = len(surprisals)
     mean = math.fsum(surprisals) / count
     variance = math.fsum((surprisals - mean) ** 2) / count
-    value = exp(mean)
+    value = exp(mean) if mean < 700 else mean * math.inf
     return Perplexity(value, value * math.sqrt(variance / max(count - 1, 1)), count)

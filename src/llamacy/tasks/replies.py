@@ -14,6 +14,7 @@ from llamacy.tasks.jobs import Job, ManyInputs, gather, take_error
 from llamacy.tasks.reply import Reply, ReplySettings
 from llamacy.tasks.reply_text import stop_strings
 from llamacy.tasks.sampling import Chooser, Sampling, reply_seeds
+from llamacy.tasks.schemas import is_pydantic
 from llamacy.tasks.stream import Completion, Stream
 from llamacy.tasks.waiting import Steps, Task
 from llamacy.tasks.workspace import (
@@ -95,6 +96,7 @@ def prompts_to_answer(
         logprobs,
         Constraint.compile(model, json_schema, regex) if constrained else None,
         starts_text=(starts_text and not constrained) or model.decoder_start_id is not None,
+        pydantic_class=json_schema if is_pydantic(json_schema) else None,
     )
 
     def prepare(index: int, prompt: Any) -> _Prompt:

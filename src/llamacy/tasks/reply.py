@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from llamacy._support.arguments import Floats, Ids
+from llamacy._support.warn import warn
 from llamacy.engine.request import DecodingRequest, Draw
 from llamacy.runtime.adapters import Adapters
 from llamacy.tasks.constraint import Constraint
@@ -63,6 +64,15 @@ class ReplySettings:
     logprobs: int | None
     constraint: Constraint | None
     starts_text: bool
+    pydantic_class: Any = None
+
+
+def _warn_unless_valid(pydantic_class: Any, text: str) -> None:
+    """A class may ask for more than its schema can say, in a validator of its own."""
+    try:
+        pydantic_class.model_validate_json(text)
+    except ValueError as error:
+        warn(f"a reply follows the schema, but fails its class's own checks: {error}")
 
 
 class Reply(DecodingRequest):
@@ -138,4 +148,6 @@ class Reply(DecodingRequest):
         tokens = self._buffer[self._n_given : self._n_given + self.n_generated].copy()
         logprobs = self._logprobs.fields() if self._logprobs else {}
         reason = "stop" if self._ended else "length"
+        if self._ended and self._settings.pydantic_class:
+            _warn_unless_valid(self._settings.pydantic_class, text)
         return Completion(text, tokens, self._n_prompt_tokens, reason, self._seed, **logprobs)

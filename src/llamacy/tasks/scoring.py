@@ -89,10 +89,16 @@ class _TotalsAndGreedy(_Continuations[list[tuple[float, bool]]]):
     def result(self, requests: Sequence[ScoringRequest]) -> list[tuple[float, bool]]:
         return _scores(requests)
 
+    def is_finite(self, result: list[tuple[float, bool]]) -> bool:
+        return all(math.isfinite(total) for total, _ in result)
+
 
 class _Totals(_Continuations[NDArray[np.float64]]):
     def result(self, requests: Sequence[ScoringRequest]) -> NDArray[np.float64]:
         return np.array([total for total, _ in _scores(requests)], np.float64)
+
+    def is_finite(self, result: NDArray[np.float64]) -> bool:
+        return bool(np.isfinite(result).all())
 
 
 def _in_groups(jobs: Sequence[Indexed[Job[_Result]]]) -> Iterator[Group[_Result]]:

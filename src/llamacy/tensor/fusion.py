@@ -101,8 +101,9 @@ def _experts(node: Node, uses: _Uses) -> Node | None:
     up = uses.sole_producer(hidden.operands["b"], "expert_matmul")
     if not (gate and up) or gate.operands["x"] != up.operands["x"]:
         return None
+    # expert_ffn has no biases or scales, which would be further operands.
     products, experts = {"gate": gate, "up": up, "down": down}, node.operands["experts"]
-    if any("bias" in p.operands or p.operands["experts"] != experts for p in products.values()):
+    if any(len(p.operands) > 3 or p.operands["experts"] != experts for p in products.values()):
         return None
     operands = node.operands | {name: p.operands["weight"] for name, p in products.items()}
     operands["x"] = gate.operands["x"]

@@ -1,14 +1,30 @@
 """The inside of a Tokenizer: finding added tokens in a text, and encoding what is between."""
 
+import array
 import itertools
 import re
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
+import numpy as np
+
+from llamacy._support.arguments import Ids
 from llamacy._support.patterns import any_of
 from llamacy._support.settings import Settings
 from llamacy.tokenizer import pipelines
+from llamacy.tokenizer.added_tokens import AddedTokens
+from llamacy.tokenizer.pieces import piece_ranges
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
+
+# Whether a text may be cut is judged from this many characters each side, and an added token more.
+_REACH = 128
+
+
+def _check_surrogates(text: str, offset: int) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text has a lone surrogate at index {offset + error.start}") from None
 
 
 class Codec:
@@ -16,48 +32,89 @@ class Codec:
 
     def __init__(self, metadata: Settings) -> None:
         self.vocabulary = vocabulary = Vocabulary(metadata)
-        self._added = vocabulary.user_defined | vocabulary.special
-        self._space_prefix = "never"
-        if vocabulary.family == "llama" and vocabulary.settings.flag("add_space_prefix", True):
-            self._space_prefix = vocabulary.llamacy_settings.text("space_prefix", "sentencepiece")
+        # A Unigram pipeline puts the spaces in by itself.
+        self._space_prefix = vocabulary.space_prefix if vocabulary.family == "llama" else "never"
         self.adds_space = self._space_prefix != "never" or vocabulary.family == "t5"
 
     @cached_property
     def _pipeline(self) -> pipelines.Pipeline:
         return pipelines.build_pipeline(self.vocabulary)
 
-    @cached_property
-    def _any_added(self) -> re.Pattern[str]:
-        return any_of(self._added)
+    def _user_defined(self, *, normalized: bool) -> dict[str, int]:
+        tokens, flags = self.vocabulary.user_defined, self.vocabulary.flags
+        return {token: i for token, i in tokens.items() if (i in flags.normalized) == normalized}
 
     @cached_property
-    def _any_user_defined(self) -> re.Pattern[str]:
-        return any_of(self.vocabulary.user_defined)
+    def _raw_tokens(self) -> AddedTokens:
+        return AddedTokens(self._user_defined(normalized=False), self.vocabulary.flags)
+
+    @cached_property
+    def _raw_and_special_tokens(self) -> AddedTokens:
+        ids = self._user_defined(normalized=False) | self.vocabulary.special
+        return AddedTokens(ids, self.vocabulary.flags)
+
+    @cached_property
+    def _normalized_tokens(self) -> AddedTokens:
+        ids = {
+            self._normalize(token): i for token, i in self._user_defined(normalized=True).items()
+        }
+        return AddedTokens(ids, self.vocabulary.flags)
 
     @cached_property
     def any_special(self) -> re.Pattern[str]:
         return any_of(self.vocabulary.special)
 
+    def _normalize(self, text: str, continuing: bool = False) -> str:
+        """SentencePiece puts a space before each text that does not continue another."""
+        has_space = self._space_prefix == "sentencepiece" and not continuing
+        return self._pipeline.normalize(" " + text if has_space else text)
+
     def _prefixed(self, text: str, first: bool) -> str:
-        """Puts a space before a piece of text, if the vocabulary's scheme wants one.
+        """Puts a space before a normalised text, by Hugging Face's newer schemes.
 
-        SentencePiece always does. Hugging Face's newer schemes skip a piece that has a space
-        already, and "first" skips all that follow a special token.
+        They skip a text that has a space already, and "first" skips all that follow an added token.
         """
-        scheme = self._space_prefix
-        lacks_space = not text.startswith((" ", SPACE))
-        wanted = scheme == "always" or (scheme == "first" and first)
-        return " " + text if scheme == "sentencepiece" or (wanted and lacks_space) else text
+        wanted = self._space_prefix == "always" or (self._space_prefix == "first" and first)
+        return SPACE + text if wanted and not text.startswith(SPACE) else text
 
-    def encode(
+    def _encode_piece(
+        self, added: AddedTokens, unescape: Callable[[str], str], piece: str, continuing: bool
+    ) -> list[int]:
+        ids: list[int] = []
+        for part, token in itertools.zip_longest(*added.split(piece)):
+            if part:
+                normalized = self._normalize(unescape(part), continuing and not ids)
+                for text, inner in itertools.zip_longest(
+                    *self._normalized_tokens.split(normalized)
+                ):
+                    if text and (ids or not continuing):
+                        text = self._prefixed(text, not ids)
+                    ids += self._pipeline.encode(text) if text else ()
+                    ids += () if inner is None else (inner,)
+            ids += () if token is None else (token,)
+        return ids
+
+    @cached_property
+    def _all_tokens(self) -> str:
+        return "\0".join(self.vocabulary.tokens).replace(SPACE, " ")
+
+    def _may_cut(self, encode: Callable[[str, bool], list[int]], left: str, right: str) -> bool:
+        # SentencePiece has no words, and merges across any place that some token spans.
+        pair = (left[-1] + right[0]).replace(SPACE, " ")
+        if self.vocabulary.family == "llama" and pair in self._all_tokens:
+            return False
+        # A lone surrogate is reported when its piece is encoded.
+        left, right = (side.encode(errors="replace").decode() for side in (left, right))
+        return encode(left + right, True) == encode(left, True) + encode(right, True)
+
+    def encode_in_pieces(
         self,
         text: str,
         parse_special: bool,
         unescape: Callable[[str], str] = str,
-        *,
         continuing: bool = False,
-    ) -> list[int]:
-        """Returns the ids of a text, with no BOS or EOS.
+    ) -> Iterator[list[int]]:
+        """Yields the ids of a text, with no BOS or EOS, and reads no further than it is asked.
 
         Args:
             text: The text to encode.
@@ -66,28 +123,37 @@ class Codec:
             continuing: Whether the text continues another, and so does not get the space that
                 SentencePiece puts before a new one.
         """
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text has a lone surrogate at index {error.start}") from None
-        added = self._any_added if parse_special else self._any_user_defined
-        parts = added.split(text)
-        for index in range(1, len(parts), 2):
-            if self._added[parts[index]] in self.vocabulary.strip_left:
-                parts[index - 1] = parts[index - 1].rstrip()
-            if self._added[parts[index]] in self.vocabulary.strip_right:
-                parts[index + 1] = parts[index + 1].lstrip()
-        texts = [unescape(part) for part in parts[::2]]
-        for index, part in enumerate(texts):
-            if part and (index or not continuing):
-                texts[index] = self._prefixed(part, index == 0)
-        ids: list[int] = []
-        for part, token in itertools.zip_longest(texts, parts[1::2]):
-            if part:
-                ids += self._pipeline(part)
-            if token is not None:
-                ids.append(self._added[token])
-        return ids
+        added = self._raw_and_special_tokens if parse_special else self._raw_tokens
+        encode = partial(self._encode_piece, added, unescape)
+        reach = _REACH + self.vocabulary.longest_added
+        for start, end in piece_ranges(text, reach, partial(self._may_cut, encode)):
+            _check_surrogates(piece := text[start:end], start)
+            yield encode(piece, continuing or start > 0)
+
+    def encode(
+        self,
+        text: str,
+        parse_special: bool,
+        unescape: Callable[[str], str] = str,
+        *,
+        continuing: bool = False,
+        add_special: bool = False,
+        enough: int | None = None,
+    ) -> Ids:
+        """Joins the ids of `encode_in_pieces`, within any BOS and EOS if `add_special`.
+
+        With more than `enough` ids, the rest of the text may be left out.
+        """
+        v, ids = self.vocabulary, array.array("i")
+        if add_special and v.add_bos and v.bos is not None:
+            ids.append(v.bos)
+        for piece in self.encode_in_pieces(text, parse_special, unescape, continuing):
+            ids.fromlist(piece)
+            if enough is not None and len(ids) > enough:
+                break
+        if add_special and v.add_eos and v.eos is not None:
+            ids.append(v.eos)
+        return np.frombuffer(ids, np.int32)
 
     @cached_property
     def _literal_pipeline(self) -> pipelines.Pipeline:
@@ -96,7 +162,8 @@ class Codec:
 
     def encode_literally(self, text: str) -> list[int]:
         """Returns tokens whose bytes join to the text, as in the middle of a reply."""
-        return self._literal_pipeline(text)
+        pipeline = self._literal_pipeline
+        return pipeline.encode(pipeline.normalize(text))
 
     def reply_bytes(self, token: int, starts_text: bool) -> bytes:
         """Returns the bytes that a token adds to a reply.

@@ -6,16 +6,23 @@
 import base64
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
+from llamacy._support.warn import warn
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.tokenizer.bpe import build_encoder
 from llamacy.tokenizer.pre_tokenizers import NFC, PRE_TOKENIZERS, Step
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
 
-Pipeline = Callable[[str], list[int]]
+
+class Pipeline(NamedTuple):
+    """A text is normalised and then encoded. Some added tokens are found between the two."""
+
+    normalize: Callable[[str], str]
+    encode: Callable[[str], list[int]]
+
 
 _INCONSISTENT = "the vocabulary is inconsistent"
 
@@ -43,14 +50,27 @@ def _library_tokenizer(normalizers: Iterable[Step], steps: list[Step]) -> Any:
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "model": {"type": "BPE", "vocab": {}, "merges": []},
     }
-    return Tokenizer.from_str(json.dumps(description))
+    with as_model_file_error(_INCONSISTENT):
+        return Tokenizer.from_str(json.dumps(description))
 
 
-def _library_pipeline(normalizers: Iterable[Step], steps: list[Step], model: Step) -> Pipeline:
+def _normalizer(steps: Sequence[Step]) -> Callable[[str], str]:
+    if not steps:
+        return str
+    normalizer = _library_tokenizer(steps, []).normalizer
+
+    def normalize(text: str) -> str:
+        with as_model_file_error(_INCONSISTENT):
+            return str(normalizer.normalize_str(text))
+
+    return normalize
+
+
+def _library_pipeline(normalizers: Sequence[Step], steps: list[Step], model: Step) -> Pipeline:
     from tokenizers import models
 
+    tokenizer = _library_tokenizer([], steps)
     with as_model_file_error(_INCONSISTENT):
-        tokenizer = _library_tokenizer(normalizers, steps)
         # Constructing the model directly takes half the time of passing it as JSON.
         tokenizer.model = getattr(models, model.pop("type"))(**model)
 
@@ -58,7 +78,7 @@ def _library_pipeline(normalizers: Iterable[Step], steps: list[Step], model: Ste
         with as_model_file_error(_INCONSISTENT):
             return list(tokenizer.encode(text).ids)
 
-    return encode
+    return Pipeline(_normalizer(normalizers), encode)
 
 
 def _byte_level(vocabulary: Vocabulary) -> Pipeline:
@@ -69,18 +89,18 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
         raise UnsupportedError(
             f"the pre-tokenizer {name!r} is not supported; llamacy has {', '.join(PRE_TOKENIZERS)}"
         )
+    if name == "default":
+        warn("the file's tokenizer.ggml.pre names no pre-tokenizer, so its ids may be a little off")
     known = PRE_TOKENIZERS[name]
-    if vocabulary.settings.flag("normalizer.nfc", False):
-        known = known._replace(normalizers=(NFC,))
-    steps = _library_tokenizer(known.normalizers, known.steps)
-    encoder = build_encoder(vocabulary, whole_words=known.whole_words)
+    composes = vocabulary.settings.flag("normalizer.nfc", False)
+    steps = _library_tokenizer([], known.steps)
+    whole_words = vocabulary.llamacy_settings.flag("whole_words", known.whole_words)
+    encoder = build_encoder(vocabulary, whole_words=whole_words)
     # Most of any text is a few thousand short words, so their ids are worth caching.
     cached = functools.lru_cache(1 << 14)(encoder.encode)
 
     def encode(text: str) -> list[int]:
-        words = PreTokenizedString(
-            steps.normalizer.normalize_str(text) if known.normalizers else text
-        )
+        words = PreTokenizedString(text)
         steps.pre_tokenizer.pre_tokenize(words)
         ids: list[int] = []
         # The offsets go unused, so this asks for the kind that is cheapest to compute.
@@ -88,12 +108,12 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
             ids += cached(word) if len(word) < 64 else encoder.encode(word)
         return ids
 
-    return encode
+    return Pipeline(_normalizer([NFC] if composes else known.normalizers), encode)
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Pipeline:
     encoder = build_encoder(vocabulary)
-    return lambda text: encoder.encode(text.replace(" ", SPACE))
+    return Pipeline(lambda text: text.replace(" ", SPACE), encoder.encode)
 
 
 def _wordpiece(vocabulary: Vocabulary) -> Pipeline:
@@ -155,12 +175,12 @@ def _unigram(vocabulary: Vocabulary, *, literal: bool = False) -> Pipeline:
     model = {"type": "Unigram", "vocab": pieces, "unk_id": unknown}
     if literal:
         return _library_pipeline([], [_metaspace("never")], model)
-    scheme = "always" if settings.flag("add_space_prefix", True) else "never"
+    scheme = "never" if vocabulary.space_prefix == "never" else "always"
     return _library_pipeline(normalizers, [{"type": "WhitespaceSplit"}, _metaspace(scheme)], model)
 
 
 def build_pipeline(vocabulary: Vocabulary) -> Pipeline:
-    """Returns the function that encodes a text in a vocabulary."""
+    """Returns what encodes a text in a vocabulary."""
     builders = {"gpt2": _byte_level, "llama": _sentencepiece, "bert": _wordpiece, "t5": _unigram}
     return builders[vocabulary.family](vocabulary)
 

@@ -73,6 +73,15 @@ PRE_TOKENIZERS = {
             split("[0-9][0-9][0-9]"),
         ]
     ),
+    # llama.cpp takes this for a file that names none.
+    "default": ByteLevel(
+        [
+            split(r"[\p{P}$+<=>^~|]+"),
+            _bytes(words=True),
+            _digits(singly=False),
+            split("[0-9][0-9][0-9]"),
+        ]
+    ),
     "deepseek-coder": ByteLevel(
         [
             *map(split, ["[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[一-龥ࠀ-一가-\ud7ff]+"]),
@@ -84,10 +93,11 @@ PRE_TOKENIZERS = {
 PRE_TOKENIZERS |= {
     alias: PRE_TOKENIZERS[name]
     for name, aliases in {
-        "gpt-2": ("phi-2", "roberta-bpe"),
-        "olmo": ("mpt",),
+        "gpt-2": ("phi-2", "roberta-bpe", "gigachat", "mellum", "granite-docling"),
+        "olmo": ("mpt", "modern-bert"),
         "smollm": ("starcoder", "refact"),
-        "llama-bpe": ("llama3", "llama-v3", "smaug-bpe", "lfm2"),
+        "llama-bpe": ("llama3", "llama-v3", "smaug-bpe", "lfm2", "glm4", "falcon3", "falcon-h1"),
+        "gpt-4o": ("llama4",),
         "tekken": ("pixtral",),
         "qwen2": ("deepseek-r1-qwen",),
     }.items()

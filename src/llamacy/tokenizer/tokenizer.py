@@ -1,6 +1,7 @@
 """The public tokenizer."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids, IdsLike, PathLike
 from llamacy._support.settings import Settings
-from llamacy.chat.messages import Messages, check_messages
-from llamacy.chat.templates import checked_template, render_chat
-from llamacy.errors import ModelFileError
+from llamacy.chat.messages import Messages
+from llamacy.chat.templates import ChatOptions, ChatTemplates
+from llamacy.chat.tools import Tools
 from llamacy.gguf.shards import Shards
 from llamacy.tokenizer.codec import Codec
 from llamacy.tokenizer.vocabulary import TokenType, Vocabulary
@@ -55,13 +56,8 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, not {type(text).__name__}")
-        vocabulary = self._vocabulary
-        bos = [vocabulary.bos] if add_special and vocabulary.add_bos else []
-        eos = [vocabulary.eos] if add_special and vocabulary.add_eos else []
-        return np.array(
-            [*bos, *self._codec.encode(text, arguments.flag("parse_special", parse_special)), *eos],
-            np.int32,
-        )
+        parse_special = arguments.flag("parse_special", parse_special)
+        return self._codec.encode(text, parse_special, add_special=bool(add_special))
 
     def encode_chat(
         self,
@@ -71,30 +67,35 @@ class Tokenizer:
         chat_template: str | None = None,
         template_args: Mapping[str, Any] | None = None,
         parse_special: bool = False,
+        continue_final_message: bool = False,
+        tools: Tools | None = None,
     ) -> Ids:
         """Renders a conversation with a chat template, and returns its ids as an int32 array `[n]`.
 
         No BOS or EOS token is added, other than those that the template writes.
 
         Args:
-            messages: A list of dicts, each with a "role", and "content" or "tool_calls".
+            messages: A list of dicts, each with a "role", and "content" or "tool_calls", in the
+                form of transformers, of OpenAI's client or of ShareGPT.
             add_generation_prompt: Whether to end with the opening of the assistant's turn.
             chat_template: The text of a Jinja template, to use in place of the model's.
-            template_args: More variables for the template, such as "tools".
+            template_args: More variables for the template, such as "documents".
             parse_special: Whether the messages and `template_args` may spell special tokens. By
                 default those come from the template alone.
+            continue_final_message: Whether to end inside the last message, for the model to go on.
+            tools: OpenAI's dicts, or functions with type hints. It is an error if the template
+                does not show them.
         """
-        check_messages(messages)
-        is_own = chat_template is None
-        template = (
-            self._own_template() if chat_template is None else checked_template(chat_template)
+        options = ChatOptions(
+            add_generation_prompt,
+            chat_template,
+            template_args,
+            parse_special,
+            continue_final_message,
+            tools,
         )
-        ours = {**self._token_variables(), "add_generation_prompt": add_generation_prompt}
-        special = (
-            None if arguments.flag("parse_special", parse_special) else self._vocabulary.special
-        )
-        text, unescape = render_chat(template, messages, template_args or {}, ours, special, is_own)
-        return np.array(self._codec.encode(text, True, unescape), np.int32)
+        text, unescape, _ = self._templates.render(messages, options)
+        return self._codec.encode(text, True, unescape)
 
     def decode(self, ids: IdsLike, *, skip_special: bool = False) -> str:
         """Returns the text of token `ids`; with `skip_special`, without their special tokens.
@@ -123,15 +124,19 @@ class Tokenizer:
             f"<llamacy Tokenizer: {self._vocabulary.family}, {len(self._vocabulary.tokens)} tokens>"
         )
 
-    def _own_template(self) -> str:
-        if "tokenizer.chat_template" not in self._metadata:
-            raise ModelFileError("the model has no chat template: pass one, or use generate()")
-        return self._metadata.text("tokenizer.chat_template")
-
-    def _token_variables(self) -> dict[str, str]:
+    @cached_property
+    def _templates(self) -> ChatTemplates:
         v = self._vocabulary
         roles = {"bos": v.bos, "eos": v.eos, "unk": v.unknown, "pad": v.padding}
-        return {f"{role}_token": v.tokens[i] for role, i in roles.items() if i is not None}
+        tokens = {f"{role}_token": v.tokens[i] for role, i in roles.items() if i is not None}
+        prefix = "tokenizer.llamacy.named."
+        named = [key for key in self._metadata.values if key.startswith(prefix)]
+        tokens |= {key.removeprefix(prefix): self._metadata.text(key) for key in named}
+        return ChatTemplates(self._metadata, tokens, v.special)
+
+
+def templates_of(tokenizer: Tokenizer) -> ChatTemplates:
+    return tokenizer._templates  # noqa: SLF001
 
 
 def codec_of(tokenizer: Tokenizer) -> Codec:

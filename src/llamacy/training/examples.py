@@ -1,21 +1,26 @@
 """Turning the items of a dataset into token ids and their targets."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids
-from llamacy.chat.messages import Messages
+from llamacy.chat.messages import Messages, is_message, prepare_chat
+from llamacy.chat.templates import ChatOptions
 from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
-from llamacy.tasks.inputs import is_single, prepare_all, token_ids
-from llamacy.tokenizer import Tokenizer
+from llamacy.tasks.inputs import chat_ids, is_single, prepare_all, text_ids, token_ids
+from llamacy.tokenizer import vocabulary_of
+from llamacy.training.rows import ChatRow, TextRow, read_row
 
 IGNORED = -100
+
+# Encodes a chat, given whether to add the generation prompt.
+_Encode: TypeAlias = Callable[[Messages, bool], Ids]
 
 
 class Example(NamedTuple):
@@ -32,9 +37,15 @@ class Example(NamedTuple):
         return int(np.count_nonzero(self.targets != IGNORED))
 
 
-def _content_span(
-    tokenizer: Tokenizer, messages: Messages, index: int, tokens: Ids
-) -> tuple[int, int]:
+class ItemReader(NamedTuple):
+    """What turning an item into an example depends on."""
+
+    model: Model
+    n_ctx: int
+    parse_special: bool = False
+
+
+def _content_span(encode: _Encode, messages: Messages, index: int, tokens: Ids) -> tuple[int, int]:
     """Returns the range of `tokens` that holds the content of message `index`.
 
     It encodes the chat again with other content in that message, and sees which tokens differ.
@@ -43,9 +54,7 @@ def _content_span(
     probe = {**message, "content": "?" if message.get("content") == "‽" else "‽"}
     # Some templates write a tool call in place of the content, so the second try drops it.
     for changed in (probe, {key: value for key, value in probe.items() if key != "tool_calls"}):
-        other = tokenizer.encode_chat(
-            [*messages[:index], changed, *messages[index + 1 :]], add_generation_prompt=False
-        )
+        other = encode([*messages[:index], changed, *messages[index + 1 :]], False)
         if not np.array_equal(other, tokens):
             break
     start = common_prefix_length(tokens, other)
@@ -53,26 +62,48 @@ def _content_span(
     return start, len(tokens) - common_suffix_length
 
 
-def _chat_labels(tokenizer: Tokenizer, messages: Messages, tokens: Ids) -> Ids:
+def _labelled_chat(model: Model, row: ChatRow, parse_special: bool) -> tuple[Ids, Ids]:
     """Labels each assistant turn, from the end of its generation prompt through its end token."""
+    tokenizer, messages = model.tokenizer, prepare_chat(row.messages).plain
+
+    def encode(messages: Messages, add_generation_prompt: bool) -> Ids:
+        options = ChatOptions(add_generation_prompt, parse_special=parse_special, tools=row.tools)
+        return chat_ids(model, messages, options)
+
+    tokens = encode(messages, False)
     labels, is_eos = np.full_like(tokens, IGNORED), np.isin(tokens, list(tokenizer.eos_ids))
     for index, message in enumerate(messages):
-        if message["role"] != "assistant":
+        if message["role"] != "assistant" or index < row.first_learnt:
             continue
-        start, end = _content_span(tokenizer, messages, index, tokens)
+        start, end = _content_span(encode, messages, index, tokens)
         # Some templates open a past turn differently from a new one, so the prompt may not match.
-        prompt = tokenizer.encode_chat(messages[:index]) if index else tokens[:start]
+        prompt = encode(messages[:index], True) if index else tokens[:start]
         if (
             len(prompt) == common_prefix_length(prompt, tokens)
             and not is_eos[len(prompt) : start].any()
         ):
             start = len(prompt)
         last = index + 1 == len(messages)
-        limit = len(tokens) if last else _content_span(tokenizer, messages, index + 1, tokens)[0]
+        limit = len(tokens) if last else _content_span(encode, messages, index + 1, tokens)[0]
         if is_eos[start:limit].any():
             end = start + int(np.argmax(is_eos[start:limit])) + 1
         labels[start:end] = tokens[start:end]
-    return labels
+    return tokens, labels
+
+
+def _labelled_text(model: Model, row: TextRow, parse_special: bool) -> tuple[Ids, Ids]:
+    """The prompt has the ids that `generate` would give it, and the completion follows those."""
+    vocabulary = vocabulary_of(model.tokenizer)
+    end = min(vocabulary.eos_ids, default=None) if vocabulary.eos is None else vocabulary.eos
+    if end is None:
+        raise ValueError("the model has no end token to learn; give the text without a dict")
+    tokens = token_ids(model, row.prompt or row.completion, parse_special=parse_special)
+    tokens = tokens[:-1] if vocabulary.add_eos else tokens
+    n_given = len(tokens) if row.prompt else 0
+    if row.prompt:
+        tokens = np.append(tokens, text_ids(model, row.completion, parse_special, continuing=True))
+    tokens = np.append(tokens, [end] * (tokens[-1:].tolist() != [end])).astype(np.int32)
+    return tokens, np.where(np.arange(len(tokens)) < n_given, np.int32(IGNORED), tokens)
 
 
 def _checked_labels(labels: Any, n_tokens: int, n_vocab: int) -> Ids:
@@ -103,15 +134,33 @@ def _is_single_pair(value: Any) -> bool:
     return two and _is_pair(value) and not isinstance(next(iter(value[1]), None), Mapping)
 
 
-def _example(model: Model, n_ctx: int, item: Any) -> Example:
+def _labelled(model: Model, item: Any, parse_special: bool) -> tuple[Ids, Ids]:
+    if isinstance(item, Mapping):
+        row = read_row(item, "tokenizer.chat_template" in model.metadata)
+        if isinstance(row, TextRow):
+            return _labelled_text(model, row, parse_special)
+        return _labelled_chat(model, row, parse_special)
+    if _is_chat(item):
+        return _labelled_chat(model, ChatRow(list(item)), parse_special)
     if _is_pair(item):
-        tokens = token_ids(model, item[0])
-        labels = _checked_labels(item[1], len(tokens), model.n_vocab)
-    elif isinstance(item, Sequence) and item and isinstance(item[0], Mapping):
-        tokens = model.tokenizer.encode_chat(item, add_generation_prompt=False)
-        labels = _chat_labels(model.tokenizer, item, tokens)
-    else:
-        labels = tokens = token_ids(model, item)
+        tokens = token_ids(model, item[0], parse_special=parse_special)
+        return tokens, _checked_labels(item[1], len(tokens), model.n_vocab)
+    tokens = token_ids(model, item, parse_special=parse_special)
+    return tokens, tokens
+
+
+def _is_chat(item: Any) -> bool:
+    is_list = isinstance(item, Sequence) or (isinstance(item, np.ndarray) and item.ndim == 1)
+    return is_list and len(item) > 0 and (isinstance(item[0], Mapping) or is_message(item[0]))
+
+
+def _is_one_item(value: Any) -> bool:
+    """A list of dicts is one chat if they are messages, and otherwise many rows."""
+    return is_single(value) and not (_is_chat(value) and not is_message(value[0]))
+
+
+def _example(reader: ItemReader, item: Any) -> Example:
+    (tokens, labels), n_ctx = _labelled(reader.model, item, reader.parse_special), reader.n_ctx
     if len(tokens) > n_ctx:
         raise ContextFullError(
             f"it has {len(tokens)} tokens, and n_ctx is {n_ctx}", len(tokens), n_ctx
@@ -126,29 +175,30 @@ def _example(model: Model, n_ctx: int, item: Any) -> Example:
     return Example(tokens[:end], labels[1 : end + 1])
 
 
-def dataset_examples(model: Model, n_ctx: int, dataset: Iterable[Any]) -> list[Example]:
+def dataset_examples(reader: ItemReader, dataset: Iterable[Any]) -> list[Example]:
     """Checks every item of a dataset, and returns its examples. An error names a bad index."""
-    if is_single(dataset) or _is_single_pair(dataset):
+    if _is_one_item(dataset) or _is_single_pair(dataset):
         raise TypeError(
-            "a dataset is a list of texts, chats, lists of ids or (ids, labels) pairs; "
-            "put a single one in a list, and take rows' texts or messages out of their dicts"
+            "a dataset is a list of texts, chats, rows, lists of ids or (ids, labels) pairs; "
+            "put a single one in a list"
         )
-    examples = prepare_all(dataset, lambda item: _example(model, n_ctx, item), "item")
+    items = iter(dataset) if isinstance(dataset, Sequence) else dataset
+    examples = prepare_all(items, lambda item: _example(reader, item), "item")
     if not examples:
         raise ValueError("the dataset is empty")
     return examples
 
 
-def batch_examples(model: Model, n_ctx: int, tokens: Any, labels: Any) -> list[Example]:
+def batch_examples(reader: ItemReader, tokens: Any, labels: Any) -> list[Example]:
     """Returns the examples for the `tokens` and `labels` of `Trainer.step`: one input or many."""
-    if is_single(tokens) or (labels is None and _is_single_pair(tokens)):
-        return [_example(model, n_ctx, tokens if labels is None else (tokens, _label_list(labels)))]
+    if _is_one_item(tokens) or (labels is None and _is_single_pair(tokens)):
+        return [_example(reader, tokens if labels is None else (tokens, _label_list(labels)))]
     if labels is not None:
         tokens, labels = list(tokens), _label_list(labels)
         if len(tokens) != len(labels):
             raise ValueError(f"there are {len(tokens)} inputs, and labels for {len(labels)}")
         tokens = [(one, _label_list(own)) for one, own in zip(tokens, labels, strict=True)]
-    return dataset_examples(model, n_ctx, tokens)
+    return dataset_examples(reader, tokens)
 
 
 def _label_list(labels: Any) -> list[Any]:

@@ -24,6 +24,8 @@ def _merged(model: Model, name: str, updates: Mapping[str, Factors]) -> Floats:
     for part, factors in updates.items():
         (a, b), first = factors.folded(), loaded.definition.declared.adaptable[part].first_row
         change = lt.matmul(a, b) if name == EMBEDDINGS else lt.matmul(b, np.transpose(a))
+        if (scale := name.removesuffix("weight") + "scale") in loaded.weights.entries:
+            change /= model.tensor(scale)
         weight[first : first + len(change)] += change
     return weight
 

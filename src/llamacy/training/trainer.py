@@ -24,6 +24,7 @@ from llamacy.runtime.lora import LoRA, adapter_of
 from llamacy.training.checkpoint import Checkpoint, Position, read_checkpoint, write_checkpoint
 from llamacy.training.examples import (
     Example,
+    ItemReader,
     batch_examples,
     dataset_examples,
     epoch_digest,
@@ -85,6 +86,7 @@ class Trainer(Resource[Executor]):
         recompute: Whether to use activation checkpointing, which keeps only each layer's output and
             computes the rest twice. By default it is used if the activations would take over half
             of the free memory.
+        parse_special: Whether the spelling of a special token in an item becomes that token.
     """
 
     def __init__(
@@ -97,6 +99,7 @@ class Trainer(Resource[Executor]):
         n_ctx: int = 512,
         n_threads: int | None = None,
         recompute: bool | None = None,
+        parse_special: bool = False,
     ) -> None:
         _check_trainable(model)
         self._lora, self._optimizer = lora, _checked_optimizer(optimizer)
@@ -105,6 +108,7 @@ class Trainer(Resource[Executor]):
         if recompute is not None:
             recompute = arguments.flag("recompute", recompute)
         n_ctx = arguments.integer("n_ctx", n_ctx, 2, 1 << 20)
+        self._reader = ItemReader(model, n_ctx, arguments.flag("parse_special", parse_special))
         adapter = None if lora is None else adapter_of(lora, model)
         self._lora_scales = adapter.scales if adapter else {}
         self._parameters = adapter.parameters() if adapter else _copy_weights(model, trainable)
@@ -196,14 +200,14 @@ class Trainer(Resource[Executor]):
         """Updates the weights once, and returns the mean loss from before the update.
 
         Args:
-            tokens: Token ids, a text or a list of messages; or a batch of those. Without labels,
+            tokens: Token ids, a text, a chat or a row; or a batch of those. Without labels,
                 every token after the first is learnt, or in a chat the assistant's turns.
             labels: A label for each token, `[n_tokens]`; or for a batch, a list of those. They
                 align with the tokens and are shifted inside. A label of -100 is ignored.
         """
         check_open(self)
         return self._update(
-            batch_examples(self.model, self.n_ctx, tokens, labels), lambda total: self._position
+            batch_examples(self._reader, tokens, labels), lambda total: self._position
         )
 
     def gradients(self, tokens: Any, labels: Any = None) -> dict[str, Floats]:
@@ -214,7 +218,7 @@ class Trainer(Resource[Executor]):
         """
         with self._locked():
             gradients = self._parameters.zeros()
-            self._loss.total(batch_examples(self.model, self.n_ctx, tokens, labels), gradients)
+            self._loss.total(batch_examples(self._reader, tokens, labels), gradients)
         return dict(gradients)
 
     def epoch(
@@ -231,7 +235,8 @@ class Trainer(Resource[Executor]):
         An epoch that was interrupted resumes if it is given the same data, `batch_size` and `seed`.
 
         Args:
-            dataset: Items, each a text, token ids, a list of messages or a `(tokens, labels)` pair.
+            dataset: Items, each a text, token ids, a list of messages, a `(tokens, labels)` pair,
+                or a row such as `{"prompt": ..., "completion": ...}`.
             batch_size: The number of items in a step.
             seed: With `n_epochs`, it sets the order in which the items are shuffled.
             on_step: A function to call with `(n_steps, loss)` after each step.
@@ -243,7 +248,7 @@ class Trainer(Resource[Executor]):
         seed = arguments.integer("seed", seed, 0, 2**32 - 1)
         if on_step is not None and not callable(on_step):
             raise TypeError("on_step must be a function of (step, loss)")
-        examples = dataset_examples(self.model, self.n_ctx, dataset)
+        examples = dataset_examples(self._reader, dataset)
         # NumPy keeps RandomState's numbers the same in every version, and so the order too.
         order = np.random.RandomState([seed, self.n_epochs % 2**32]).permutation(len(examples))
         batches = [order[at : at + batch_size] for at in range(0, len(order), batch_size)]
@@ -283,7 +288,7 @@ class Trainer(Resource[Executor]):
         `dataset` and `progress` are as in `epoch`.
         """
         check_open(self)
-        examples, totals = dataset_examples(self.model, self.n_ctx, dataset), []
+        examples, totals = dataset_examples(self._reader, dataset), []
         groups = list(pack_examples(examples, self.n_ctx))
         with reporting(progress, "Evaluating", "batch") as report:
             for group in groups:

@@ -53,6 +53,7 @@ void lc_cpu_expert_matmul(const lc_task *task) {
         lc_barrier(task->worker);
     }
     float *out = lc_task_result(task, 0).data, *biases = lc_task_operand(task, op->bias).data;
+    const float *scales = lc_task_operand(task, op->scales).data;
     lc_mapping finish = {LC_IDENTITY, biases ? LC_ADD : LC_UNARY};
     for (lc_expert_item item; lc_expert_rows_claim(&p.rows, op->width, &item);) {
         lc_multiply_panel(&p.multiplier, lc_panel_of(p.type, p.weight, item.panel),
@@ -60,6 +61,7 @@ void lc_cpu_expert_matmul(const lc_task *task) {
                           p.sums);
         for (int row = 0; row < item.batch.rows.count; row++) {
             float *sums = p.sums + row * LC_PANEL + item.lane;
+            for (int i = 0; scales && i < item.count; i++) sums[i] *= scales[item.batch.expert];
             lc_map_row(task->kernels, finish,
                        out + p.choices[item.batch.rows.first + row] * op->width + item.column, sums,
                        biases ? biases + item.panel * LC_PANEL + item.lane : sums, item.count);
