@@ -62,6 +62,7 @@ class Bert(Encoder):
     name = "bert"
     conversion = Conversion(
         model_types=("bert", "roberta", "xlm-roberta"),
+        inert=r"directionality|pooler_\w+",
         settings=convert_settings,
         names=_NAMES,
         defaults={"layer_norm_eps": 1e-12},

@@ -70,6 +70,7 @@ class Gemma2(Decoder):
     name = "gemma2"
     conversion = Conversion(
         model_types=("gemma2",),
+        inert=r"hidden_act|sliding_window_size",
         settings=convert_settings,
         names=NAMES,
         defaults=DEFAULTS | _CAPS,

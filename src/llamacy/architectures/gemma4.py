@@ -119,6 +119,7 @@ class Gemma4(Decoder):
     name = "gemma4"
     conversion = Conversion(
         model_types=("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+        inert=r"attention_k_eq_v|vocab_size_per_layer_input|per_layer_config\..*|(num_)?global_\w+",
         settings=convert_settings,
         names=_NAMES,
         parameters=_PARAMETERS,

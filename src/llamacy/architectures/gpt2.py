@@ -55,6 +55,7 @@ class GPT2(Decoder):
     name = "gpt2"
     conversion = Conversion(
         model_types=("gpt2",),
+        inert=r"n_ctx|n_special|predict_special_tokens|reorder_and_upcast_attn|summary_\w+",
         settings=convert_settings,
         names=_NAMES,
         defaults={"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},

@@ -128,6 +128,7 @@ class GptOss(Decoder):
     name = "gpt-oss"
     conversion = Conversion(
         model_types=("gpt_oss",),
+        inert=r"hidden_act|experts_per_token|initial_context_length",
         settings=convert_settings,
         names=DECODER_NAMES
         | {

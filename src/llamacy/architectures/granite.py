@@ -33,6 +33,7 @@ def is_dense(config: Settings) -> bool:
 
 
 def convert_settings(config: Settings) -> Metadata:
+    config.require("normalization_function", "rmsnorm")
     metadata = convert_basics(config)
     if config.text("model_type") != "granite":
         metadata["feed_forward_length"] = config.integer("shared_intermediate_size", 1024)
@@ -56,6 +57,7 @@ class Granite(Decoder):
     name = "granite"
     conversion = Conversion(
         model_types=("granite", "granitemoehybrid"),
+        inert=r"mamba_\w+|time_step_\w+|num_experts_per_tok",
         accepts=is_dense,
         settings=convert_settings,
         names=DECODER_NAMES | _JOINED,

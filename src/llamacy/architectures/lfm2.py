@@ -77,6 +77,7 @@ class Lfm2(Decoder):
     name = "lfm2"
     conversion = Conversion(
         model_types=("lfm2", "lfm2_vl"),
+        inert=r"block_\w+|conv_(dim\w*|use_xavier_init)|num_heads|use_(pos_enc|expert_bias)",
         settings=convert_settings,
         names=_NAMES,
         defaults={

@@ -50,6 +50,7 @@ class Lfm3(lfm2.Lfm2):
     conversion = replace(
         lfm2.Lfm2.conversion,
         model_types=("lfm3", "lfm3_vl"),
+        inert=r"block_\w+|use_(attention_gate|sandwich_norm)",
         settings=convert_settings,
         names={**lfm2.Lfm2.conversion.names, **_NAMES},
         defaults={**lfm2.Lfm2.conversion.defaults, **_DEFAULTS},

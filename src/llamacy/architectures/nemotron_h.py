@@ -81,10 +81,20 @@ _PARAMETERS = {
 }
 
 
+# These concern training, transformers' kernels, or experts in a model that has none.
+_INERT = (
+    r"chunk_size|expand|mamba_ssm_cache_dtype|use_mamba_kernels|time_step_(floor|max|min|rank)"
+    r"|rescale_prenorm_residual|residual_in_fp32|mtp_\w+|num_nextn_predict_layers|moe_\w+"
+    r"|\w*experts\w*|n_group|topk_group|norm_topk_prob|routed_scaling_factor|norm_eps"
+    r"|rope_theta|partial_rotary_factor"
+)
+
+
 class NemotronH(Decoder):
     name = "nemotron_h"
     conversion = Conversion(
         model_types=("nemotron_h",),
+        inert=_INERT,
         accepts=lambda config: "moe" not in layer_kinds(config),
         settings=convert_settings,
         names=_NAMES,

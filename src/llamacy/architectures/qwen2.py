@@ -26,6 +26,7 @@ class Qwen2(Decoder):
     name = "qwen2"
     conversion = Conversion(
         model_types=("qwen2",), settings=convert_settings, defaults={"sliding_window": 4096}
+        inert=r"layer_types|max_window_layers|sliding_window|use_mrope",
     )
 
     def __init__(self, settings: Settings) -> None:

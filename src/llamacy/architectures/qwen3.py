@@ -16,6 +16,7 @@ class Qwen3(Decoder):
     name = "qwen3"
     conversion = Conversion(
         model_types=("qwen3",),
+        inert=r"layer_types|max_window_layers|sliding_window",
         settings=convert_settings,
         defaults={"sliding_window": 4096, "head_dim": 128},
     )

@@ -34,6 +34,7 @@ from llamacy.tensor.graph import apply
 
 def convert_settings(config: Settings) -> Metadata:
     config.require("hidden_act", "silu")
+    config.require("attn_output_gate", True)
     metadata = convert_dimensions(config)
     interval = config.integer("full_attention_interval", 4)
     kinds = ("full_attention", "linear_attention")
@@ -147,6 +148,7 @@ class Qwen35(Decoder):
     name = "qwen35"
     conversion = Conversion(
         model_types=("qwen3_5", "qwen3_5_text"),
+        inert=r"mtp_\w+|mamba_ssm_dtype|mlp_only_layers",
         settings=convert_settings,
         names=_with_mtp(_NAMES),
         parameters=_with_mtp(_PARAMETERS),

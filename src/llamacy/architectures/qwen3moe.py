@@ -37,6 +37,7 @@ class Qwen3MoE(Decoder):
     name = "qwen3moe"
     conversion = Conversion(
         model_types=("qwen3_moe",),
+        inert=r"layer_types|max_window_layers|sliding_window|decoder_sparse_step|mlp_only_layers",
         settings=convert_settings,
         names=DECODER_NAMES | EXPERT_NAMES,
         parameters=STACKED_EXPERTS,

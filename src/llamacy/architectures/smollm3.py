@@ -32,6 +32,7 @@ class SmolLM3(Decoder):
     name = "smollm3"
     conversion = Conversion(
         model_types=("smollm3",),
+        inert=r"layer_types|max_window_layers|sliding_window|no_rope_layer_interval",
         settings=convert_settings,
         defaults={"rope_theta": 2e6, "tie_word_embeddings": True},
         order_rows=pair_neighbours,

@@ -107,6 +107,7 @@ class T5(Encoder, Decoder):
     name = "t5"
     conversion = Conversion(
         model_types=("t5",),
+        inert=r"is_gated_act|output_past",
         settings=convert_settings,
         names=_NAMES,
         defaults={"n_positions": 512, "tie_word_embeddings": True},

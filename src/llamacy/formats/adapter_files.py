@@ -32,7 +32,7 @@ class Factors(NamedTuple):
 
     @property
     def rank(self) -> int:
-        return self.b.shape[-1]
+        return int(self.b.shape[-1])
 
     def folded(self) -> tuple[Floats, Floats]:
         """Returns `a`, and `b` with the scale multiplied into it."""

@@ -21,7 +21,7 @@ _INERT = "|".join(
         r"\w+_token_(id|index)|tokenizer_class|type_vocab_size",
         # Heads' labels, and the parts of a multimodal model that are left out.
         r"id2label|label2id|num_labels|problem_type|finetuning_task|sbert_ce_\w+",
-        r"text_config|\w*(vision|image|audio|video|projector|spatial)\w*",
+        r"text_config|\w*(vision|image|audio|video|projector|spatial)\w*|downsample_factor",
         r"rope_(parameters|scaling)\.(mrope_\w+|attn_factor|\w+\.mrope_\w+)",
     )
 )
@@ -30,6 +30,8 @@ _OFF = {
     **dict.fromkeys(("add_cross_attention", "tie_encoder_decoder", "use_bfloat16"), False),
     **dict.fromkeys(("is_decoder", "tf_legacy_loss", "rope_interleaved"), False),
     "pruned_heads": {},
+    # Those versions kept the settings of generation here too.
+    **{"max_length": 20, "do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1},
 }
 
 

@@ -206,7 +206,8 @@ def read_peft(folder: Path, model: Definition) -> dict[str, Factors]:
     _check_options(config)
     conversion = model.architecture.conversion
     n_experts = settings.integer("expert_count", 0, least=0)
-    (found, others), factors = _read_tensors(folder, conversion.ignored), {}
+    found, others = _read_tensors(folder, conversion.ignored)
+    factors: dict[str, Factors] = {}
     for module, matrices in found.items():
         a, b = checked_pair(module, matrices)
         parameter = _targeted_parameter(config, module, found)
@@ -250,7 +251,8 @@ def write_peft(
 
     if conversion.module_name("blk.0.ffn_gate_up.weight", settings):
         factors = _with_joined_gates(factors, settings.integer("feed_forward_length"))
-    tensors, ranks, alphas = {}, {}, {}
+    tensors: dict[str, Floats] = {}
+    ranks, alphas = {}, {}
     for name, (a, b, scale) in factors.items():
         module = conversion.module_name(name, settings) if b.ndim == 2 else None
         if module is None or "ffn_gate_inp." in name:

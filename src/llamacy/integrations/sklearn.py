@@ -57,12 +57,12 @@ class Embedder(_base.TransformerMixin, _base.BaseEstimator):  # type: ignore[mis
 
     def _models(self) -> dict[Any, Model]:
         """Returns the latest model by its source. Clones share this, so that they load it once."""
-        models: dict[Any, Model] = vars(self).setdefault("_loaded", {})
+        models: dict[Any, Model] = self.__dict__.setdefault("_loaded", {})
         return models
 
     def __sklearn_clone__(self) -> "Embedder":
         clone: Embedder = super().__sklearn_clone__()
-        vars(clone)["_loaded"] = self._models()
+        clone.__dict__["_loaded"] = self._models()
         return clone
 
     def fit(self, X: Any, y: Any = None) -> "Embedder":

@@ -26,14 +26,14 @@ class Adaptable(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """The experts that each token uses, `[n_tokens, n_used]`, out of `count`."""
+    """The experts that each token uses, `[n_tokens, n_used]`, out of `n_experts`."""
 
     experts: Tensor
-    count: int
+    n_experts: int
 
     def product(self, x: Tensor, stack: Tensor, **optional: Tensor | None) -> Tensor:
         """Returns each chosen expert's `x @ matrix.T`, side by side, with any scales and bias."""
-        width = int(stack.shape[0] or 0) // self.count
+        width = int(stack.shape[0] or 0) // self.n_experts
         return apply(
             "expert_matmul", x=x, experts=self.experts, weight=stack, width=width, **optional
         )
@@ -145,12 +145,12 @@ class Scope:
 
         x has `n_inputs` columns, or as many for each of a token's experts.
         """
-        shape = (choices.count, width, n_inputs)
+        shape = (choices.n_experts, width, n_inputs)
         stack = self.weight(f"{name}.weight", *shape)
-        bias, scales = self.optional(f"{name}.bias", choices.count, width), None
+        bias, scales = self.optional(f"{name}.bias", choices.n_experts, width), None
         # The scales of the last product join the experts' shares.
-        if self._has_scale(name, choices.count) and name != "ffn_down_exps":
-            scales = self.vector(f"{name}.scale", choices.count)
+        if self._has_scale(name, choices.n_experts) and name != "ffn_down_exps":
+            scales = self.vector(f"{name}.scale", choices.n_experts)
         y = choices.product(x, stack, bias=bias, scales=scales)
         return self._adapted(name, Adaptable(f"{self.prefix}{name}.weight", shape), x, y, choices)
 
@@ -160,7 +160,7 @@ class Scope:
         if not self.has("ffn_gate_up_exps.weight"):
             return [self.expert_linear(name, x, choices, width, n_inputs) for name in names]
         both = self.expert_linear("ffn_gate_up_exps", x, choices, 2 * width, n_inputs)
-        whole, shape = f"{self.prefix}ffn_gate_up_exps.weight", (choices.count, width, n_inputs)
+        whole, shape = f"{self.prefix}ffn_gate_up_exps.weight", (choices.n_experts, width, n_inputs)
         return [
             self._adapted(
                 name, Adaptable(whole, shape, at), x, columns(both, at, width, 2 * width), choices
