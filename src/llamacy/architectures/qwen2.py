@@ -25,7 +25,9 @@ def convert_settings(config: Settings) -> Metadata:
 class Qwen2(Decoder):
     name = "qwen2"
     conversion = Conversion(
-        model_types=("qwen2",), settings=convert_settings, defaults={"sliding_window": 4096}
+        model_types=("qwen2",),
+        settings=convert_settings,
+        defaults={"sliding_window": 4096},
         inert=r"layer_types|max_window_layers|sliding_window|use_mrope",
     )
 
