@@ -79,3 +79,19 @@ def test_the_same_results_as_the_transformers_backend(smol_folder, tmp_path, mon
         evaluate("hf", "dtype=float32", **options),
     )
     np.testing.assert_allclose(responses(ours, "choice"), responses(theirs, "choice"), atol=2e-3)
+
+
+def test_a_chats_text_has_the_ids_of_chat(sentencepiece_model):
+    from llamacy.integrations.lm_eval import LlamacyLM
+
+    model = sentencepiece_model
+    template = "{% for m in messages %}[INST]{{ m.content }}{{ eos_token }}{% endfor %}A{{ tone }}"
+    model.tokenizer = type(model.tokenizer)({**model.metadata, "tokenizer.chat_template": template})
+    usual = {"dtype": "float32", "trust_remote_code": True, "chat_template_args": {"tone": "!"}}
+    harness, chat = LlamacyLM(model, **usual), [{"role": "user", "content": "Hi"}] * 2
+    expected = model.tokenizer.encode_chat(chat, template_args={"tone": "!"}).tolist()
+    assert harness.tok_encode(harness.apply_chat_template(chat)) == expected
+    assert harness.tok_encode("Hello") == [1, 15043]
+    assert LlamacyLM(model, add_bos_token=False).tok_encode("Hello") == [15043]
+    with pytest.raises(TypeError, match="load_in_4bit"):
+        LlamacyLM(model, load_in_4bit=True)

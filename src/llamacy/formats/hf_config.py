@@ -31,7 +31,11 @@ _OFF = {
     **dict.fromkeys(("is_decoder", "tf_legacy_loss", "rope_interleaved"), False),
     "pruned_heads": {},
     # Those versions kept the settings of generation here too.
-    **{"max_length": 20, "do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1},
+    "max_length": 20,
+    "do_sample": False,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
 }
 
 
