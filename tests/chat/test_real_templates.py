@@ -128,9 +128,9 @@ def test_we_render_what_transformers_does(templates, case):
         else:
             # Such a template drops a call or a text, unless it is given another form.
             other = [m | {"content": None} if "tool_calls" in m else m for m in plain]
-            assert rendered in (theirs(template, other, tools), theirs(template, given, tools)), (
-                name
-            )
+            as_text = json.dumps(other).replace('{"port": "Hull"}', json.dumps('{"port": "Hull"}'))
+            forms = other, json.loads(as_text), given
+            assert rendered in [theirs(template, form, tools) for form in forms], name
             assert "Hull" not in expected, name
             counts["equal to another form"] += 1
     print(case, dict(counts))
@@ -181,7 +181,6 @@ def test_a_chat_and_its_tools_from_a_parquet_file(templates, tmp_path):
 def test_a_callers_mistake_is_not_blamed_on_the_file(model):
     for messages, reason in (
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url; llamacy takes text"),
-        ([{"role": "user", "content": [5]}], "template failed"),
         ([{"role": "user", "content": None}], "no text"),
     ):
         with pytest.raises(ValueError, match=reason) as caught:

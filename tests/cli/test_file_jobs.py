@@ -79,7 +79,7 @@ def test_lines_of_text_and_texts_as_arguments(bert_path, tmp_path, capsys):
         ("a.jsonl", b'{"text": 5}\n', "line 1: "),
         ("a.jsonl", b'{"id": "a"}\n{"id": "b", "text": "c"}\n', "line 1: the columns are 'id'"),
         ("a.jsonl", b'{"id": "a"}\n{"id": "b", "body": "c"}\n', "choose one with --column"),
-        ("a.json", b'[\n  {"text": "a"}\n]\n', "no array around them"),
+        ("a.json", b'[\n  {"text": 5}\n]\n', "expected text"),
         ("a.txt", b"\n", "no inputs"),
     ],
 )

@@ -73,7 +73,7 @@ def test_it_writes_a_model(command, model, tmp_path, flag):
 def test_a_bad_record_is_named_by_its_line(command, tmp_path, capsys):
     (tmp_path / "bad.jsonl").write_text(f'"fine"\n\n"{"long " * 200}"\n')
     assert main(command("bad.jsonl", "out.gguf")) == 1
-    assert "bad.jsonl: line 3: it has 1000 tokens, and n_ctx is 512" in capsys.readouterr().err
+    assert "bad.jsonl: line 3: it has 1001 tokens, and --n-ctx is 512" in capsys.readouterr().err
     assert main(command("data.jsonl", "data.jsonl")) == 1
     assert main(command("data.jsonl", "out.gguf", "--lr", 1e30, "--full")) == 1
     assert "not finite" in capsys.readouterr().err
@@ -81,9 +81,9 @@ def test_a_bad_record_is_named_by_its_line(command, tmp_path, capsys):
 
 
 def test_a_prompt_is_never_taken_for_what_is_to_be_learnt(command, tmp_path, capsys):
-    (tmp_path / "pairs.jsonl").write_text('{"prompt": "2+2?", "completion": "Four"}')
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "2+2?", "solution": "Four"}')
     assert main(command("pairs.jsonl", "out.gguf")) == 1
-    assert "'prompt', 'completion'; choose one" in capsys.readouterr().err
+    assert "'prompt', 'solution'; choose one" in capsys.readouterr().err
     (tmp_path / "both.jsonl").write_text(json.dumps({"prompt": "Who?", "messages": CHAT}))
     assert main(command("both.jsonl", "both.gguf")) == main(command("chats.jsonl", "out.gguf")) == 0
     assert (tmp_path / "both.gguf").read_bytes() == (tmp_path / "out.gguf").read_bytes()

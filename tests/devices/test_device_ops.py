@@ -7,7 +7,7 @@ import llamacy
 from llamacy import _native
 from llamacy import tensor as lt
 from llamacy.gguf import types
-from llamacy.modeling.blocks import split
+from llamacy.modeling.scope import split
 from llamacy.tensor.graph import apply, apply_all
 
 from reference import tiny

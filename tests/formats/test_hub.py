@@ -26,8 +26,11 @@ class Handler(BaseHTTPRequestHandler):
         if repo == "silent":
             self.server.stopping.wait()
             return
-        if path.startswith("/api/") and folder.exists():
-            names = [each.relative_to(folder).as_posix() for each in folder.rglob("*.*")]
+        names = [each.relative_to(folder).as_posix() for each in folder.rglob("*.*")]
+        if "/tree/" in path and folder.exists():
+            entries = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in names]
+            body = json.dumps(entries).encode()
+        elif path.startswith("/api/") and folder.exists():
             siblings = [{"rfilename": name} for name in names]
             body = json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
         elif repo == "gated" or not folder.exists():
@@ -63,7 +66,7 @@ def command(server, tmp_path):
     environment = {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HUB_CACHE": str(tmp_path / "downloads"),
-        "HF_HUB_ETAG_TIMEOUT": "2",
+        "HF_HUB_ETAG_TIMEOUT": "1",
         "LLAMACY_CACHE": str(tmp_path / "conversions"),
         **dict.fromkeys(("no_proxy", "NO_PROXY"), "127.0.0.1"),
     }

@@ -92,7 +92,7 @@ def test_a_bad_shard_is_named(tiny_path, tmp_path, damage, message):
 
 def test_a_model_that_a_repository_has_whole_and_split_counts_once():
     names = ["m-q4_0.gguf", "m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf"]
-    assert hub._tagged(names, "Q4_0") == names[:1]
+    assert hub.tagged(names, "Q4_0") == names[:1]
 
 
 def test_a_hub_repository_of_gguf_files(model, tiny_path, tmp_path, monkeypatch):

@@ -104,11 +104,12 @@ class Session:
             "tokens ids history pos token_types indices labels": lambda: [ids(), [0, 1, 2]],
             "sequences dataset": lambda: [[ids(), ids()], [[1, 2], TEXT[:9], chat]],
             "prompts continuations texts documents": lambda: [ids(), "Hi", ["a", TEXT[:30]]],
-            "text query stop regex": lambda: [TEXT[:20], "a", "(a|b){2}"],
+            "text query stop regex prompt system": lambda: [TEXT[:20], "a", "(a|b){2}"],
             "messages": lambda: [chat, "Hi"],
             "seq_id src dst layers cpus": lambda: [0, 0, 1, 2, [0], [0, 1, 1]],
             "n_ctx n_batch n_ubatch n_seq_max": lambda: [2, 33, 64],
             "path": lambda: ["a", "b", samples / "lora.gguf", samples / "peft"],
+            "folder": lambda: ["c", "a"],
             "capture": lambda: ["*", "layer.0.*"],
             "patch": lambda: [{"layer.0.out": {0: matrix()[0]}}],
             "vector": lambda: [matrix(2), samples / "control.gguf"],
@@ -157,7 +158,7 @@ class Session:
         if "max_tokens" in inspect.signature(function).parameters:
             arguments.setdefault("max_tokens", 3)
         # The samples must stay as they are.
-        if function.__name__.startswith("save") and isinstance(arguments["path"], Path):
+        if function.__name__.startswith("save") and isinstance(arguments.get("path"), Path):
             arguments["path"] = "a"
         return arguments
 

@@ -30,4 +30,4 @@ def test_each_allocation_fails_in_turn(tmp_path):
         env=os.environ | {"LD_PRELOAD": str(library)},
     )
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
-    assert re.search(r"\b22 passed", done.stdout)
+    assert re.search(r"\b27 passed", done.stdout)

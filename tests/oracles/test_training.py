@@ -65,7 +65,7 @@ def test_every_dense_decoders_gradients(tmp_path, name):
     )
     trainer = Trainer(Model(tmp_path))
     gradients = trainer.gradients(TOKENS)
-    assert len(gradients) == len(list(theirs.parameters()))
+    assert sum(each.size for each in gradients.values()) == theirs.num_parameters()
     for weight, gradient in gradients.items():
         exact = (expected.tensor(weight) - zeros.tensor(weight)) / 1024
         assert_close(gradient, exact, 1e-4)

@@ -7,7 +7,7 @@ import pytest
 
 import llamacy
 from llamacy import tensor as lt
-from llamacy.modeling.blocks import split
+from llamacy.modeling.scope import split
 from llamacy.tensor.graph import apply
 
 from reference import tiny

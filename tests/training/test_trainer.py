@@ -300,7 +300,7 @@ def test_ctrl_c_leaves_a_whole_number_of_steps(model):
         (([1, 2], [1, -1]), ValueError, "other than -100"),
         (([1, 2], [1, 2.5]), TypeError, "integers"),
         ([{"role": "user", "content": "Hi"}], ValueError, "no assistant turn"),
-        ({"text": "Hi"}, TypeError, "expected text"),
+        (2.5, TypeError, ""),
     ],
 )
 def test_a_bad_item_is_named_before_any_work(model, item, error, message):

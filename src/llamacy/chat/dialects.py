@@ -10,15 +10,10 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from llamacy.chat.messages import Chat, Message, function_of
+from llamacy.chat.messages import Chat, Message, calls_of, function_of
 
 # Changes a message in place, given what the caller wrote for it.
 _Change: TypeAlias = Callable[[Message, Message], None]
-
-
-def _calls(message: Message) -> list[Message]:
-    calls: list[Message] = message.get("tool_calls", [])
-    return calls
 
 
 def _empty_content(message: Message, given: Message) -> None:
@@ -26,25 +21,25 @@ def _empty_content(message: Message, given: Message) -> None:
 
 
 def _null_content(message: Message, given: Message) -> None:
-    if _calls(message) and not message.get("content"):
+    if calls_of(message) and not message.get("content"):
         message["content"] = None
 
 
 def _arguments_as_text(message: Message, given: Message) -> None:
-    for function in map(function_of, _calls(message)):
+    for function in map(function_of, calls_of(message)):
         if not isinstance(arguments := function.get("arguments", {}), str):
             function["arguments"] = json.dumps(arguments, ensure_ascii=False)
 
 
 def _whole_calls(message: Message, given: Message) -> None:
-    for call in _calls(message):
+    for call in calls_of(message):
         call.setdefault("function", {k: call[k] for k in ("name", "arguments") if k in call})
         call.setdefault("type", "function")
 
 
 def _mistrals_ids(message: Message, given: Message) -> None:
     """They must have nine characters."""
-    for holder, key in [(message, "tool_call_id"), *((call, "id") for call in _calls(message))]:
+    for holder, key in [(message, "tool_call_id"), *((call, "id") for call in calls_of(message))]:
         if holder is not message or message["role"] == "tool":
             holder[key] = "".join(filter(str.isalnum, str(holder.get(key, ""))))[-9:].zfill(9)
 
@@ -91,7 +86,7 @@ def must_show(chat: Chat) -> list[Any]:
     """Lists what a template would drop if it took another form: calls' names, and joined parts."""
     shown: list[Any] = []
     for message, given in zip(chat.plain, chat.given, strict=True):
-        shown += [function_of(call).get("name") for call in _calls(message)]
+        shown += [function_of(call).get("name") for call in calls_of(message)]
         if isinstance(given.get("content"), list) and isinstance(message.get("content"), str):
             shown.append(message["content"].strip())
     return [each for each in shown if isinstance(each, str)]

@@ -82,12 +82,15 @@ def function_of(call: Message) -> Message:
     return function
 
 
-def _parse_arguments(message: Message, index: int, names: dict[str, Any], padded: bool) -> None:
+def calls_of(message: Message) -> list[Message]:
+    """Returns a message's tool calls. A template of the caller's own may take another form."""
+    calls = message.get("tool_calls")
+    return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
+
+
+def _parse_arguments(message: Message, names: dict[str, Any], padded: bool) -> None:
     """Makes dicts of the arguments of a message's calls. `names` gets those of OpenAI's calls."""
-    calls = message.get("tool_calls", [])
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-        raise ValueError(f"the tool_calls of message {index} must be a list of dicts")
-    for call in calls:
+    for call in calls_of(message):
         function = function_of(call)
         if isinstance(given := function.get("arguments"), str):
             names[str(call.get("id"))] = function.get("name")
@@ -115,7 +118,7 @@ def _plain_message(given: Message, index: int, names: dict[str, Any], padded: bo
         raise ValueError(f"message {index} has no text as its content")
     if "content" in message:
         message["content"] = _plain_content(message["content"], index)
-    _parse_arguments(message, index, names, padded)
+    _parse_arguments(message, names, padded)
     # OpenAI's tool results name only the call, and some templates write the tool's name.
     if name := names.get(str(message.get("tool_call_id", ""))):
         message.setdefault("name", name)

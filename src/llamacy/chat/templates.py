@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from llamacy._support import arguments
 from llamacy._support.settings import Settings
 from llamacy._support.warn import warn
@@ -82,7 +84,7 @@ class ChatTemplates:
         if options.tools is not None and "tools" in given:
             raise ValueError("give tools once, not also in template_args")
         tools = given.get("tools") if options.tools is None else options.tools
-        if options.tools is not None or isinstance(tools, list | tuple):
+        if options.tools is not None or isinstance(tools, list | tuple | np.ndarray):
             given["tools"] = tools = prepare_tools(tools) or None
         template = self.source(options, tools is not None)
         continues = arguments.flag("continue_final_message", options.continue_final_message)
@@ -90,8 +92,9 @@ class ChatTemplates:
         unescape: Callable[[str], str] = str
         spelled = None
         if not arguments.flag("parse_special", options.parse_special):
-            values, unescape, spelled = escape_special([*chat, given], self._special, template)
-            chat, given = Chat(*values[:2]), values[2]
+            values = [*chat, *given.values()]
+            values, unescape, spelled = escape_special(values, self._special, template)
+            chat, given = Chat(*values[:2]), dict(zip(given, values[2:], strict=True))
         variables = {
             "tools": None,
             "documents": None,

@@ -1,7 +1,9 @@
 """Talking to huggingface.co through its own client: quietly, with a time-out and one bar a file."""
 
 import logging
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -59,12 +61,22 @@ def _asking(repo: str) -> Iterator[None]:
 
 
 def file_names(repo: str, revision: str | None) -> set[str]:
-    from huggingface_hub import constants, model_info
+    from huggingface_hub import constants, list_repo_files
 
-    # The client's own call for listing files has no time-out.
+    answer: Future[list[str]] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(list_repo_files(repo, revision=revision))
+        except Exception as error:
+            answer.set_exception(error)
+
+    # The client's call has no time-out, so a thread makes it, which may be left waiting.
     with _asking(repo):
-        info = model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    return {each.rfilename for each in info.siblings or ()}
+        threading.Thread(target=ask, daemon=True).start()
+        if not wait([answer], 3 * constants.HF_HUB_ETAG_TIMEOUT).done:
+            raise FileNotFoundError(f"{repo} is not a local path, and huggingface.co timed out")
+        return set(answer.result())
 
 
 def fetch(repo: str, name: str, revision: str | None, progress: Progress = False) -> Path:

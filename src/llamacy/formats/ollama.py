@@ -51,7 +51,7 @@ def respell(shards: Shards) -> None:
     is_same = list(tensors.values()) == list(shards.tensors) and not own.keys() & _KEYS.keys()
     if is_same and not has_others and not lacks_epsilon:
         return
-    if "ssm.v_head_reordered" in own and own.pop("ssm.v_head_reordered") is not True:
+    if not own.pop("ssm.v_head_reordered", True):
         raise UnsupportedError("this file's recurrent heads are not in llama.cpp's order")
     own = {_KEYS.get(key, key): each for key, each in own.items() if not _OTHER_KEYS.fullmatch(key)}
     if name == "gemma3":

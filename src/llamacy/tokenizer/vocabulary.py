@@ -86,6 +86,7 @@ def within_embeddings(metadata: Mapping[str, Any], n_rows: int) -> Mapping[str, 
     settings = Settings(metadata).under("tokenizer.ggml")
     if "tokens" not in settings or len(tokens := settings.texts("tokens")) <= n_rows:
         return metadata
+    _check_length("the vocabulary", sum(map(len, tokens)), MAX_VOCABULARY)
     extra = tokens[n_rows:]
     if not all(token.startswith(("<", "[")) for token in extra):
         raise ModelFileError(f"there are {len(tokens)} tokens, and embeddings for {n_rows}")
@@ -157,7 +158,7 @@ class Vocabulary:
         if key not in self.settings:
             usual = _USUAL_IDS.get(self.family, {}).get(role, len(self.tokens))
             is_ours = "lists_strips" in self.llamacy_settings
-            fits = usual < len(self.tokens) and self.tokens[usual].startswith(("<", "["))
+            fits = usual < len(self.tokens) and re.match(r"\[|<(?!0x)", self.tokens[usual])
             return usual if fits and not is_ours else None
         # Some writers store -1, signed or unsigned, for none.
         if self.settings.integer(key, least=-1, most=2**32) in (-1, 2**32 - 1):
@@ -166,7 +167,8 @@ class Vocabulary:
 
     def _adds_bos(self, metadata: Settings) -> bool:
         # Gemma 4 needs its BOS, and its first files said otherwise. llama.cpp overrides them too.
-        if "gemma4" in (self.settings.text("model"), str(metadata.raw("general.architecture"))):
+        names = self.settings.text("model"), str(metadata.raw("general.architecture"))
+        if self.family == "llama" and "gemma4" in names:
             return True
         usual = self.family in ("llama", "bert") or self.settings.text("pre", "") in _PRE_WITH_BOS
         return self.settings.flag("add_bos_token", usual)
