@@ -26,6 +26,7 @@ from llamacy.runtime.threads import ThreadPool
 from llamacy.tasks.engine import Engine
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.sampling import Sampling
+from llamacy.chat.reply_parser import ToolCall
 from llamacy.tasks.stream import Completion
 from llamacy.tensor.backend import devices
 from llamacy.tokenizer import Tokenizer
@@ -89,6 +90,7 @@ __all__ = [
     "BusyError",
     "ClosedError",
     "Completion",
+    "ToolCall",
     "Context",
     "ContextFullError",
     "Engine",

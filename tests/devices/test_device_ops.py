@@ -62,6 +62,7 @@ def test_ops_on_rows(backend, shape):
             apply("scale", x=x, factor=-1.5),
         )
         yield from (apply(name, x=x) for name in ("silu", "gelu", "gelu_tanh", "relu", "tanh"))
+        yield from (apply(name, x=x) for name in ("relu_squared", "sigmoid"))
         yield apply("replace_rows", x=x, replacement=y, flags=flags)
         yield from (
             lt.rms_norm(x, row),
@@ -174,7 +175,7 @@ def test_every_op_of_a_device_is_in_this_suite():
     assert {name for name, op in _native.OPS.items() if op.on_devices} == {
         *("take_rows", "copy", "replace_rows", "add", "mul", "scale", "split", "matmul"),
         *("silu", "gelu", "gelu_tanh", "relu", "tanh", "rms_norm", "layer_norm"),
-        *("route", "expert_ffn", "rope_table", "rope"),
+        *("relu_squared", "sigmoid", "route", "expert_ffn", "rope_table", "rope"),
         *("attention", "store_kv"),  # in test_device_models.py
     }
 

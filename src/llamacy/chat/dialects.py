@@ -10,6 +10,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
+from llamacy.chat.call_text import Call, write_calls
+from llamacy.chat.reply_formats import ReplyFormat
 from llamacy.chat.messages import Chat, Message, calls_of, function_of
 
 # Changes a message in place, given what the caller wrote for it.
@@ -54,6 +56,12 @@ def _parts_as_given(message: Message, given: Message) -> None:
         message["content"] = given["content"]
 
 
+def _content_as_reasoning(message: Message, given: Message) -> None:
+    """Beside a call, gpt-oss takes only one of the two, and shows either as reasoning."""
+    if calls_of(message) and message.get("content") and message.get("thinking"):
+        message |= {"thinking": f"{message['thinking']}\n{message['content']}", "content": ""}
+
+
 _CHANGES: tuple[_Change, ...] = (
     _empty_content,
     _null_content,
@@ -62,6 +70,7 @@ _CHANGES: tuple[_Change, ...] = (
     _mistrals_ids,
     _results_as_text,
     _parts_as_given,
+    _content_as_reasoning,
 )
 
 
@@ -90,3 +99,17 @@ def must_show(chat: Chat) -> list[Any]:
         if isinstance(given.get("content"), list) and isinstance(message.get("content"), str):
             shown.append(message["content"].strip())
     return [each for each in shown if isinstance(each, str)]
+
+
+def with_calls_as_text(chat: Chat, format: ReplyFormat) -> Chat:
+    """Writes each call into its message's content, for a template that knows of no calls."""
+
+    def written(message: Message) -> Message:
+        functions = map(function_of, calls_of(message))
+        calls = [Call(str(each.get("name")), each.get("arguments", {})) for each in functions]
+        if not calls or not format.calls or not all(isinstance(c.arguments, dict) for c in calls):
+            return message
+        content = str(message.get("content", "")) + write_calls(calls, format.calls[0])
+        return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
+
+    return chat._replace(plain=list(map(written, chat.plain)))

@@ -9,7 +9,8 @@ import numpy as np
 from llamacy._support import arguments
 from llamacy._support.settings import Settings
 from llamacy._support.warn import warn
-from llamacy.chat.dialects import forms_of, must_show
+from llamacy.chat.dialects import forms_of, must_show, with_calls_as_text
+from llamacy.chat.reply_formats import format_of
 from llamacy.chat.escaping import escape_special
 from llamacy.chat.messages import Chat, Message, function_of, prepare_chat
 from llamacy.chat.tools import Tools, prepare_tools
@@ -95,6 +96,8 @@ class ChatTemplates:
             values = [*chat, *given.values()]
             values, unescape, spelled = escape_special(values, self._special, template)
             chat, given = Chat(*values[:2]), dict(zip(given, values[2:], strict=True))
+        if options.tools is not None and "tool_calls" not in template:
+            chat = with_calls_as_text(chat, format_of(template))
         variables = {
             "tools": None,
             "documents": None,

@@ -25,12 +25,14 @@ from llamacy.cli import (
     pull,
     remove,
     run,
+    serve,
 )
 from llamacy.cli.wording import in_flags
 from llamacy.tasks.jobs import NotFiniteWarning
 
 _COMMANDS = {
     "run": run,
+    "serve": serve,
     "embed": embed,
     "finetune": finetune,
     "convert": convert,

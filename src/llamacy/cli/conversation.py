@@ -17,17 +17,24 @@ _HELP = (
 )
 
 
-def print_stream(stream: Stream) -> str:
-    """Prints a reply as it is generated, and returns its text."""
+def print_stream(stream: Stream) -> dict[str, Any]:
+    """Prints a reply as it is generated, any reasoning to standard error, and returns its message."""
+    dim, plain = ("\033[2m", "\033[0m") if sys.stderr.isatty() else ("", "")
+    was_reasoning = False
     try:
-        with stream:
-            for piece in stream:
-                print(piece, end="", flush=True)
+        with stream.parts() as parts:
+            for kind, piece in parts:
+                if kind == "reasoning":
+                    print(dim + piece + plain, end="", file=sys.stderr, flush=True)
+                else:
+                    print("\n\n" * was_reasoning, end="", file=sys.stderr, flush=True)
+                    print(piece, end="", flush=True)
+                was_reasoning = kind == "reasoning"
     finally:
         print()
     if stream.result and stream.result.finish_reason == "length" and sys.stderr.isatty():
         print("(cut short by --max-tokens or --n-ctx)", file=sys.stderr)
-    return stream.result.text if stream.result else ""
+    return stream.result.message if stream.result else {"role": "assistant", "content": ""}
 
 
 def _trim_history(context: Context, messages: list[Any]) -> list[Any]:
@@ -84,7 +91,7 @@ def hold_chat(context: Context, opening: list[Any], options: dict[str, Any]) -> 
         history = _trim_history(context, [*messages, {"role": "user", "content": text}])
         try:
             reply = print_stream(chat(context, history, stream=True, **options))
-            messages = [*history, {"role": "assistant", "content": reply}]
+            messages = [*history, reply]
         except KeyboardInterrupt:
             if not interactive:
                 raise

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from llamacy._support.resource import handle_of
-from llamacy.chat.templates import ChatOptions
 from llamacy.cli.conversation import hold_chat, print_stream
 from llamacy.cli.options import (
     add_device_options,
@@ -20,7 +19,7 @@ from llamacy.cli.tables import FORMAT_OPTIONS
 from llamacy.cli.text_files import piped_text, read_text
 from llamacy.context import Context
 from llamacy.runtime.lora import LoRA
-from llamacy.tasks.generation import chat, chat_encoder, generate, text_encoder
+from llamacy.tasks.generation import chat, chat_setup, generate, text_encoder
 from llamacy.tasks.jobs import ManyInputs
 from llamacy.tasks.replies import prompts_to_answer
 from llamacy.tasks.sampling import Sampling
@@ -61,6 +60,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int)
     parser.add_argument("--json-schema", metavar="FILE", help="constrain each reply to this schema")
     parser.add_argument("--regex", help="constrain each reply to this regular expression")
+    parser.add_argument(
+        "--thinking",
+        action=argparse.BooleanOptionalAction,
+        help="whether the model reasons first (default: as its template has it)",
+    )
+    parser.add_argument("--max-reasoning-tokens", type=int, help="end the reasoning after so many")
     add_table_options(parser, "a JSONL file")
 
 
@@ -73,22 +78,28 @@ def _reply_to_rows(
     """
     parse_special = options.pop("parse_special")
     template = context.model.metadata.get("tokenizer.chat_template")
+    if messages is None:
+        setup = {"encode": text_encoder(context, parse_special), "starts_text": False, **options}
+    else:
+        setup = chat_setup(context, parse_special=parse_special, **options)
+    encode_input = setup.pop("encode")
 
     def encode(value: Any) -> Any:
         if messages is None:
             if not isinstance(value, str):
                 raise TypeError("messages need a chat template")
-            return text_encoder(context, parse_special)(value)
+            return encode_input(value)
         turns = [{"role": "user", "content": value}] if isinstance(value, str) else value
-        return chat_encoder(context, ChatOptions(parse_special=parse_special))(messages + turns)
+        return encode_input(messages + turns)
 
     def make_task(values: Iterator[Any], errors: str) -> ManyInputs[Any]:
-        starts_text = messages is not None
-        return prompts_to_answer(context, values, encode, starts_text, errors=errors, **options)
+        return prompts_to_answer(context, values, encode, errors=errors, **setup)
 
     def to_json(reply: Completion) -> dict[str, Any]:
         names = ("text", "finish_reason", "n_prompt_tokens")
         fields = {name: getattr(reply, name) for name in names} | {"n_tokens": len(reply.tokens)}
+        if reply.content != reply.text:
+            fields |= {"content": reply.content, "reasoning": reply.reasoning}
         return fields | {"seed": reply.seed} if options["sampling"].temperature else fields
 
     adapters = handle_of(context).adapters
@@ -157,6 +168,11 @@ def execute(arguments: argparse.Namespace) -> None:
             context.set_lora(LoRA.load(model, arguments.lora))
         # A base model or a T5 has no template, and is given the text as it is.
         raw = arguments.raw or not (messages or "tokenizer.chat_template" in model.metadata)
+        for name in ("thinking", "max_reasoning_tokens"):
+            if (value := getattr(arguments, name)) is not None:
+                if raw:
+                    raise ValueError(f"--{name.replace('_', '-')} needs a chat template")
+                options[name] = value
         if job:
             _reply_to_rows(context, job, None if raw else messages, options)
         elif arguments.prompt is None:

@@ -29,7 +29,7 @@ class Request(ABC):
     """One unit of work. If it fails by a fault of its own, that is left in `error`."""
 
     error: Exception | None = None
-    counted = False  # whether its prompt is in the statistics
+    n_cached: int | None = None  # the tokens of its prompt that were cached when it first started
 
     @property
     @abstractmethod

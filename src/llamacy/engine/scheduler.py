@@ -196,8 +196,8 @@ class Scheduler:
         del self._mailboxes[ticket]
 
     def _count(self, request: Request, n_prompt_tokens: int, n_cached: int) -> None:
-        if not request.counted:
-            request.counted = True
+        if request.n_cached is None:
+            request.n_cached = n_cached
             self.totals.n_prompt_tokens += n_prompt_tokens
             self.totals.n_cached_tokens += n_cached
 

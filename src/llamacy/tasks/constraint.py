@@ -1,6 +1,5 @@
 """Constrained decoding to a JSON schema or a regular expression, through llguidance."""
 
-import json
 import re
 import weakref
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from llamacy._support.extras import optional_module
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
+from llamacy.tasks.call_grammar import Lark
 from llamacy.tasks.schemas import checked_schema
 from llamacy.tokenizer import Tokenizer, codec_of, vocabulary_of
 
@@ -40,24 +40,20 @@ class _Vocabulary:
         return encode(text)
 
 
-def _grammar(matcher: Any, json_schema: Any, regex: Any, leading_space: bool) -> str:
-    """Returns llguidance's grammar for a schema or a regular expression.
-
-    With `leading_space` the grammar starts with a space, which is stripped from the reply's text.
-    """
+def answer_rule(model: Model, lark: Lark, json_schema: Any, regex: Any) -> str:
+    """Adds the rule for a schema or a regular expression, and returns what matches it."""
     if json_schema is not None and regex is not None:
         raise ValueError("give json_schema or regex, not both")
-    if regex is not None:
-        if isinstance(regex, re.Pattern) and not regex.flags & ~re.UNICODE:
-            regex = regex.pattern
-        if not isinstance(regex, str):
-            raise TypeError(f"regex must be a string, with any flags inside it; not {regex!r:.60}")
-        return str(matcher.grammar_from_regex(f" (?:{regex})" if leading_space else regex))
-    schema = json.dumps(
-        {"x-guidance": _JSON_LAYOUT, **checked_schema(json_schema)}, allow_nan=False
-    )
-    start = '" " value' if leading_space else "value"
-    return str(matcher.grammar_from_lark(f"start: {start}\nvalue: %json {schema}"))
+    # An encoder-decoder's reply starts with a space, which is stripped from its text.
+    space = "" if model.decoder_start_id is None else " "
+    if regex is None:
+        return f'"{space}" ' * bool(space) + lark.json(checked_schema(json_schema), _JSON_LAYOUT)
+    if isinstance(regex, re.Pattern) and not regex.flags & ~re.UNICODE:
+        regex = regex.pattern
+    if not isinstance(regex, str):
+        raise TypeError(f"regex must be a string, with any flags inside it; not {regex!r:.60}")
+    to_lark = optional_module("llguidance", "json").regex_to_lark
+    return f"/{to_lark(f' (?:{regex})' if space else regex, '')}/"
 
 
 class Constraint:
@@ -69,11 +65,15 @@ class Constraint:
         self._check()
 
     @classmethod
-    def compile(cls, model: Model, json_schema: Any, regex: Any) -> "Constraint":
+    def of_answer(cls, model: Model, json_schema: Any, regex: Any) -> "Constraint":
         """Returns a constraint at the start of the grammar for `json_schema` or `regex`."""
+        lark = Lark({})
+        return cls.compile(model, lark.grammar(answer_rule(model, lark, json_schema, regex)))
+
+    @classmethod
+    def compile(cls, model: Model, lark: str) -> "Constraint":
         llguidance, tokenizer = optional_module("llguidance", "json"), model.tokenizer
-        leading_space = model.decoder_start_id is not None
-        grammar = _grammar(llguidance.LLMatcher, json_schema, regex, leading_space)
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
         if tokenizer not in _vocabularies:
             wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
             _vocabularies[tokenizer] = llguidance.LLTokenizer(wrapper)
@@ -87,6 +87,14 @@ class Constraint:
         if self._matcher.is_error():
             reason = " ".join(self._matcher.get_error().split())[:400]
             raise ValueError(f"the constraint cannot be applied: {reason}")
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._matcher.get_grammar_warnings())
+
+    def skip_if_allowed(self, tokens: list[int]) -> None:
+        if self._matcher.validate_tokens(tokens) == len(tokens):
+            self._matcher.consume_tokens(tokens)
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._tokenizer)

@@ -267,27 +267,9 @@ def _check_reranker(model: Model) -> None:
         )
 
 
-def rerank(
-    m: Target,
-    query: str,
-    documents: str | Iterable[str],
-    *,
-    truncate: bool = False,
-    parse_special: bool = False,
-    progress: Progress = None,
-) -> Floats:
-    """Returns a cross-encoder's raw score for each document, float32 `[n_documents]`.
-
-    Args:
-        m: A Model that has a classifier head with one output, or an Engine or a Context of one.
-        query: The text that the documents are scored against.
-        documents: A text, or an iterable of texts.
-        truncate: Whether to cut a query and a document that are too long together, the longer of
-            the two first. Otherwise they raise the same error as in `embed`.
-        parse_special: Whether the spelling of a special token in a text becomes that token.
-        progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
-            for slow work, in a terminal or notebook.
-    """
+def documents_to_rank(
+    m: Target, query: str, documents: Any, *, truncate: bool = False, parse_special: bool = False
+) -> ManyInputs[Floats]:
     model, limit = model_of(m), _max_tokens(m, truncate)
     _check_reranker(model)
     vocabulary = vocabulary_of(model.tokenizer)
@@ -315,7 +297,31 @@ def rerank(
             token_types[len(first) + 2 :] = 1
         return _Text(PoolingRequest(ids, "rank", token_types), np.copy)
 
-    many = ManyInputs(m, documents, prepare, "document", "raise")
+    return ManyInputs(m, documents, prepare, "document", "raise")
+
+
+def rerank(
+    m: Target,
+    query: str,
+    documents: str | Iterable[str],
+    *,
+    truncate: bool = False,
+    parse_special: bool = False,
+    progress: Progress = None,
+) -> Floats:
+    """Returns a cross-encoder's raw score for each document, float32 `[n_documents]`.
+
+    Args:
+        m: A Model that has a classifier head with one output, or an Engine or a Context of one.
+        query: The text that the documents are scored against.
+        documents: A text, or an iterable of texts.
+        truncate: Whether to cut a query and a document that are too long together, the longer of
+            the two first. Otherwise they raise the same error as in `embed`.
+        parse_special: Whether the spelling of a special token in a text becomes that token.
+        progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
+            for slow work, in a terminal or notebook.
+    """
+    many = documents_to_rank(m, query, documents, truncate=truncate, parse_special=parse_special)
     jobs = many.checked()
     scores = np.empty((len(jobs), 1), np.float32)
     finish(gather(many.run([job] for job in jobs), jobs, scores, progress, "Encoding", "text"))

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
+from llamacy._support import arguments
+from llamacy.tasks.guide import chat_rules
+from llamacy.tokenizer import templates_of
 from llamacy._support.arguments import IdsLike
 from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
@@ -42,6 +45,9 @@ class _ChatOptions(_Options, total=False):
     system: str | None
     continue_final_message: bool
     tools: Tools | None
+    tool_choice: str
+    thinking: bool | None
+    max_reasoning_tokens: int | None
 
 
 def text_encoder(m: Target, parse_special: bool) -> Encode:
@@ -82,9 +88,8 @@ def generate_task(
     return (yield from generation_task(m, prompts, encode, False, **options))
 
 
-def chat_task(
+def chat_setup(
     m: Target,
-    messages: Any,
     *,
     parse_special: bool = False,
     add_generation_prompt: bool = True,
@@ -93,19 +98,37 @@ def chat_task(
     system: str | None = None,
     continue_final_message: bool = False,
     tools: Tools | None = None,
-    **options: Any,
-) -> Task[Any]:
-    chat_options = ChatOptions(
+    tool_choice: str = "auto",
+    thinking: bool | None = None,
+    max_reasoning_tokens: int | None = None,
+    **others: Any,
+) -> dict[str, Any]:
+    """Turns the options of `chat` into the arguments of `prompts_to_answer`."""
+    if not isinstance(tool_choice, str):
+        raise TypeError(f"tool_choice must be a str, not {type(tool_choice).__name__}")
+    listed = [] if tools is None else prepare_tools(tools)
+    shown = None if tools is None or tool_choice == "none" else listed
+    if thinking is not None:
+        thinking = arguments.flag("thinking", thinking)
+        # Templates know the switch by one name or the other.
+        template_args = {"enable_thinking": thinking, "thinking": thinking, **(template_args or {})}
+    options = ChatOptions(
         add_generation_prompt,
         chat_template,
         template_args,
         parse_special,
         continue_final_message,
-        None if tools is None else prepare_tools(tools),
+        shown,
     )
-    encode = chat_encoder(m, chat_options, system)
+    template = templates_of(model_of(m).tokenizer).source(options, bool(shown))
+    rules = chat_rules(template, shown or [], tool_choice, thinking, max_reasoning_tokens)
     starts_text = add_generation_prompt and not continue_final_message
-    return (yield from generation_task(m, messages, encode, starts_text, **options))
+    encode = chat_encoder(m, options, system)
+    return {"encode": encode, "starts_text": starts_text, "rules": rules, **others}
+
+
+def chat_task(m: Target, messages: Any, **options: Any) -> Task[Any]:
+    return (yield from generation_task(m, messages, **chat_setup(m, **options)))
 
 
 @overload
@@ -287,6 +310,9 @@ def chat(
     system: str | None = None,
     continue_final_message: bool = False,
     tools: Tools | None = None,
+    tool_choice: str = "auto",
+    thinking: bool | None = None,
+    max_reasoning_tokens: int | None = None,
 ) -> Any:
     """Replies to a conversation and returns a Completion, or a list of them for many.
 
@@ -320,7 +346,12 @@ def chat(
         template_args: Values for the template's other variables.
         system: A system message for every input.
         continue_final_message: Whether the reply goes on with the last message.
-        tools: The tools to tell the model of: OpenAI's dicts, or functions with type hints.
+        tools: The tools that the model may call: OpenAI's dicts, or functions with type hints. A
+            call is held to its tool's schema, which needs the `json` extra.
+        tool_choice: "auto"; "none", to show the model no tools; "required", for at least one call;
+            or a tool's name, for exactly one call of it.
+        thinking: Whether the model reasons before it answers; by default as its template has it.
+        max_reasoning_tokens: The number of tokens after which the reasoning is ended.
     """
     return finish(
         chat_task(
@@ -345,5 +376,8 @@ def chat(
             system=system,
             continue_final_message=continue_final_message,
             tools=tools,
+            tool_choice=tool_choice,
+            thinking=thinking,
+            max_reasoning_tokens=max_reasoning_tokens,
         )
     )

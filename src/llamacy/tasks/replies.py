@@ -1,15 +1,18 @@
 """One call of `generate` or `chat`: its checked options, and the forms that its result takes."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from contextlib import closing
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids
 from llamacy._support.progress import Progress, reporting, silent
-from llamacy.engine.request import NO_ADAPTERS
+from llamacy.engine.call import Call
+from llamacy.engine.request import NO_ADAPTERS, DecodingRequest
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks.constraint import Constraint
 from llamacy.tasks.engine import Engine
+from llamacy.tasks.guide import ChatRules, Grammars
 from llamacy.tasks.jobs import Job, ManyInputs, gather, take_error
 from llamacy.tasks.reply import Reply, ReplySettings
 from llamacy.tasks.reply_text import stop_strings
@@ -28,6 +31,8 @@ from llamacy.tasks.workspace import (
 
 GREEDY = Sampling()
 MAX_REPLIES = 1 << 16
+
+_Request = TypeVar("_Request", bound=DecodingRequest)
 
 
 class Encoded(NamedTuple):
@@ -71,8 +76,12 @@ def prompts_to_answer(
     n: int | None = None,
     lora: LoRA | None = None,
     errors: str = "raise",
+    rules: ChatRules | None = None,
 ) -> ManyInputs[Any]:
-    """Checks the options of `generate`. `starts_text` is as in `ReplySettings`."""
+    """Checks the options of `generate`, or with `rules` those of `chat`.
+
+    `starts_text` is as in `ReplySettings`.
+    """
     model = model_of(m)
     check_decodes(m)
     if not isinstance(sampling, Sampling):
@@ -94,7 +103,8 @@ def prompts_to_answer(
         NO_ADAPTERS if lora is None else NO_ADAPTERS.with_lora(model, lora, 1.0),
         stop,
         logprobs,
-        Constraint.compile(model, json_schema, regex) if constrained else None,
+        Constraint.of_answer(model, json_schema, regex) if constrained and not rules else None,
+        rules and Grammars(model, rules, json_schema, regex),
         starts_text=(starts_text and not constrained) or model.decoder_start_id is not None,
         pydantic_class=json_schema if is_pydantic(json_schema) else None,
     )
@@ -108,26 +118,47 @@ def prompts_to_answer(
     return ManyInputs(m, prompts, prepare, "prompt", errors, n_seeds)
 
 
+def watch(m: Target, requests: Sequence[_Request]) -> Steps[tuple[_Request, bool], None]:
+    """Runs requests, and yields each whenever it has new tokens, with whether it is over."""
+    with calling(m) as call:
+        yield from [(request, True) for request in requests if request.done]
+        away = [request for request in requests if not request.done]
+        running = list(away)
+        while running:
+            for request in away:
+                call.submit(request)
+            yield call
+            # A request leaves the scheduler when it is over, and when it pauses for its reader.
+            left, away = set(call.collect()), []
+            for request in list(running):
+                n_generated, has_left = request.n_generated, request in left
+                is_over = has_left and request.done and not request.error
+                if is_over or n_generated > request.n_read:
+                    yield request, is_over
+                    request.n_read = n_generated
+                if has_left and request.error:
+                    raise take_error(request)
+                if is_over:
+                    running.remove(request)
+                elif has_left:
+                    away.append(request)
+
+
 def _follow(m: Target, reply: Reply, progress: Progress) -> Steps[str, Completion]:
     """Runs one reply, and reports its tokens. If it is streamed, this yields its text."""
     n_yielded = n_reported = 0
-    with calling(m) as call, reporting(progress, "Generating", "token") as report:
+    with reporting(progress, "Generating", "token") as report, closing(watch(m, [reply])) as steps:
         reply.watched = reply.streamed or report is not silent
-        # A reply leaves the scheduler when it is over, and also when it pauses for its reader.
-        while call.n_outstanding or not reply.done:
-            if not call.n_outstanding:
-                call.submit(reply)
-            yield call
-            has_left, n_generated = bool(call.collect()), reply.n_generated
-            if n_generated > n_reported:
-                report(n_reported := n_generated, reply.max_tokens)
+        for step in steps:
+            if isinstance(step, Call):
+                yield step
+                continue
+            if reply.n_generated > n_reported:
+                report(n_reported := reply.n_generated, reply.max_tokens)
             if reply.streamed:
                 pieces = reply.pieces[n_yielded:]
                 n_yielded += len(pieces)
                 yield from pieces
-                reply.n_read = n_generated
-            if has_left and reply.error:
-                raise take_error(reply)
     return reply.completion()
 
 
@@ -159,7 +190,8 @@ def generation_task(
         reply.streamed = bool(stream)
         if stream:
             # A bar would be drawn over the streamed text, so a stream has one only on request.
-            return Stream(_follow(m, reply, progress or False), has_thread=isinstance(m, Engine))
+            steps = _follow(m, reply, progress or False)
+            return Stream(steps, reply.parser(), has_thread=isinstance(m, Engine))
         only_waits: Any = _follow(m, reply, progress)
         return (yield from only_waits)
     results = [None] * len(jobs)

@@ -11,39 +11,12 @@ from llamacy.engine.request import DecodingRequest, Draw
 from llamacy.runtime.adapters import Adapters
 from llamacy.tasks.constraint import Constraint
 from llamacy.tasks.reply_text import ReplyText
-from llamacy.tasks.sampling import Chooser, log_sum_exp, no_choice
-from llamacy.tasks.stream import Completion
+from llamacy.tasks.sampling import Chooser, no_choice
+from llamacy.tasks.stream import Completion, with_parts
+from llamacy.tasks.token_scores import TokenScore, as_arrays, token_score
+from llamacy.tasks.guide import Grammars, Guide
+from llamacy.chat.reply_parser import Parsed, ReplyParser, parse_whole
 from llamacy.tokenizer import Tokenizer, codec_of
-
-
-class _LogProbabilities:
-    """Collects a reply's log-probabilities from the raw logits, before any sampler."""
-
-    def __init__(self, n_top: int) -> None:
-        self._n_top = n_top
-        self._chosen: list[float] = []
-        self._top_tokens: list[Any] = []
-        self._top: list[Any] = []
-
-    def add(self, logits: Floats, token: int) -> None:
-        """Records `token` and the likeliest tokens, from one row of `logits`, `[n_vocab]`."""
-        normalizer = log_sum_exp(logits[None])[0]
-        top = np.empty(0, np.intp)
-        if self._n_top:
-            top = np.flatnonzero(logits >= np.partition(logits, -self._n_top)[-self._n_top])
-            top = top[np.argsort(-logits[top], kind="stable")[: self._n_top]]
-        self._chosen.append(float(logits[token]) - normalizer)
-        self._top_tokens.append(top)
-        self._top.append(logits[top].astype(np.float64) - normalizer)
-
-    def fields(self) -> dict[str, Any]:
-        """Returns the fields of a Completion that hold log-probabilities."""
-        shape = (len(self._chosen), self._n_top)
-        return {
-            "logprobs": np.array(self._chosen, np.float32),
-            "top_tokens": np.array(self._top_tokens, np.int32).reshape(shape),
-            "top_logprobs": np.array(self._top, np.float32).reshape(shape),
-        }
 
 
 @dataclass(frozen=True)
@@ -62,7 +35,8 @@ class ReplySettings:
     adapters: Adapters
     stop: tuple[str, ...]
     logprobs: int | None
-    constraint: Constraint | None
+    constraint: Constraint | None  # of `generate`
+    grammars: Grammars | None  # of `chat`
     starts_text: bool
     pydantic_class: Any = None
 
@@ -78,7 +52,7 @@ def _warn_unless_valid(pydantic_class: Any, text: str) -> None:
 class Reply(DecodingRequest):
     """A request that samples a token from each row of logits, until the reply ends.
 
-    `pieces` has its text so far.
+    `pieces` has its text so far, and `scores` any log-probabilities, an end token's included.
     """
 
     def __init__(self, settings: ReplySettings, prompt: Ids, n_history: int, seed: int) -> None:
@@ -87,8 +61,8 @@ class Reply(DecodingRequest):
         super().__init__(tokens, 0, None if start is None else prompt)
         self.adapters, self.n_history = settings.adapters, n_history
         self.max_tokens = min(settings.max_tokens, settings.max_length - len(tokens))
+        self.prompt, self._n_given = prompt, len(tokens)
         self._settings, self._seed = settings, seed
-        self._n_prompt_tokens, self._n_given = len(prompt), len(tokens)
         # The given tokens and the generated ones, with room for more. It is copied when it is full.
         self._buffer = tokens
         self.restart()
@@ -99,15 +73,26 @@ class Reply(DecodingRequest):
         self.first_wanted = self._n_given - (self.max_tokens > 0)
         self.pieces: list[str] = []
         self._text = ReplyText(self._settings.stop)
-        n_top = self._settings.logprobs
-        self._logprobs = None if n_top is None else _LogProbabilities(n_top)
-        self._constraint: Constraint | None = None
+        self.scores: list[TokenScore] = []
+        self._constraint: Constraint | Guide | None = None
         self._ended = False
+
+    def parser(self) -> ReplyParser | None:
+        """Returns a new parser for the text, if this is the reply of a chat."""
+        settings = self._settings
+        if not settings.grammars:
+            return None
+        return settings.grammars.rules.parser(settings.tokenizer, self.prompt, self._seed)
+
+    def _new_constraint(self) -> Constraint | Guide | None:
+        grammars, constraint = self._settings.grammars, self._settings.constraint
+        if grammars and grammars.are_needed and (parser := self.parser()):
+            return Guide(grammars, parser)
+        return constraint and constraint.copy()
 
     def draw_from(self, logits: Floats) -> Draw:
         settings = self._settings
-        if settings.constraint and not self._constraint:
-            self._constraint = settings.constraint.copy()
+        self._constraint = self._constraint or self._new_constraint()
         allowed = self._constraint.allowed() if self._constraint else b""
         return settings.chooser.draw(logits, allowed, self.tokens, self.n_generated, self._seed)
 
@@ -116,11 +101,11 @@ class Reply(DecodingRequest):
             raise no_choice()
         settings, tokenizer = self._settings, self._settings.tokenizer
         self._ended = token in tokenizer.eos_ids
+        if settings.logprobs is not None:
+            self.scores.append(token_score(logits[0], token, settings.logprobs))
         if not self._ended:
             starts_text = settings.starts_text and self.n_generated == 0
             self._append(token)
-            if self._logprobs:
-                self._logprobs.add(logits[0], token)
             self._add_piece(self._text.add(codec_of(tokenizer).reply_bytes(token, starts_text)))
             self._ended = self._text.stopped
             if self._constraint and not self._ended:
@@ -143,11 +128,17 @@ class Reply(DecodingRequest):
         if piece:
             self.pieces.append(piece)
 
+    def finish_reason(self, has_calls: bool) -> str:
+        return ("tool_calls" if has_calls else "stop") if self._ended else "length"
+
     def completion(self) -> Completion:
         text = "".join(self.pieces)
         tokens = self._buffer[self._n_given : self._n_given + self.n_generated].copy()
-        logprobs = self._logprobs.fields() if self._logprobs else {}
-        reason = "stop" if self._ended else "length"
-        if self._ended and self._settings.pydantic_class:
-            _warn_unless_valid(self._settings.pydantic_class, text)
-        return Completion(text, tokens, self._n_prompt_tokens, reason, self._seed, **logprobs)
+        n_top, pydantic_class = self._settings.logprobs, self._settings.pydantic_class
+        logprobs = {} if n_top is None else as_arrays(self.scores[: len(tokens)], n_top)
+        parts = parse_whole(parser, text) if (parser := self.parser()) else Parsed(text)
+        reason = self.finish_reason(bool(parts.tool_calls))
+        if reason == "stop" and pydantic_class:
+            _warn_unless_valid(pydantic_class, parts.content)
+        completion = Completion(text, tokens, len(self.prompt), reason, self._seed, **logprobs)
+        return with_parts(completion, parts, pydantic_class)

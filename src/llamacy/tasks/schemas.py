@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
+
+from llamacy.chat.tool_schemas import pointed_at
 
 # llguidance follows a schema by recursion, and overflows the stack at some thousands of levels.
 MAX_SCHEMA_DEPTH = 512
@@ -21,19 +22,6 @@ def _nodes(schema: dict[str, Any]) -> Iterator[Any]:
         left += _inner(node)
 
 
-def _pointed_at(schema: dict[str, Any], reference: str) -> Any:
-    """Returns what a JSON pointer names in the schema, or None for any other reference."""
-    if reference != "#" and not reference.startswith("#/"):
-        return None
-    node: Any = schema
-    for part in unquote(reference).split("/")[1:]:
-        node = {str(i): each for i, each in enumerate(node)} if isinstance(node, list) else node
-        if not isinstance(node, dict):
-            return None
-        node = node.get(part.replace("~1", "/").replace("~0", "~"))
-    return node if isinstance(node, dict) else None
-
-
 def _depth(schema: dict[str, Any]) -> int:
     """Returns the longest chain of nested values and references, with no cycle followed twice."""
     heights: dict[int, int] = {}
@@ -46,7 +34,7 @@ def _depth(schema: dict[str, Any]) -> int:
         elif id(node) not in heights:
             heights[id(node)], inner = 0, _inner(node)
             if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-                target = _pointed_at(schema, node["$ref"])
+                target = pointed_at(schema, node["$ref"])
                 inner += [] if target is None else [target]
                 n_other_references += target is None
             left += [(node, inner), *((each, None) for each in inner)]

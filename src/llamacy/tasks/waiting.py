@@ -33,7 +33,7 @@ def finish(task: Task[_Result]) -> _Result:
             call.wait()
 
 
-class _End:
+class End:
     """What an iterator gives once it has ended or is closed."""
 
 
@@ -43,9 +43,11 @@ class Pending(Generic[_Item]):
     Nothing runs until it is first read. Closing it, or leaving its `with` block, ends its work.
     """
 
-    def __init__(self, steps: Steps[_Item, Any], *, has_thread: bool) -> None:
+    def __init__(
+        self, steps: Steps[_Item, Any], *, has_thread: bool, reads_inputs: bool = True
+    ) -> None:
         self._steps = steps
-        self._has_thread = has_thread
+        self._has_thread, self._reads_inputs = has_thread, reads_inputs
         self._call: Call | None = None
         self._closed = False
         self._lock = threading.RLock()
@@ -55,24 +57,24 @@ class Pending(Generic[_Item]):
 
     def _may_be_slow(self) -> bool:
         """Says whether the next step may read and tokenise inputs, which needs a thread."""
-        return True
+        return self._reads_inputs
 
-    def _advance(self) -> _Item | Call | _End:
+    def _advance(self) -> _Item | Call | End:
         with self._lock:
             self._call = None
             try:
-                step = _End() if self._closed else next(self._steps)
+                step = End() if self._closed else next(self._steps)
             except StopIteration as end:
                 self._end(end.value)
-                return _End()
+                return End()
             if isinstance(step, Call):
                 self._call = step
             if not self._closed:
                 return step
             self.close()  # One that came just before that line found no call to cancel.
-            return _End()
+            return End()
 
-    def _next(self) -> _Item | _End:
+    def _next(self) -> _Item | End:
         with self._lock:
             try:
                 while isinstance(step := self._advance(), Call):
@@ -81,7 +83,7 @@ class Pending(Generic[_Item]):
                 was_closed = self._closed
                 self.close()
                 if was_closed and isinstance(error, AbortedError):
-                    return _End()
+                    return End()
                 raise
             return step
 
@@ -109,7 +111,7 @@ class Pending(Generic[_Item]):
         return self
 
     def __next__(self) -> _Item:
-        if isinstance(item := self._next(), _End):
+        if isinstance(item := self._next(), End):
             raise StopIteration
         return item
 
@@ -118,11 +120,11 @@ class Pending(Generic[_Item]):
 
     async def __anext__(self) -> _Item:
         item = await (self._next_from_engine() if self._has_thread else self._next_in_a_thread())
-        if isinstance(item, _End):
+        if isinstance(item, End):
             raise StopAsyncIteration
         return item
 
-    async def _next_from_engine(self) -> _Item | _End:
+    async def _next_from_engine(self) -> _Item | End:
         import asyncio
 
         try:
@@ -142,7 +144,7 @@ class Pending(Generic[_Item]):
                     self._lock.release()
             raise
 
-    async def _next_in_a_thread(self) -> _Item | _End:
+    async def _next_in_a_thread(self) -> _Item | End:
         import asyncio
 
         try:

@@ -123,6 +123,9 @@ def _wordpiece(vocabulary: Vocabulary) -> Pipeline:
     pieces = vocabulary.of_kind(TokenType.NORMAL, TokenType.USER_DEFINED)
     # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
     respelled = {p[1:] if p.startswith(SPACE) else "##" + p: index for p, index in pieces.items()}
+    # A word of the trained vocabulary that was also added is stored without its mark.
+    n_trained = max(vocabulary.of_kind(TokenType.NORMAL).values(), default=0)
+    respelled = {w: i for w, i in vocabulary.user_defined.items() if i < n_trained} | respelled
     lowercase = vocabulary.settings.flag("normalizer.lowercase", True)
     normalizer = {
         "type": "BertNormalizer",

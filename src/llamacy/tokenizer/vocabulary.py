@@ -86,9 +86,9 @@ def within_embeddings(metadata: Mapping[str, Any], n_rows: int) -> Mapping[str, 
     settings = Settings(metadata).under("tokenizer.ggml")
     if "tokens" not in settings or len(tokens := settings.texts("tokens")) <= n_rows:
         return metadata
-    _check_length("the vocabulary", sum(map(len, tokens)), MAX_VOCABULARY)
     extra = tokens[n_rows:]
     if not all(token.startswith(("<", "[")) for token in extra):
+        Vocabulary(Settings(metadata))  # A fault of its own says more than the count does.
         raise ModelFileError(f"there are {len(tokens)} tokens, and embeddings for {n_rows}")
     # Gemma 3 lists an image token that its text models have no row for.
     if extra != ("<image_soft_token>",):
