@@ -1,9 +1,13 @@
 """What several test files use."""
 
 import os
+import re
 import subprocess
 import sys
+import tempfile
 import textwrap
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +17,7 @@ import llamacy
 
 TESTS = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ISAS = llamacy.cpu_info().available
 
@@ -100,3 +105,24 @@ def snapshot(context, n_sequences=8):
     memory = context.memory
     held = [(memory.tokens(i).tolist(), memory.positions(i).tolist()) for i in range(n_sequences)]
     return memory.n_used, held
+
+
+@contextmanager
+def serving(model, *flags):
+    """Runs `llamacy serve` on a free port of loopback, and gives the process, with its `url`."""
+    pytest.importorskip("uvicorn")
+    command = [sys.executable, "-m", "llamacy", "serve", "-m", model, "--port", 0, *flags]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open(log := Path(folder) / "log", "w") as file,
+        subprocess.Popen(list(map(str, command)), stderr=file) as process,
+    ):
+        try:
+            while not (found := re.search(r"at (http://\S+)/v1\n", log.read_text())):
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.05)
+            process.url = found[1]
+            yield process
+        finally:
+            process.kill()
+        assert "Traceback" not in log.read_text(), log.read_text()[-3000:]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from llamacy import tensor
 from llamacy._native import live_objects
 from llamacy._support.cpu import cpu_info
+from llamacy.chat.reply_parser import ToolCall
 from llamacy.context import Context
 from llamacy.errors import (
     AbortedError,
@@ -26,7 +27,6 @@ from llamacy.runtime.threads import ThreadPool
 from llamacy.tasks.engine import Engine
 from llamacy.tasks.generation import chat, generate
 from llamacy.tasks.sampling import Sampling
-from llamacy.chat.reply_parser import ToolCall
 from llamacy.tasks.stream import Completion
 from llamacy.tensor.backend import devices
 from llamacy.tokenizer import Tokenizer
@@ -90,7 +90,6 @@ __all__ = [
     "BusyError",
     "ClosedError",
     "Completion",
-    "ToolCall",
     "Context",
     "ContextFullError",
     "Engine",
@@ -103,6 +102,7 @@ __all__ = [
     "StateError",
     "ThreadPool",
     "Tokenizer",
+    "ToolCall",
     "Trainer",
     "UnsupportedError",
     "chat",

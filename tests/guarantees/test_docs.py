@@ -3,17 +3,20 @@
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
-from support import TESTS
+from support import TESTS, serving
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SERVER = "http://127.0.0.1:8080"
 EXTRAS = {
     "matplotlib": "matplotlib",
     "pandas": "pandas",
-    "llguidance": "regex=",
+    "llguidance": "regex=|tools=",
+    "openai": "openai",
     "sklearn": "sklearn",
 }
 
@@ -24,7 +27,7 @@ def examples(page):
 
 def skip_unless_installed(code):
     for module, sign in EXTRAS.items():
-        if sign in code:
+        if re.search(sign, code):
             pytest.importorskip(module)
 
 
@@ -33,8 +36,11 @@ def test_the_examples_run(page, smol_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     skip_unless_installed("".join(examples(page)))
     variables = {}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), variables)
+    with ExitStack() as stack:
+        for example in examples(page):
+            if SERVER in example:
+                example = example.replace(SERVER, stack.enter_context(serving(smol_folder)).url)
+            exec(compile(example, page.name, "exec"), variables)
     variables.clear()
 
 
@@ -47,6 +53,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
+        ("agent", r"(?s)get_stock\(.*pears.*\b42\b"),
         ("beam_search", "cached for all 4 beams"),
         ("classify_table", r"(?s)garlic. +cooking.*star. +astronomy.*sets. +sport"),
         ("semantic_search", r"^ *\S+  Honey"),

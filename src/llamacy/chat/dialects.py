@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from llamacy.chat.call_text import Call, write_calls
-from llamacy.chat.reply_formats import ReplyFormat
 from llamacy.chat.messages import Chat, Message, calls_of, function_of
+from llamacy.chat.reply_formats import ReplyFormat
 
 # Changes a message in place, given what the caller wrote for it.
 _Change: TypeAlias = Callable[[Message, Message], None]

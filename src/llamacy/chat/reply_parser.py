@@ -142,7 +142,11 @@ class ReplyParser:
     def _read_block(self, parts: list[Part], n_new: int) -> bool:
         assert self.form
         end = self.form.end
-        return bool(end) and end in self._pending[-n_new - len(end) :] and self._take_calls(parts, self.form)
+        return (
+            bool(end)
+            and end in self._pending[-n_new - len(end) :]
+            and self._take_calls(parts, self.form)
+        )
 
     def _take_calls(self, parts: list[Part], form: CallForm) -> bool:
         if not (block := read_calls(self._pending, form, self._tools)):

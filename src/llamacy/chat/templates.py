@@ -10,9 +10,9 @@ from llamacy._support import arguments
 from llamacy._support.settings import Settings
 from llamacy._support.warn import warn
 from llamacy.chat.dialects import forms_of, must_show, with_calls_as_text
-from llamacy.chat.reply_formats import format_of
 from llamacy.chat.escaping import escape_special
 from llamacy.chat.messages import Chat, Message, function_of, prepare_chat
+from llamacy.chat.reply_formats import format_of
 from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.errors import ModelFileError
 

@@ -65,7 +65,9 @@ def json_types(schema: Any, root: Schema) -> set[type]:
     """Returns the Python types that a value of the schema may have."""
     types: set[type] = set()
     for each in alternatives(schema, root):
-        types |= {type(each["const"])} if "const" in each else _PYTHON_TYPES.get(each["type"], set())
+        types |= (
+            {type(each["const"])} if "const" in each else _PYTHON_TYPES.get(each["type"], set())
+        )
     return types
 
 

@@ -18,7 +18,7 @@ _HELP = (
 
 
 def print_stream(stream: Stream) -> dict[str, Any]:
-    """Prints a reply as it is generated, any reasoning to standard error, and returns its message."""
+    """Prints a reply as it comes, any reasoning to standard error, and returns its message."""
     dim, plain = ("\033[2m", "\033[0m") if sys.stderr.isatty() else ("", "")
     was_reasoning = False
     try:

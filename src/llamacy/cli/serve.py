@@ -64,10 +64,14 @@ def execute(arguments: argparse.Namespace) -> None:
         host, port = listener.getsockname()[:2]
         is_local = ipaddress.ip_address(host).is_loopback
         if not (is_local or key):
-            print("llamacy: anyone who can reach this port may use it; see --api-key", file=sys.stderr)
+            print(
+                "llamacy: anyone who can reach this port may use it; see --api-key", file=sys.stderr
+            )
         lora = LoRA.load(model, arguments.lora) if arguments.lora else None
         options = {"n_ctx": arguments.n_ctx, "n_seq_max": arguments.n_seq_max}
-        with Engine(model, n_threads=arguments.threads, kv_type=arguments.kv_type, **options) as engine:
+        with Engine(
+            model, n_threads=arguments.threads, kv_type=arguments.kv_type, **options
+        ) as engine:
             served = Served(engine, name, model.sampling, lora, arguments.parse_special)
             app = make_app(served, Policy(key, is_local, max_requests))
             server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))

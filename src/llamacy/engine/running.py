@@ -67,6 +67,7 @@ class RunningBatch:
         self.cache = PrefixCache(executor, limits.spare_ids)
         self.pace = Pace()
         self.members: list[Member] = []
+        self.n_cache_tokens = 0  # as of the start of the latest step
         self._executor, self._limits = executor, limits
         self._mixer = AdapterMixer()
         # Recurrent state does not grow with the tokens, so it has a limit of its own.
@@ -139,6 +140,7 @@ class RunningBatch:
     def _fits(self) -> bool:
         used = self._executor.native.used()
         n_decoded, n_encoded = used["n_tokens"], used["n_encoder_tokens"]
+        self.n_cache_tokens = n_decoded
         for member in self.members:
             n_decoded += len(member.request.tokens) - member.entry.n_cached
             if member.entry.needs_encoding:

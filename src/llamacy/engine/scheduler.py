@@ -80,6 +80,10 @@ class Scheduler:
         queued = len(self._arrivals) + len(self._to_decode) + len(self._to_pool)
         return max(0, queued - self._n_pooling)
 
+    @property
+    def n_cache_tokens(self) -> int:
+        return self._batch.n_cache_tokens
+
     # ---- For the thread whose turn it is ----
 
     def step(self) -> None:

@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -10,6 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp
 
 import llamacy
+from llamacy._support.resource import handle_of
 from llamacy.server.bodies import ChatRequest, EmbeddingRequest, RerankRequest, TextRequest
 from llamacy.server.chat import complete_chat
 from llamacy.server.completions import complete_text
@@ -18,10 +20,11 @@ from llamacy.server.guard import Guard, Policy
 from llamacy.server.served import Served
 from llamacy.server.wire import REFUSALS, error_response, json_response, refusal
 
-# Each has its type, its field of EngineStats and its help text.
+# Each has its type, the name of its count and its help text.
 _METRICS = {
     "requests_running": ("gauge", "n_running", "Replies and texts in the running batch."),
     "requests_waiting": ("gauge", "n_waiting", "Replies and texts waiting for a place in it."),
+    "cache_tokens": ("gauge", "n_cache_tokens", "Tokens in the cache."),
     "prompt_tokens_total": ("counter", "n_prompt_tokens", "Tokens of prompts and texts."),
     "cached_tokens_total": ("counter", "n_cached_tokens", "Those found in the cache."),
     "generated_tokens_total": ("counter", "n_generated", "Tokens of replies."),
@@ -96,10 +99,11 @@ def make_app(served: Served, policy: Policy) -> ASGIApp:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        stats = served.engine.stats
+        n_cache_tokens = handle_of(served.engine).scheduler.n_cache_tokens
+        counts = asdict(served.engine.stats) | {"n_cache_tokens": n_cache_tokens}
         lines = (
             f"# HELP llamacy_{name} {text}\n# TYPE llamacy_{name} {kind}\n"
-            f"llamacy_{name} {getattr(stats, field)}\n"
+            f"llamacy_{name} {counts[field]}\n"
             for name, (kind, field, text) in _METRICS.items()
         )
         return PlainTextResponse("".join(lines), media_type="text/plain; version=0.0.4")

@@ -57,7 +57,9 @@ class _ChatChoice(Choice):
             self._delta[name] = self._delta.get(name, "") + part.value
 
     def chunk(self, is_over: bool) -> Json | None:
-        for part in self._parser.feed(self.take_text()) + (self._parser.finish() if is_over else []):
+        for part in self._parser.feed(self.take_text()) + (
+            self._parser.finish() if is_over else []
+        ):
             self._add(part)
         if not (self._delta or is_over):
             return None

@@ -85,7 +85,9 @@ class Guard:
         finally:
             self._n_requests -= 1
 
-    async def _run_until_left(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+    async def _run_until_left(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
         work = asyncio.ensure_future(self._app(scope, inbox.get, send))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from llamacy.chat.call_text import GEMMA_QUOTE, XML_CLOSE, XML_OPEN
-from llamacy.chat.reply_formats import CallForm
+from llamacy.chat.reply_formats import CallForm, Syntax
 from llamacy.chat.tool_schemas import alternatives, arguments_of
 from llamacy.chat.tools import Schema
 
@@ -20,6 +20,7 @@ _OPTIONS = {
 }
 _ANY = "(?s:.*)"
 _MARKER = re.compile(r'(<\|[\w"]+\|?>|<\w+\|>|</?\w+>|\[/?[A-Z_]+\])')
+_SINGLE_QUOTED = r"""/'([^'\\]|\\[\\'"nrt])*'/"""
 _DEFINITIONS = ("$defs", "definitions")
 
 
@@ -46,7 +47,9 @@ def _with_nulls(node: Any) -> Any:
 
 def closed_schema(parameters: Schema) -> Schema:
     """Returns the schema of a tool's arguments, with only those that it lists unless it says so."""
-    closed = {} if "$ref" in parameters or "allOf" in parameters else {"additionalProperties": False}
+    closed = (
+        {} if "$ref" in parameters or "allOf" in parameters else {"additionalProperties": False}
+    )
     return {"type": "object", **closed, **_with_nulls(parameters)}
 
 
@@ -82,19 +85,20 @@ class Lark:
 class _Arguments:
     """Writes the rules for the arguments of one tool."""
 
-    def __init__(self, lark: Lark, parameters: Schema) -> None:
-        self._lark, self._root = lark, parameters
-        self._gemma_rules: dict[str, str] = {}
+    def __init__(self, lark: Lark, parameters: Schema, syntax: Syntax) -> None:
+        self._lark, self._root, self._syntax = lark, parameters, syntax
+        self._comma = "," if syntax == "gemma" else ", "
+        self._value_rules: dict[str, str] = {}
 
-    def in_syntax(self, syntax: str) -> str:
-        lark, schema = self._lark, arguments_of(self._root)
-        if syntax == "json":
-            return lark.json(closed_schema(self._root))
-        if syntax == "gemma":
-            return self._gemma_object(schema)
-        if syntax == "xml":
+    def rule(self) -> str:
+        schema = arguments_of(self._root)
+        if self._syntax == "json":
+            return self._lark.json(closed_schema(self._root))
+        if self._syntax == "gemma":
+            return self._object(schema)
+        if self._syntax == "xml":
             return self._members(schema, self._xml_member, "")
-        return self._members(schema, self._python_member, ", ")
+        return self._members(schema, self._python_member, self._comma)
 
     def _json(self, schema: Any) -> str:
         definitions = {key: self._root[key] for key in _DEFINITIONS if key in self._root}
@@ -146,56 +150,65 @@ class _Arguments:
         values = " | ".join(map(value, choices))
         return f'{_literal(XML_OPEN + key + ">" + chr(10))} ({values}) "\\n"'
 
+    # Gemma and Python write values alike, but for their strings, keys and commas.
+
     def _python_member(self, key: str, schema: Any) -> str:
-        def value(each: Schema) -> str:
-            if isinstance(text := each.get("const"), str):
-                return f"{_literal(_literal(text))} | {_literal(repr(text))}"
-            if each.get("type") != "string":
-                return self._unquoted(each)
-            is_free = not each.keys() & {"pattern", "format", "minLength", "maxLength"}
-            return self._json(each) + r""" | /'([^'\\]|\\[\\'"nrt])*'/""" * is_free
+        return f"{_literal(key + '=')} {self._value(schema)}"
 
-        values = " | ".join(map(value, alternatives(schema, self._root)))
-        return f"{_literal(key + '=')} ({values})"
+    def _string(self, schema: Schema) -> str:
+        text, quote = schema.get("const"), self._lark.text(GEMMA_QUOTE)
+        if self._syntax == "gemma" and text is None:
+            return f"{quote} {self._raw_string(schema, GEMMA_QUOTE)}"
+        if self._syntax == "gemma":
+            return f"{quote} {_literal(str(text))} {quote}"
+        if text is not None:
+            return f"({_literal(_literal(text))} | {_literal(repr(text))})"
+        is_free = not schema.keys() & {"pattern", "format", "minLength", "maxLength"}
+        return f"({self._json(schema)}{f' | {_SINGLE_QUOTED}' * is_free})"
 
-    def _gemma_object(self, schema: Schema) -> str:
-        def member(key: str, value: Any) -> str:
-            return f"{_literal(key + ':')} {self._gemma_value(value)}"
+    def _key(self, key: str | None) -> str:
+        """Matches a key and its colon, or any key for None."""
+        if self._syntax == "gemma":
+            return r"/[\w -]+:/" if key is None else _literal(key + ":")
+        return self._string({"type": "string"} if key is None else {"const": key}) + ' ": "'
+
+    def _object(self, schema: Schema) -> str:
+        def member(key: str | None, value: Any) -> str:
+            return f"{self._key(key)} {self._value(value)}"
 
         if "properties" not in schema:
-            one = f"/[\\w -]+:/ {self._gemma_value(schema.get('additionalProperties'))}"
-            return f'"{{" ({one} ("," {one})*)? "}}"'
-        # The template sorts the keys, so that is how the model has learnt them.
-        ordered = dict(sorted(schema["properties"].items(), key=lambda item: item[0].lower()))
-        return f'"{{" {self._members(schema | {"properties": ordered}, member, ",")} "}}"'
+            one = member(None, schema.get("additionalProperties"))
+            return f'"{{" ({one} ("{self._comma}" {one})*)? "}}"'
+        if self._syntax == "gemma":
+            # The template sorts the keys, so that is how the model has learnt them.
+            ordered = sorted(schema["properties"].items(), key=lambda item: item[0].lower())
+            schema = schema | {"properties": dict(ordered)}
+        return f'"{{" {self._members(schema, member, self._comma)} "}}"'
 
-    def _gemma_value(self, schema: Any) -> str:
-        lark, key = self._lark, json.dumps(schema if isinstance(schema, dict) else {})
-
-        def value(each: Schema) -> str:
-            if isinstance(text := each.get("const"), str):
-                return f"{lark.text(GEMMA_QUOTE)} {_literal(text)} {lark.text(GEMMA_QUOTE)}"
-            if each.get("type") == "string":
-                return f"{lark.text(GEMMA_QUOTE)} {self._raw_string(each, GEMMA_QUOTE)}"
-            if each.get("type") == "object":
-                return self._gemma_object(each)
-            return self._gemma_array(each) if each.get("type") == "array" else self._unquoted(each)
-
-        def body(name: str) -> str:
-            self._gemma_rules[key] = name  # A schema may refer to itself.
-            return " | ".join(map(value, alternatives(schema, self._root)))
-
-        return self._gemma_rules.get(key) or lark.rule(body)
-
-    def _gemma_array(self, schema: Schema) -> str:
+    def _array(self, schema: Schema) -> str:
+        comma = _literal(self._comma)
         if fixed := schema.get("prefixItems"):
-            return '"[" ' + ' "," '.join(map(self._gemma_value, fixed)) + ' "]"'
+            return '"[" ' + f" {comma} ".join(map(self._value, fixed)) + ' "]"'
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if most == 0:
             return '"[]"'
-        item, counts = self._gemma_value(schema.get("items")), max(least - 1, 0)
-        more = f'("," {item}){{{counts},{"" if most is None else int(most) - 1}}}' * (most != 1)
+        item, counts = self._value(schema.get("items")), max(least - 1, 0)
+        more = f"({comma} {item}){{{counts},{'' if most is None else int(most) - 1}}}" * (most != 1)
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+    def _value(self, schema: Any) -> str:
+        key = json.dumps(schema if isinstance(schema, dict) else {})
+        writers = {"string": self._string, "object": self._object, "array": self._array}
+
+        def value(each: Schema) -> str:
+            kind = "string" if isinstance(each.get("const"), str) else each.get("type", "")
+            return writers.get(kind, self._unquoted)(each)
+
+        def body(name: str) -> str:
+            self._value_rules[key] = name  # A schema may refer to itself.
+            return " | ".join(map(value, alternatives(schema, self._root)))
+
+        return self._value_rules.get(key) or self._lark.rule(body)
 
 
 def block_rule(lark: Lark, form: CallForm, tools: Mapping[str, Schema], only_one: bool) -> str:
@@ -205,7 +218,7 @@ def block_rule(lark: Lark, form: CallForm, tools: Mapping[str, Schema], only_one
         # Fixed text is joined, so that llguidance cuts it into tokens as the model would.
         parts = re.split(r"(\$arguments|\$id)", form.call)
         variables = {
-            "$arguments": _Arguments(lark, parameters).in_syntax(form.syntax),
+            "$arguments": _Arguments(lark, parameters, form.syntax).rule(),
             "$id": "/[A-Za-z0-9]{9}/",
         }
         return " ".join(variables.get(p) or lark.text(p.replace("$name", name)) for p in parts)

@@ -5,8 +5,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from llamacy._support import arguments
-from llamacy.tasks.guide import chat_rules
-from llamacy.tokenizer import templates_of
 from llamacy._support.arguments import IdsLike
 from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
@@ -16,11 +14,13 @@ from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks import inputs
+from llamacy.tasks.guide import chat_rules
 from llamacy.tasks.replies import GREEDY, Encode, Encoded, generation_task
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion, Stream
 from llamacy.tasks.waiting import Pending, Task, finish
 from llamacy.tasks.workspace import Target, model_of
+from llamacy.tokenizer import templates_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -55,7 +55,9 @@ def _callable_tools(tools: list[Schema], tool_choice: str) -> dict[str, Schema]:
     if len(by_name) < len(tools):
         raise ValueError("two tools have the same name")
     if bad := [name for name in by_name if not _TOOL_NAME.fullmatch(name)]:
-        raise ValueError(f"a tool's name may have letters, digits and _.:/- only, not {bad[0]!r:.80}")
+        raise ValueError(
+            f"a tool's name may have letters, digits and _.:/- only, not {bad[0]!r:.80}"
+        )
     if tool_choice not in (*_CHOICES, *by_name) or (tool_choice == "required" and not tools):
         raise ValueError(f"tool_choice is {tool_choice!r:.80}, but the tools are {list(by_name)}")
     chosen = by_name if tool_choice in _CHOICES else [tool_choice]
@@ -150,7 +152,7 @@ class Grammars:
         return self._compile(lark, self._block_rule(lark, form))
 
     def _due(self, *, opens: bool, resumes: bool) -> Constraint:
-        """Compiles what may come when the reply must go on with its answer or the start of a call."""
+        """Compiles what may come when the answer or the start of a call is due."""
         lark, format = Lark(self._added), self.rules.format
         choices = [lark.text(form.start) for form in list(self.blocks)[:1]]
         if not self.rules.must_call:

@@ -104,7 +104,7 @@ def prompts_to_answer(
         stop,
         logprobs,
         Constraint.of_answer(model, json_schema, regex) if constrained and not rules else None,
-        rules and Grammars(model, rules, json_schema, regex),
+        Grammars(model, rules, json_schema, regex) if rules else None,
         starts_text=(starts_text and not constrained) or model.decoder_start_id is not None,
         pydantic_class=json_schema if is_pydantic(json_schema) else None,
     )

@@ -7,15 +7,15 @@ import numpy as np
 
 from llamacy._support.arguments import Floats, Ids
 from llamacy._support.warn import warn
+from llamacy.chat.reply_parser import Parsed, ReplyParser, parse_whole
 from llamacy.engine.request import DecodingRequest, Draw
 from llamacy.runtime.adapters import Adapters
 from llamacy.tasks.constraint import Constraint
+from llamacy.tasks.guide import Grammars, Guide
 from llamacy.tasks.reply_text import ReplyText
 from llamacy.tasks.sampling import Chooser, no_choice
 from llamacy.tasks.stream import Completion, with_parts
 from llamacy.tasks.token_scores import TokenScore, as_arrays, token_score
-from llamacy.tasks.guide import Grammars, Guide
-from llamacy.chat.reply_parser import Parsed, ReplyParser, parse_whole
 from llamacy.tokenizer import Tokenizer, codec_of
 
 
