@@ -118,14 +118,13 @@ def written_reply(name, reasoning, content, calls):
         function = {"name": tool_name, "arguments": arguments}
         call = {"id": f"abcdefgh{index}", "type": "function", "function": function}
         message.setdefault("tool_calls", []).append(call)
-    question = [{"role": "user", "content": "Hello."}]
+    question = [{"role": "user", "content": "Hello." + " /no_think" * ("Nano-v2" in name)}]
     prompt = render(name, question)
     whole = render(name, [*question, message], add_generation_prompt=False)
     start = next(at for at, pair in enumerate(zip_longest(prompt, whole)) if len(set(pair)) > 1)
     ends = [end for end in TEMPLATES[name][1].replace(">|<", "> <").split() if end in whole[start:]]
     text = whole[start:].partition(ends[0])[0]
-    opens = format_of(source(name)).opens
-    return text, all(each.rstrip().endswith(opens) for each in (prompt, prompt[:start]))
+    return text, prompt[:start].rstrip().endswith(format_of(source(name)).opens)
 
 
 def parsed(parser, pieces):

@@ -12,6 +12,8 @@ from support import GRANITE, hub_folder, serving
 
 openai = pytest.importorskip("openai")
 pydantic = pytest.importorskip("pydantic")
+# The client marks the route of plain completions so.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = {
@@ -150,7 +152,7 @@ def test_lm_eval_gets_the_scores_that_it_gets_in_process(server, granite):
     np.testing.assert_allclose(*scores, rtol=1e-12)
     assert [greedy for _, greedy in scores[0]] == [True, False, True]
     np.testing.assert_allclose(*both("loglikelihood_rolling", (prompt,)), rtol=1e-12)
-    texts = both("generate_until", (prompt, {"until": ["."], "max_gen_toks": 8}))
+    texts = both("generate_until", (prompt, {"until": [","], "max_gen_toks": 8}))
     assert texts[0] == texts[1] == [" Paris"]
 
 

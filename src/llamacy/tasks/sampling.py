@@ -97,7 +97,7 @@ class Chooser:
     def __init__(self, sampling: Sampling, n_vocab: int) -> None:
         biases = sampling.logit_bias or {}
         if (largest := max(biases, default=0)) >= n_vocab:
-            raise ValueError(f"token id {largest} is outside the vocabulary of {n_vocab}")
+            raise ValueError(f"logit_bias has id {largest}, outside the vocabulary of {n_vocab}")
         self._settings = _native.SamplingSettings(
             np.array(list(biases), np.int32),
             np.array(list(biases.values()), np.float32),
