@@ -1,17 +1,16 @@
 """An agent: the model calls Python functions until it can answer."""
 
+from typing import Literal
+
 import llamacy
 
 STOCK = {"apples": 7, "pears": 42}
 
 
-def get_stock(fruit: str) -> int:
-    """Gives the number of a fruit that the shop has.
-
-    Args:
-        fruit: The fruit, in the plural.
-    """
-    return STOCK.get(fruit.lower(), 0)
+def get_stock(fruit: Literal["apples", "pears"]) -> int:
+    """Gives the number of a fruit that the shop has."""
+    # A call is held to the type hints, so no other fruit can come.
+    return STOCK[fruit]
 
 
 TOOLS = {"get_stock": get_stock}

@@ -133,6 +133,9 @@ class Session:
             "targets trainable": lambda: ["blk.0.*", "*"],
             "logit_bias": lambda: [{1: -math.inf, 2: 5}],
             "json_schema": lambda: [{"type": "boolean"}],
+            "tools": lambda: [[{"type": "function", "function": {"name": "f"}}], [], None],
+            "tool_choice": lambda: ["auto", "none", "required", "f"],
+            "thinking": lambda: [None, True, False],
             "callback on_step progress": lambda: [self.meddle, None],
             "temperature top_p min_p lr eps scale strength momentum": lambda: [0.1, 0.9],
             "stream normalize truncate recompute causal_attn output_embeddings parse_special "

@@ -105,7 +105,8 @@ def worksheet_grid(data: bytes, sheet: str | None) -> list[list[str]]:
             raise ValueError(f"the sheets are {listing(names)}; none is {sheet!r}")
         if sheet is None and names[1:]:
             warn(f"only the first sheet is read, not {listing(names[1:])}; --sheet picks another")
-        values = book.get_sheet_by_name(sheet or names[0]).to_python(skip_empty_area=False)
+        cells = book.get_sheet_by_name(sheet or names[0], load_merged_cells=False)
+        values = cells.to_python(skip_empty_area=False)
     except calamine.CalamineError as error:
         raise ValueError(f"this is not a workbook that can be read: {error}") from None
     return [list(map(_cell_text, row)) for row in values]
