@@ -26,6 +26,7 @@ enum {
     LC_MAX_HEAD_SIZE = 4096,
     LC_MAX_EXPERTS = 4096,
     LC_MAX_TAPS = 64,      // of a convolution
+    LC_MAX_DRAFTS = 15,    // of one sequence in one step
     LC_MAX_SYMBOLS = 8,    // the symbolic row counts of one graph
     LC_MAX_ARGUMENTS = 18, // the operands and attributes of one op
     LC_MAX_RESULTS = 3,    // the results of one op
@@ -385,6 +386,9 @@ typedef struct {
     const bool *checkpoints;
     // If set, each token's own adapter hash, for a graph that applies adapters to some rows only.
     const uint64_t *adapter_hashes;
+    // If set, the tokens that are guesses. They end their sequences, at most LC_MAX_DRAFTS in each,
+    // and the sequence can rewind to before any of them until it next changes.
+    const bool *drafts;
 } lc_batch;
 
 // Runs one step: evaluates the graph over the batch, in micro-batches. Each output has a row for
@@ -450,6 +454,8 @@ lc_status lc_memory_defrag(lc_context *context);
 // from. That length becomes a checkpoint.
 lc_status lc_memory_keep_prefix(lc_context *context, int32_t seq_id, const int32_t *tokens,
                                 int64_t n_tokens, uint64_t adapter_hash, int64_t *n_kept);
+// Truncates a sequence to the greatest length, up to `length`, that it can continue from.
+lc_status lc_memory_rewind(lc_context *context, int32_t seq_id, int64_t length, int64_t *n_kept);
 
 // The next two functions may need state that is gone: tokens that had left a sliding window, or
 // recurrent state from earlier on. The tokens are then decoded again with `replay`, a plain run of

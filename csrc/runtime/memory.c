@@ -97,6 +97,17 @@ lc_status lc_memory_keep_prefix(lc_context *context, int32_t seq_id, const int32
     return lc_context_leave(context, LC_OK);
 }
 
+lc_status lc_memory_rewind(lc_context *context, int32_t seq_id, int64_t length, int64_t *n_kept) {
+    LC_TRY(lc_context_enter(context));
+    lc_sequence *sequence = find(context, seq_id);
+    *n_kept = 0;
+    if (!sequence) return lc_context_leave(context, LC_OK);
+    length = lc_max(0, lc_min(length, sequence->tokens[LC_DECODER].length));
+    *n_kept = lc_cache_rewind(&context->cache, sequence, length);
+    lc_cache_drop_if_empty(&context->cache, &context->cache.sequences, sequence);
+    return lc_context_leave(context, LC_OK);
+}
+
 static lc_status try_edit(lc_context *context, lc_sequence *sequence, const lc_edit *edit,
                           const lc_forward *replay) {
     LC_TRY(lc_cache_check_edit(&context->cache, sequence, edit));

@@ -174,6 +174,7 @@ static lc_status append_token(step *s, int64_t i) {
         s->positions[i] == index)
         tokens->n_exact++;
     if (stage != LC_DECODER) return LC_OK;
+    sequence->n_drafts = s->batch->drafts && s->batch->drafts[i] ? sequence->n_drafts + 1 : 0;
     if (s->batch->checkpoints && s->batch->checkpoints[i]) lc_cache_checkpoint(cache, sequence);
     if (sequence->n_open++ == 0) {
         sequence->next_open = s->open;

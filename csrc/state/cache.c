@@ -129,6 +129,7 @@ void lc_cache_checkpoint(const lc_cache *cache, lc_sequence *sequence) {
 
 static void remove_tokens(lc_cache *cache, lc_sequence *sequence, lc_range range) {
     lc_tokens_remove(&sequence->tokens[LC_DECODER], &cache->cells[LC_DECODER], range);
+    sequence->n_drafts = 0;
     while (sequence->n_checkpoints &&
            sequence->checkpoints[sequence->n_checkpoints - 1] > range.first)
         sequence->n_checkpoints--;

@@ -70,6 +70,7 @@ struct lc_group {
     bool interleaved;
     char *scratch;                  // working memory for edits
     int64_t slot_size, slot_stride; // in floats, for a recurrent group
+    int64_t most_drafts;            // that one sequence has had at once, in a recurrent group
 };
 
 static inline float *lc_snapshot_slot(const lc_group *group, const lc_page *snapshot, int slot) {

@@ -5,7 +5,7 @@
 
 enum {
     // A window keeps this many extra tokens, so that rewinding by a few needs no replay.
-    REWIND_MARGIN = 16,
+    REWIND_MARGIN = LC_MAX_DRAFTS + 1,
     // Fresh scratch pages for each batch of short texts would cost a tenth of its time.
     SPARE_SCRATCH_BYTES = 32 << 20,
 };

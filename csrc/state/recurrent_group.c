@@ -33,15 +33,19 @@ lc_status lc_snapshots_append(lc_group *group, lc_page_table *table, lc_page *sn
 static void remove_snapshot(lc_group *group, lc_page_table *table, int64_t index) {
     lc_page_pool *pool = &group->pool;
     // Each step replaces a snapshot for each sequence, and memory that is fresh from the system
-    // would cost more than the arithmetic. So up to as many are kept spare as are in use.
+    // would cost more than the arithmetic. So up to as many are kept spare as are in use, and more
+    // for drafts.
     pool->spare_limit = SIZE_MAX;
     lc_page_replace(pool, &table->pages[index], NULL);
-    lc_pages_free_spare(pool, pool->n_pages * pool->slab.piece_size);
+    lc_pages_free_spare(pool, (pool->n_pages + group->most_drafts) * pool->slab.piece_size);
     memmove(table->pages + index, table->pages + index + 1,
             (--table->n_pages - index) * sizeof(lc_page *));
 }
 
-static bool is_checkpoint(const lc_sequence *sequence, int64_t length) {
+// Tells whether the sequence may be cut at this length: at a checkpoint, or before a draft.
+static bool may_be_cut(const lc_sequence *sequence, int64_t length) {
+    int64_t n_after = sequence->tokens[LC_DECODER].length - length;
+    if (n_after > 0 && n_after <= sequence->n_drafts) return true;
     for (int i = 0; i < sequence->n_checkpoints; i++)
         if (sequence->checkpoints[i] == length) return true;
     return false;
@@ -51,7 +55,7 @@ static bool is_checkpoint(const lc_sequence *sequence, int64_t length) {
 static lc_status reserve_snapshot(lc_group *group, lc_sequence *sequence, int64_t length) {
     lc_page_table *table = &sequence->parts[group->index];
     const lc_page *last = latest(table);
-    if (!last || !last->unwritten || is_checkpoint(sequence, last->length))
+    if (!last || !last->unwritten || may_be_cut(sequence, last->length))
         LC_TRY(lc_snapshots_append(group, table, NULL));
     latest(table)->length = length;
     latest(table)->unwritten = true;
@@ -59,9 +63,9 @@ static lc_status reserve_snapshot(lc_group *group, lc_sequence *sequence, int64_
 }
 
 static lc_status reserve(lc_group *group, lc_sequence *sequence, lc_range tokens) {
-    for (int i = 0; i < sequence->n_checkpoints; i++)
-        if (sequence->checkpoints[i] > tokens.first && sequence->checkpoints[i] < tokens.end)
-            LC_TRY(reserve_snapshot(group, sequence, sequence->checkpoints[i]));
+    group->most_drafts = lc_max(group->most_drafts, sequence->n_drafts);
+    for (int64_t length = tokens.first + 1; length < tokens.end; length++)
+        if (may_be_cut(sequence, length)) LC_TRY(reserve_snapshot(group, sequence, length));
     return reserve_snapshot(group, sequence, tokens.end);
 }
 
@@ -73,7 +77,7 @@ static void commit(lc_group *group, lc_sequence *sequence, int64_t length) {
         lc_page *snapshot = table->pages[i];
         snapshot->unwritten = false;
         if (i < table->n_pages - 1 && snapshot->length != step_start &&
-            !is_checkpoint(sequence, snapshot->length))
+            !may_be_cut(sequence, snapshot->length))
             remove_snapshot(group, table, i);
     }
 }
@@ -142,6 +146,7 @@ static void destroy(lc_group *group) { lc_pages_free_spare(&group->pool, 0); }
 
 static lc_status defrag(lc_group *group, lc_sequence *first) {
     (void)first;
+    group->most_drafts = 0;
     lc_pages_free_spare(&group->pool, 0);
     return LC_OK;
 }

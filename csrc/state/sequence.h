@@ -14,6 +14,7 @@ typedef struct lc_sequence {
     int64_t n_open;                          // the tokens at the end that an open step added
     int64_t checkpoints[LC_MAX_CHECKPOINTS]; // the lengths that it can rewind to, ascending
     int n_checkpoints;
+    int64_t n_drafts;  // the tokens at the end that are drafts, any number of which may be cut
     int64_t keep_from; // nothing is freed from this index on
 
     struct lc_sequence *next, **link, *next_in_bucket; // see table.h

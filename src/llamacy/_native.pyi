@@ -11,6 +11,7 @@ _Floats: TypeAlias = NDArray[np.float32]
 
 MAX_THREADS: int
 MAX_LAYERS: int
+MAX_DRAFTS: int
 MAX_HEADS: int
 MAX_HEAD_SIZE: int
 MAX_DEVICE_HEAD_SIZE: int
@@ -158,6 +159,7 @@ class Context(Handle):
         wanted: NDArray[np.bool_],
         checkpoints: NDArray[np.bool_] | None,
         adapter_hashes: NDArray[np.uint64] | None,
+        drafts: NDArray[np.bool_] | None,
         outputs: Iterable[_Array],
     ) -> None: ...
     def retract(self) -> None: ...
@@ -167,6 +169,7 @@ class Context(Handle):
     def drop(self, seq_id: int) -> None: ...
     def sequence(self, seq_id: int, of_encoder: bool = False) -> tuple[bytearray, int, int]: ...
     def keep_prefix(self, seq_id: int, tokens: _Ids, adapter_hash: int) -> int: ...
+    def rewind(self, seq_id: int, length: int) -> int: ...
     def defrag(self) -> None: ...
     def move(
         self, seq_id: int, start: int, stop: int, delta: int, divisor: int, replay: Forward | None

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from itertools import zip_longest
 from pathlib import Path
 
@@ -35,7 +36,7 @@ TEMPLATES = {
     "google-gemma-4-31B-it": ("Gemma 4", "<|tool_response>|<turn|>", "several reasoning"),
     "openai-gpt-oss-120b": ("gpt-oss", "<|call|>|<|return|>", "reasoning"),
     "ibm-granite-granite-3.3-2B-Instruct": ("Granite 3", "<|end_of_text|>", "several"),
-    "NVIDIA-Nemotron-Nano-v2": ("Nemotron Nano 2", "\n<SPECIAL_12>", "several"),
+    "NVIDIA-Nemotron-Nano-v2": ("Nemotron Nano 2", "\n<SPECIAL_12>|<SPECIAL_12>", "several"),
     "LFM2-8B-A1B": ("LFM2", "<|im_end|>", "several"),
     "LFM2.5-8B-A1B": ("LFM2", "<|im_end|>", "several reasoning"),
 }
@@ -122,7 +123,8 @@ def written_reply(name, reasoning, content, calls):
     prompt = render(name, question)
     whole = render(name, [*question, message], add_generation_prompt=False)
     start = next(at for at, pair in enumerate(zip_longest(prompt, whole)) if len(set(pair)) > 1)
-    ends = TEMPLATES[name][1].replace(">|<", "> <").split(" ")
+    start -= whole[:start].endswith("<")  # The two may go on with different markers.
+    ends = re.split(r"(?<=>)\|", TEMPLATES[name][1])
     text = whole[start:].partition(next(end for end in ends if end in whole[start:]))[0]
     return text, prompt[:start].rstrip().endswith(format_of(source(name)).opens)
 

@@ -83,15 +83,16 @@ cdef class Context(Handle):
 
     def step(
         self, Forward forward not None, tokens, seq_ids, positions, wanted, checkpoints,
-        adapter_hashes, outputs,
+        adapter_hashes, drafts, outputs,
     ):
-        arrays = tokens, seq_ids, positions, wanted, checkpoints, adapter_hashes
+        arrays = tokens, seq_ids, positions, wanted, checkpoints, adapter_hashes, drafts
         cdef Spans given = Spans([b"" if array is None else array for array in arrays])
         cdef size_t count = given.spans[3].size
         cdef c.lc_batch batch = c.lc_batch(
             count, <int32_t *>optional(given, 0, 4 * count), <int32_t *>given.sized(1, 4 * count),
             <int32_t *>optional(given, 2, 4 * count), <c.flag *>given.spans[3].data,
             <c.flag *>optional(given, 4, count), <uint64_t *>optional(given, 5, 8 * count),
+            <c.flag *>optional(given, 6, count),
         )
         cdef Spans results = Spans(outputs, True)
         cdef const c.lc_forward *native = forward.start()
@@ -148,6 +149,11 @@ cdef class Context(Handle):
         check(c.lc_memory_keep_prefix(
             self.context(), seq_id, <int32_t *>ids.data, ids.size // 4, adapter_hash, &n_kept
         ))
+        return n_kept
+
+    def rewind(self, int32_t seq_id, int64_t length):
+        cdef int64_t n_kept
+        check(c.lc_memory_rewind(self.context(), seq_id, length, &n_kept))
         return n_kept
 
     def remove(self, int32_t seq_id, int64_t start, int64_t stop, Forward replay):

@@ -32,6 +32,7 @@ cdef extern from "llamacy.h" nogil:
     enum:
         LC_MAX_THREADS
         LC_MAX_LAYERS
+        LC_MAX_DRAFTS
         LC_MAX_HEADS
         LC_MAX_HEAD_SIZE
         LC_MAX_EXPERTS
@@ -215,6 +216,7 @@ cdef extern from "llamacy.h" nogil:
         const flag *wanted
         const flag *checkpoints
         const uint64_t *adapter_hashes
+        const flag *drafts
 
     ctypedef struct lc_bytes:
         size_t host, device, spare, recurrent
@@ -242,6 +244,7 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_memory_used(lc_context *, lc_usage *)
     lc_status lc_memory_sequence(lc_context *, int32_t, lc_stage, lc_sequence_info *, lc_span)
     lc_status lc_memory_ids(lc_context *, lc_span)
+    lc_status lc_memory_rewind(lc_context *, int32_t, int64_t, int64_t *)
     lc_status lc_memory_drop(lc_context *, int32_t)
     lc_status lc_memory_copy(lc_context *, int32_t, int32_t)
     lc_status lc_memory_keep(lc_context *, int32_t)

@@ -1,6 +1,7 @@
 # The engine's limits and constants, so that Python repeats none of them.
 MAX_THREADS = c.LC_MAX_THREADS
 MAX_LAYERS = c.LC_MAX_LAYERS
+MAX_DRAFTS = c.LC_MAX_DRAFTS
 MAX_HEADS = c.LC_MAX_HEADS
 MAX_HEAD_SIZE = c.LC_MAX_HEAD_SIZE
 MAX_DEVICE_HEAD_SIZE = c.lc_device_max_head_size()

@@ -181,16 +181,41 @@ class Qwen35(Decoder):
         rope = t.rope_table(self.rope)
         x = t.mark("embed", t.token_embeddings())  # [n_tokens, n_embd]
         for layer in t.layers(self.n_layer):
-            normed = layer.rms_norm("attn_norm", x, self.eps)
-            if self.is_recurrent[layer.index]:
-                mixed = self.state_space.delta_net(layer, normed, self.eps)
-            else:
-                mixed = self.gated_attention(layer, normed, rope)
-            x = layer.wanted(x) + layer.mark("attn", mixed)
-
-            fed = self.feed_forward(layer, layer.rms_norm("post_attention_norm", x, self.eps))
-            x = layer.output(x + layer.mark("ffn", fed))
+            x = self.block(layer, x, rope, self.is_recurrent[layer.index])
         return x
+
+    def block(self, layer: Layer, x: Tensor, rope: RopeTable, is_recurrent: bool) -> Tensor:
+        normed = layer.rms_norm("attn_norm", x, self.eps)
+        if is_recurrent:
+            mixed = self.state_space.delta_net(layer, normed, self.eps)
+        else:
+            mixed = self.gated_attention(layer, normed, rope)
+        x = layer.wanted(x) + layer.mark("attn", mixed)
+
+        fed = self.feed_forward(layer, layer.rms_norm("post_attention_norm", x, self.eps))
+        return layer.output(x + layer.mark("ffn", fed))
+
+    def mtp_head(self, t: Tracer) -> tuple[Tensor, Tensor] | None:
+        layer = Layer(t, self.n_layer, drops_rows=True)
+        if not layer.has("nextn.enorm.weight"):
+            return None
+        # The block may have its own embeddings, final norm and head, or else shares the model's.
+        table, norm, head = (
+            f"{layer.prefix}nextn.{name}"
+            for name in ("embed_tokens.weight", "shared_head_norm", "shared_head_head")
+        )
+        n_vocab = t.declared.n_vocab
+        tokens = t.look_up(table, n_vocab, self.n_embd) if t.has(table) else t.token_embeddings()
+        hidden = t.input("hidden", ("tokens", self.n_embd))
+        both = apply(
+            "join",
+            part_0=layer.rms_norm("nextn.enorm", tokens, self.eps),
+            part_1=layer.rms_norm("nextn.hnorm", hidden, self.eps),
+        )  # [n_tokens, 2 * n_embd]
+        x = layer.linear("nextn.eh_proj", both, self.n_embd)
+        x = self.block(layer, x, t.rope_table(self.rope), is_recurrent=False)
+        x = t.rms_norm(norm if t.has(f"{norm}.weight") else "output_norm", x, self.eps)
+        return x, t.linear(head, x, n_vocab) if t.has(f"{head}.weight") else t.logits(x)
 
     def gated_attention(self, layer: Layer, x: Tensor, rope: RopeTable) -> Tensor:
         size, n_q, n_kv = self.heads.size, self.heads.n_q, self.heads.n_kv

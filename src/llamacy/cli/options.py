@@ -4,6 +4,7 @@ import argparse
 
 from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.model import Model
+from llamacy.tasks.drafting import Draft, checked_draft
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_QUANTIZE = "q8_0"
@@ -36,6 +37,15 @@ def add_text_options(parser: argparse.ArgumentParser, *, has_cache: bool = True)
         add("--kv-type", choices=("f32", "f16", "q8_0"), default="f16", help="the cache's type")
 
 
+def add_draft_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--draft",
+        metavar="MODEL",
+        default="auto",
+        help="a small model of the same family, to guess tokens ahead; or none, for no guessing",
+    )
+
+
 def add_thread_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-t", "--threads", type=int, help="default: the cores that may be used")
 
@@ -54,3 +64,14 @@ def open_model(arguments: argparse.Namespace, default: str | None = None) -> Mod
         n_gpu_layers=arguments.n_gpu_layers,
         long_rope=vars(arguments).get("long_rope", False),
     )
+
+
+def open_draft(arguments: argparse.Namespace, model: Model) -> Draft:
+    """Returns the `draft` for replies of `model`."""
+    if arguments.draft in ("auto", "none"):
+        return "auto" if arguments.draft == "auto" else None
+    # A smaller draft is quicker, and changes no result. A GGUF file has the type that was wanted.
+    is_gguf = arguments.draft.endswith(".gguf") or ":" in arguments.draft
+    draft = Model(arguments.draft, quantize=None if is_gguf else DEFAULT_QUANTIZE)
+    checked_draft(model, draft)
+    return draft

@@ -9,9 +9,11 @@ from llamacy._support.resource import handle_of
 from llamacy.cli.conversation import hold_chat, print_stream
 from llamacy.cli.options import (
     add_device_options,
+    add_draft_option,
     add_model_options,
     add_text_options,
     add_thread_option,
+    open_draft,
     open_model,
 )
 from llamacy.cli.table_job import TableJob, add_table_options
@@ -36,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     add_device_options(parser)
     add_thread_option(parser)
+    add_draft_option(parser)
     parser.add_argument(
         "-c",
         "--n-ctx",
@@ -76,7 +79,7 @@ def _reply_to_rows(
 
     `messages` are put before each row's own. With None, no chat template is applied.
     """
-    parse_special = options.pop("parse_special")
+    parse_special, draft = options.pop("parse_special"), options.pop("draft")
     template = context.model.metadata.get("tokenizer.chat_template")
     if messages is None:
         setup = {"encode": text_encoder(context, parse_special), "starts_text": False, **options}
@@ -93,7 +96,7 @@ def _reply_to_rows(
         return encode_input(messages + turns)
 
     def make_task(values: Iterator[Any], errors: str) -> ManyInputs[Any]:
-        return prompts_to_answer(context, values, encode, errors=errors, **setup)
+        return prompts_to_answer(context, values, encode, draft=draft, errors=errors, **setup)
 
     def to_json(reply: Completion) -> dict[str, Any]:
         names = ("text", "finish_reason", "n_prompt_tokens")
@@ -173,6 +176,7 @@ def execute(arguments: argparse.Namespace) -> None:
                 if raw:
                     raise ValueError(f"--{name.replace('_', '-')} needs a chat template")
                 options[name] = value
+        options["draft"] = open_draft(arguments, model)
         if job:
             _reply_to_rows(context, job, None if raw else messages, options)
         elif arguments.prompt is None:

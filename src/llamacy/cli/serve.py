@@ -11,10 +11,12 @@ from llamacy._support import arguments as checks
 from llamacy._support.extras import optional_module
 from llamacy.cli.options import (
     add_device_options,
+    add_draft_option,
     add_model_options,
     add_text_options,
     add_thread_option,
     model_source,
+    open_draft,
     open_model,
 )
 from llamacy.runtime.lora import LoRA
@@ -26,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     add_device_options(parser)
     add_thread_option(parser)
+    add_draft_option(parser)
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8080, help="0 takes any free one (default: %(default)s)")
     add("--api-key", help="what clients must send as their key (default: $LLAMACY_API_KEY)")
@@ -68,11 +71,12 @@ def execute(arguments: argparse.Namespace) -> None:
                 "llamacy: anyone who can reach this port may use it; see --api-key", file=sys.stderr
             )
         lora = LoRA.load(model, arguments.lora) if arguments.lora else None
+        draft = open_draft(arguments, model)
         options = {"n_ctx": arguments.n_ctx, "n_seq_max": arguments.n_seq_max}
         with Engine(
             model, n_threads=arguments.threads, kv_type=arguments.kv_type, **options
         ) as engine:
-            served = Served(engine, name, model.sampling, lora, arguments.parse_special)
+            served = Served(engine, name, model.sampling, lora, arguments.parse_special, draft)
             app = make_app(served, Policy(key, is_local, max_requests))
             server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
             # uvicorn lets replies finish, and then raises the signal again for this handler.

@@ -177,6 +177,11 @@ class PrefixCache:
         occupant.seq_id = spare_id
         return seq_id
 
+    def drop_drafts(self, entry: Entry) -> None:
+        """Cuts a running entry's sequence back to `n_cached`, after a step with drafts."""
+        self._n_changes += 1
+        entry.n_cached = self._native.rewind(entry.seq_id, entry.n_cached)
+
     def release(self, entry: Entry, tokens: Ids) -> None:
         """Makes a running entry idle, filed under as many of its request's tokens as it holds."""
         self._forget(entry)

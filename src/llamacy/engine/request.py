@@ -1,12 +1,15 @@
 """The two kinds of work that the scheduler runs: decoding a sequence, and pooling a text."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from llamacy import _native
 from llamacy._support.arguments import Floats, Ids
+from llamacy._support.resource import Resource
+from llamacy.modeling.loaded import LoadedModel
 from llamacy.runtime.adapters import Adapters
 
 NO_IDS = np.empty(0, np.int32)
@@ -23,6 +26,12 @@ class Draw(NamedTuple):
     generated: Ids  # for the presence and frequency penalties
     seed: int
     step: int
+
+
+class Drafting(NamedTuple):
+    """Says that a request's tokens may be guessed ahead, and with which draft model, if any."""
+
+    model: Resource[LoadedModel] | None = None
 
 
 class Request(ABC):
@@ -64,7 +73,9 @@ class DecodingRequest(Request):
     fork_lengths: tuple[int, ...] = ()  # the lengths of prefixes that later requests will copy
     n_history = 0  # the tokens that a chat's next turn is sure to start with, if that is known
     worth_caching = True  # whether to keep its sequence once it is done
+    drafting: Drafting | None = None
     last_seq_id = 0
+    max_tokens = 0  # the most that it generates
     n_generated = 0
     watched = False  # whether its caller is told of each new token
     streamed = False  # whether a reader is waiting for each new token
@@ -82,6 +93,17 @@ class DecodingRequest(Request):
     def draw_from(self, logits: Floats) -> Draw | None:
         """Says how to choose a token from `logits`, `[1, n_vocab]`, if the request samples."""
         return None
+
+    def draw_ahead(self, logits: Floats, tokens: Ids) -> Draw:
+        """Says how to guess what follows `tokens`, which are the request's and then drafts.
+
+        Only a request that has `drafting` is asked.
+        """
+        raise NotImplementedError
+
+    def forced_tokens(self) -> Sequence[int]:
+        """Returns the tokens that spell the text that must come next, if a constraint has any."""
+        return ()
 
     @abstractmethod
     def consume(self, logits: Floats, token: int | None) -> None:

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from llamacy._support.arguments import Floats
+from llamacy._support.arguments import Floats, Ids
 from llamacy._support.cpu import available_memory
+from llamacy.engine.drafts import Drafter
 from llamacy.engine.mailbox import Ticket
 from llamacy.engine.plan import Backlog, Budget, Pace, pack_ranges, plan_step
 from llamacy.engine.prefix_cache import Entry, Match, Origin, PrefixCache
-from llamacy.engine.request import DecodingRequest, Draw
+from llamacy.engine.request import NO_IDS, DecodingRequest, Draw
+from llamacy.engine.step_costs import MAX_ROWS
 from llamacy.runtime.adapters import AdapterMixer, Adapters
-from llamacy.runtime.batch import BatchArrays, Mask
+from llamacy.runtime.batch import BatchArrays, Mask, Output
 from llamacy.runtime.executor import Executor, Step
 
 # The most requests' adapters in one step. Each is computed for every row.
@@ -53,11 +55,32 @@ class Member:
 
 
 class Result(NamedTuple):
-    """What a step computed for one member."""
+    """What a step computed for one member.
+
+    The first of the `drafts` is a guess of the token that will be drawn from `logits`. If that is
+    right, then the first row of `later` is what the next step would have computed.
+    """
 
     member: Member
     logits: Floats  # [n_rows, n_vocab]
-    token: int | None
+    drafts: Ids
+    later: Floats  # [n_drafts, n_vocab]
+    token: int | None = None
+
+    def after_right_draft(self) -> "Result":
+        return Result(self.member, self.later[:1], self.drafts[1:], self.later[1:])
+
+
+class _Part(NamedTuple):
+    """What a step decodes for one member: some of its backlog, and then drafts."""
+
+    member: Member
+    taken: Backlog
+    drafts: Ids
+
+    @property
+    def n_tokens(self) -> int:
+        return self.taken.n_tokens + len(self.drafts)
 
 
 class RunningBatch:
@@ -70,6 +93,8 @@ class RunningBatch:
         self.n_cache_tokens = 0  # as of the start of the latest step
         self._executor, self._limits = executor, limits
         self._mixer = AdapterMixer()
+        self._drafter = Drafter(executor)
+        self._free_tokens = self._free_snapshots = 0  # what the cache has left for drafts
         # Recurrent state does not grow with the tokens, so it has a limit of its own.
         self._recurrent_limit = available_memory() // 4 if executor.recurrent_bytes else 0
 
@@ -111,6 +136,7 @@ class RunningBatch:
     def leave(self, member: Member) -> None:
         """Ends a request's run. Its sequence stays in the cache until the room is needed."""
         self.members.remove(member)
+        self._drafter.forget(member.request)
         if member.request.worth_caching:
             self.cache.release(member.entry, member.request.tokens)
         else:
@@ -121,6 +147,7 @@ class RunningBatch:
     def clear(self) -> None:
         """Forgets every member. The cache must then be rescanned."""
         self.members, self._mixer = [], AdapterMixer()
+        self._drafter.clear()
 
     def make_room(self) -> list[Member]:
         """Frees the cache until every member's present tokens fit, and returns those who had to go.
@@ -145,6 +172,7 @@ class RunningBatch:
             n_decoded += len(member.request.tokens) - member.entry.n_cached
             if member.entry.needs_encoding:
                 n_encoded += len(member.request.encoder_input)
+        self._free_tokens = self._executor.params.n_ctx - n_decoded
         if max(n_decoded, n_encoded) > self._limits.n_tokens:
             return False
         if not (size := self._executor.recurrent_bytes):
@@ -154,7 +182,8 @@ class RunningBatch:
             1 + sum(length > member.entry.n_cached for length in member.checkpoints)
             for member in self.members
         )
-        return used["recurrent_bytes"] + n_new * size <= self._recurrent_limit
+        self._free_snapshots = (self._recurrent_limit - used["recurrent_bytes"]) // size - n_new
+        return self._free_snapshots >= 0
 
     # ---- A step ----
 
@@ -174,26 +203,47 @@ class RunningBatch:
         return Budget(n_tokens, n_prompt_tokens, max(_STEP_ROWS, self._limits.n_running))
 
     def step(self, cancelled: Callable[[], bool]) -> list[Result]:
-        """Decodes the members' next tokens, and draws a token for each that samples."""
+        """Decodes the members' next tokens. Wrong drafts stay in the cache, to be dropped."""
         budget = self._budget()
         self._encode(budget.n_tokens, cancelled)
         backlogs = [_backlog(member) for member in self.members]
-        parts = zip(self.members, plan_step(backlogs, budget), strict=True)
-        taken = [(member, part) for member, part in parts if part.n_tokens]
-        started = time.perf_counter()
-        logits = self._decode(taken, cancelled)
-        results, row = [], 0
-        for member, part in taken:
-            member.entry.n_cached += part.n_tokens
-            if part.n_wanted:
-                results.append(Result(member, logits[row : row + part.n_wanted], None))
-                row += part.n_wanted
-        results = self._with_tokens(results, cancelled)
         n_replies = sum(backlog.n_tokens == 1 for backlog in backlogs)
+        # A step with a prompt in it has arithmetic enough to hide its reading.
+        only_replies = n_replies == len(backlogs) <= budget.n_tokens
+        drafts = self._drafts(budget, cancelled) if only_replies else {}
+        parts = [
+            _Part(member, taken, drafts.get(member.request, NO_IDS))
+            for member, taken in zip(self.members, plan_step(backlogs, budget), strict=True)
+            if taken.n_tokens
+        ]
+        started = time.perf_counter()
+        output = self._decode(parts, cancelled)
+        seconds = time.perf_counter() - started
+        if only_replies:
+            self._drafter.record_step(n_replies, len(output.logits), seconds)
         if n_replies:
-            n_others = sum(part.n_tokens for _, part in taken) - n_replies
-            self.pace.record(max(n_others, 0), time.perf_counter() - started)
+            n_others = sum(part.taken.n_tokens for part in parts) - n_replies
+            self.pace.record(max(n_others, 0), seconds)
+
+        results, row = [], 0
+        for member, taken, own in parts:
+            member.entry.n_cached += taken.n_tokens
+            middle, end = row + taken.n_wanted, row + taken.n_wanted + len(own)
+            if taken.n_wanted:
+                logits = output.logits
+                results.append(Result(member, logits[row:middle], own, logits[middle:end]))
+                if output.embeddings is not None:
+                    self._drafter.record_hidden(member.request, output.embeddings[row:end])
+            row = end
         return results
+
+    def _drafts(self, budget: Budget, cancelled: Callable[[], bool]) -> dict[DecodingRequest, Ids]:
+        room = min(min(MAX_ROWS, budget.n_tokens) - len(self.members), self._free_tokens)
+        if self._executor.recurrent_bytes:
+            room = min(room, self._free_snapshots)
+        if room <= 0:
+            return {}
+        return self._drafter.plan([member.request for member in self.members], room, cancelled)
 
     def _encode(self, max_tokens: int, cancelled: Callable[[], bool]) -> None:
         """Runs an encoder-decoder model's encoder for the members that have just joined."""
@@ -209,26 +259,29 @@ class RunningBatch:
             for member in some:
                 member.entry.needs_encoding = False
 
-    def _decode(
-        self, taken: Sequence[tuple[Member, Backlog]], cancelled: Callable[[], bool]
-    ) -> Floats:
-        parts = []
-        for member, part in taken:
+    def _decode(self, parts: Sequence[_Part], cancelled: Callable[[], bool]) -> Output:
+        runs = []
+        for member, taken, drafts in parts:
             start = member.entry.n_cached
-            tokens = member.request.tokens[start : start + part.n_tokens]
-            parts.append((member.entry.seq_id, tokens, part.n_wanted))
-        batch = BatchArrays.joining(parts)
+            tokens = member.request.tokens[start : start + taken.n_tokens]
+            runs.append((member.entry.seq_id, tokens, taken.n_wanted))
+            if len(drafts):
+                runs.append((member.entry.seq_id, drafts, len(drafts)))
+        batch = BatchArrays.joining(runs)
+        if len(runs) > len(parts):
+            batch = batch._replace(drafts=_draft_flags(parts))
         if self._executor.needs_checkpoints:
-            batch = batch._replace(checkpoints=_checkpoint_flags(taken))
+            batch = batch._replace(checkpoints=_checkpoint_flags(parts))
         batch, adapters = self._mixer.mix(
-            batch, [member.adapters for member, _ in taken], [part.n_tokens for _, part in taken]
+            batch, [part.member.adapters for part in parts], [part.n_tokens for part in parts]
         )
-        return self.cache.run(Step(batch, cancelled=cancelled, adapters=adapters)).logits
+        hidden = self._drafter.needs_hidden(member.request for member in self.members)
+        return self.cache.run(Step(batch, cancelled=cancelled, adapters=adapters, hidden=hidden))
 
-    def _with_tokens(self, results: list[Result], cancelled: Callable[[], bool]) -> list[Result]:
-        """Makes all the draws in one native call."""
+    def with_tokens(self, results: list[Result], cancelled: Callable[[], bool]) -> list[Result]:
+        """Draws a token for each result whose request samples, all in one native call."""
         draws: dict[int, Draw] = {}
-        for index, (member, logits, _) in enumerate(results):
+        for index, (member, logits, *_) in enumerate(results):
             try:
                 if draw := member.request.draw_from(logits):
                     draws[index] = draw
@@ -238,7 +291,7 @@ class RunningBatch:
             call = self._executor.new_call(len(draws), cancelled=cancelled)
             tokens = self._executor.sampler.draw(list(draws.values()), call)
             for index, token in zip(draws, tokens, strict=True):
-                results[index] = Result(results[index].member, results[index].logits, token)
+                results[index] = Result(*results[index][:-1], token)
         return results
 
 
@@ -254,11 +307,16 @@ def _likely_forks(request: DecodingRequest, match: Match | None) -> set[int]:
     return lengths | {match.length} if match else lengths
 
 
-def _checkpoint_flags(taken: Sequence[tuple[Member, Backlog]]) -> Mask:
-    flags, row = np.zeros(sum(part.n_tokens for _, part in taken), np.bool_), 0
-    for member, part in taken:
-        for length in member.checkpoints:
-            if 0 < (offset := length - member.entry.n_cached) <= part.n_tokens:
+def _checkpoint_flags(parts: Sequence[_Part]) -> Mask:
+    flags, row = np.zeros(sum(part.n_tokens for part in parts), np.bool_), 0
+    for part in parts:
+        for length in part.member.checkpoints:
+            if 0 < (offset := length - part.member.entry.n_cached) <= part.taken.n_tokens:
                 flags[row + offset - 1] = True
         row += part.n_tokens
     return flags
+
+
+def _draft_flags(parts: Sequence[_Part]) -> Mask:
+    flags = b"".join([bytes(part.taken.n_tokens) + b"\1" * len(part.drafts) for part in parts])
+    return np.frombuffer(flags, np.bool_)

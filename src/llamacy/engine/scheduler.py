@@ -13,7 +13,7 @@ from typing import Any
 from llamacy.engine import pooling
 from llamacy.engine.mailbox import Mailbox, Ticket
 from llamacy.engine.request import DecodingRequest, PoolingRequest, Request
-from llamacy.engine.running import Limits, Result, RunningBatch
+from llamacy.engine.running import Limits, Member, Result, RunningBatch
 from llamacy.errors import AbortedError
 from llamacy.runtime.adapters import Adapters
 from llamacy.runtime.executor import Executor
@@ -29,6 +29,8 @@ class Totals:
     n_prompt_tokens: int = 0
     n_cached_tokens: int = 0
     n_generated: int = 0
+    n_drafted: int = 0
+    n_accepted: int = 0
 
 
 class Scheduler:
@@ -242,14 +244,23 @@ class Scheduler:
         if not self._batch.members:
             return
         self._computing = [member.ticket for member in self._batch.members]
-        results = self._batch.step(self._all_cancelled)
-        # If another thread has changed the context meanwhile, the logits may be of other tokens.
-        if not self._batch.cache.stale:
-            for result in results:
-                self._deliver(result)
+        cache, results = self._batch.cache, self._batch.step(self._all_cancelled)
+        self.totals.n_drafted += sum(len(result.drafts) for result in results)
+        pending = results
+        while pending:
+            pending = self._batch.with_tokens(pending, self._all_cancelled)
+            # If another thread has changed the context, the logits may be of other tokens.
+            if cache.stale:
+                return
+            pending = [each.after_right_draft() for each in pending if self._deliver(each)]
+        for result in results:
+            if len(result.drafts):
+                cache.drop_drafts(result.member.entry)
+            self._route(result.member)
 
-    def _deliver(self, result: Result) -> None:
-        member, logits, token = result
+    def _deliver(self, result: Result) -> bool:
+        """Gives a request its logits, and returns whether it goes on with its next draft."""
+        member, logits, drafts, _, token = result
         request = member.request
         if not request.error:
             n_before, self._consuming = request.n_generated, request
@@ -260,8 +271,21 @@ class Scheduler:
             request.first_wanted += len(logits)
             self._consuming = None
             self.totals.n_generated += request.n_generated - n_before
+        if not len(drafts) or token != drafts[0] or self._must_leave(request):
+            return False
+        member.entry.n_cached += 1
+        self.totals.n_accepted += 1
+        self._executor.count_accepted(1)
+        return True
+
+    def _must_leave(self, request: DecodingRequest) -> bool:
         paused = request.streamed and request.n_generated - request.n_read >= self._max_lead
-        if request.done or request.error or paused:
+        return bool(request.done or request.error or paused)
+
+    def _route(self, member: Member) -> None:
+        """Returns a member's request to its caller, or tells the caller of its new tokens."""
+        request = member.request
+        if self._must_leave(request):
             self._batch.leave(member)
             self._is_full = False
             self._return(member.ticket)

@@ -43,6 +43,14 @@ class Decoder(Architecture, ABC):
         """Traces the way from hidden states to logits, `[n_wanted, n_vocab]`."""
         return t.logits(x)
 
+    def mtp_head(self, t: Tracer) -> tuple[Tensor, Tensor] | None:
+        """Traces the file's head for multi-token prediction, if it has one.
+
+        The head takes each token with the input "hidden", the hidden state that predicted it. It
+        returns its own hidden states and the logits of the tokens that follow.
+        """
+        return None
+
 
 class Encoder(Architecture, ABC):
     """A family that reads whole texts."""

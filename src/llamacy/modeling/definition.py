@@ -1,6 +1,7 @@
 """An architecture with one file's settings and weights, and the graphs traced from it."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,13 @@ _INERT = {
     *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
 }
+
+
+class MtpHead(NamedTuple):
+    """A head for multi-token prediction. Its state is apart from the model's."""
+
+    graph: Graph  # from the input "hidden" to the outputs "own_hidden" and "logits"
+    declared: Declarations
 
 
 class Definition:
@@ -71,6 +79,7 @@ class Definition:
         has_dense = DENSE_ACTIVATIONS in metadata
         self.dense_activations = metadata.texts(DENSE_ACTIVATIONS) if has_dense else ()
         self.n_embedding = architecture.n_embd  # the length of a text's vector, after those
+        self.mtp: MtpHead | None = None
         self.activation_names: dict[bool, tuple[str, ...]] = {}  # by whether it is encoding
         try:
             self._survey()
@@ -81,6 +90,7 @@ class Definition:
 
     def _survey(self) -> None:
         """Traces each way of running, which declares all the weights and state that there are."""
+        self.mtp = self._trace_mtp_head() if self.decodes else None
         variants = [Variant()] if self.decodes else []
         if self.encodes:
             variants.append(Variant(encoding=True, pooled=True, ranked=self.ranks))
@@ -95,6 +105,17 @@ class Definition:
                 f"the tensor {min(unused)} has no place in a {self.architecture.name} model"
             )
         self._refuse_unapplied_settings()
+
+    def _trace_mtp_head(self) -> MtpHead | None:
+        declared = Declarations(self.weights, self.settings, self.declared.long_rope)
+        t = Tracer(declared, self.architecture.n_embd, Variant())
+        t.start()
+        if (outputs := self.decoder().mtp_head(t)) is None:
+            t.graph.close()
+            return None
+        for name, output in zip(("own_hidden", "logits"), outputs, strict=True):
+            t.graph.output(name, output)
+        return MtpHead(t.graph, declared)
 
     def _trace_projection(self) -> Graph | None:
         """Returns the graph of any Dense layers, from the input "pooled" to "projected"."""
@@ -175,4 +196,6 @@ class Definition:
         self.graphs.clear()
         for graph in filter(None, map(vars(self).get, ("unembedding", "projection"))):
             graph.close()
+        if self.mtp:
+            self.mtp.graph.close()
         self.weights.close()

@@ -174,7 +174,7 @@ class Tracer(Scope):
         return max((int(index) + 1 for index in re.findall(r"layer\.(\d+)", watched)), default=0)
 
     def keep_layers_from(self, first: int) -> None:
-        """Allows the layers that only guess further tokens. They are kept, and not run."""
+        """Allows the layers that only guess further tokens, and so change no result."""
         for name in self.declared.weights.entries:
             if (index := re.match(r"blk\.(\d{1,9})\.", name)) and int(index[1]) >= first:
                 self.on_host.ignore(name)

@@ -49,6 +49,7 @@ class BatchArrays(NamedTuple):
     token_types: Ids | None = None
     checkpoints: Mask | None = None  # the tokens after which the sequence may later be cut
     adapter_hashes: NDArray[np.uint64] | None = None  # if the tokens' adapters differ
+    drafts: Mask | None = None  # the tokens that are guesses, and may be taken back
 
     @classmethod
     def joining(cls, parts: Sequence[tuple[int, Ids, int]]) -> "BatchArrays":

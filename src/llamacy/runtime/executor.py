@@ -1,6 +1,7 @@
 """The inside of a context: what it holds, and how a step becomes one native call."""
 
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import numpy as np
 from llamacy import _native
 from llamacy._support import arguments
 from llamacy._support.arguments import Floats
-from llamacy._support.resource import check_open, handle_of
+from llamacy._support.resource import Closeable, check_open, handle_of
 from llamacy.errors import UnsupportedError
 from llamacy.gguf import types
 from llamacy.modeling.loaded import LoadedModel
+from llamacy.modeling.tracer import Declarations
 from llamacy.modeling.variant import GraphCache, Variant
 from llamacy.runtime.activations import Patch, captured_names, patch_arrays, pool
 from llamacy.runtime.adapters import Adapters, RowAdapters
@@ -37,7 +39,7 @@ class Step(NamedTuple):
 
     With `encoding` the batch goes through the encoder. A decoder can be run that way too, and then
     caches nothing. The step stops early once `cancelled()` is true. `adapters` take the place of
-    the context's own.
+    the context's own. With `hidden` the output has embeddings, whatever the context's options.
     """
 
     batch: BatchArrays
@@ -47,6 +49,7 @@ class Step(NamedTuple):
     patch: Patch | None = None
     cancelled: Callable[[], bool] = never
     adapters: Adapters | RowAdapters | None = None
+    hidden: bool = False
 
 
 class Executor:
@@ -63,6 +66,8 @@ class Executor:
         self.set_aside: set[int] = set()  # the sequences that only the prefix cache knows of
         self.longest_for_tasks = params.n_ctx  # the most tokens that a task puts in one sequence
         self.perf: defaultdict[str, Any] = defaultdict(int)
+        self._latest_kind = "eval"  # under which the latest step's tokens were counted
+        self.companions: weakref.WeakSet[Closeable] = weakref.WeakSet()  # closed with it
         self.profiles: tuple[OpTimes, ...] = ()
         state = self.definition.declared.state
         self.recurrent_bytes = state.recurrent_bytes()  # of one sequence
@@ -73,12 +78,13 @@ class Executor:
         self._adapted_graphs = GraphCache()
         self.scheduler = Scheduler(model.weights.offload.backends, n_threads=params.n_threads)
         self._pool = pool_of(self.scheduler)
-        self.native = self._new_native(params.n_ctx)
+        self.native = self.new_native(self.definition.declared, params.n_ctx)
         self.sampler = _native.Sampler(self.definition.declared.n_vocab)
         model.register(self)
 
-    def _new_native(self, n_ctx: int) -> _native.Context:
-        declared, params = self.definition.declared, self.params
+    def new_native(self, declared: Declarations, n_ctx: int) -> _native.Context:
+        """Makes a native context, on this one's scheduler, for the state that is `declared`."""
+        params = self.params
         kv_type = types.supported(params.kv_type).id
         return _native.Context(
             handle_of(self.scheduler),
@@ -101,6 +107,8 @@ class Executor:
     def close(self) -> None:
         self.abort()
         self.native.close()
+        for companion in list(self.companions):
+            companion.close()
         self.sampler.close()
         self.scheduler.close()
         self._adapted_graphs.clear()
@@ -223,6 +231,7 @@ class Executor:
             batch.wanted,
             batch.checkpoints,
             batch.adapter_hashes,
+            batch.drafts,
             outputs,
         )
 
@@ -247,6 +256,8 @@ class Executor:
             capture=captured_names(step.capture, names),
             patch=tuple(sorted(step.patch or ())),
         )
+        if step.hidden:
+            variant = variant._replace(embeddings=True)
         call = self.new_call(n_tokens, n_aborts, step.cancelled)
         # Rows whose adapters differ have their hashes in the batch.
         adapter_hash = NOT_REPRODUCIBLE
@@ -255,7 +266,8 @@ class Executor:
         try:
             results = self._run_variant(variant, batch, inputs, adapter_hash, call)
             output = _output(step, variant, results)
-            self._record_timing(n_tokens, call, started)
+            n_drafts = 0 if batch.drafts is None else int(np.count_nonzero(batch.drafts))
+            self._record_timing(n_tokens - n_drafts, call, started)
             return output
         except BaseException:
             # Ctrl-C late in a call is raised only here, after the engine has finished.
@@ -266,7 +278,7 @@ class Executor:
     def warm_up(self) -> None:
         """Runs one token through each stage of the model, in a temporary native context."""
         self.check_idle()
-        adapters, native = self.adapters, self._new_native(2)
+        adapters, native = self.adapters, self.new_native(self.definition.declared, 2)
         batch = BatchArrays.joining([(0, np.zeros(1, np.int32), 1)])
         for encoding in sorted(self.definition.activation_names, reverse=True):
             variant = self.variant(adapters, encoding, self.effective_pooling(encoding))
@@ -323,9 +335,13 @@ class Executor:
     def _record_timing(self, n_tokens: int, call: _native.Call, started: float) -> None:
         for profile in self.profiles:
             profile.add(call)
-        kind = "eval" if n_tokens == 1 else "p_eval"
+        kind = self._latest_kind = "eval" if n_tokens == 1 else "p_eval"
         self.perf[f"t_{kind}_ms"] += 1000 * (time.perf_counter() - started)
         self.perf[f"n_{kind}"] += n_tokens
+
+    def count_accepted(self, n_drafts: int) -> None:
+        """Adds the latest step's right drafts to `perf`, which so counts what it would without."""
+        self.perf[f"n_{self._latest_kind}"] += n_drafts
 
 
 def row_counts(n_tokens: int, n_wanted: int) -> list[int]:

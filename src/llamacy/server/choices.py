@@ -39,7 +39,9 @@ def make_replies(served: Served, body: Generation, prompts: Any, **options: Any)
     seed = None if body.seed is None else body.seed % 2**64
     sampling = replace(served.sampling, **given, logit_bias=biases, seed=seed)
     options |= {"stop": body.stop, "regex": body.regex, "n": body.n, "lora": served.lora}
-    jobs = prompts_to_answer(served.engine, prompts, sampling=sampling, **options).checked()
+    jobs = prompts_to_answer(
+        served.engine, prompts, sampling=sampling, draft=served.draft, **options
+    ).checked()
     if len(jobs) * body.n > MAX_INPUTS:
         raise ValueError(f"the prompts times n are more than the limit of {MAX_INPUTS}")
     requests = (each for _, job in jobs if isinstance(job, Job) for each in job.requests())

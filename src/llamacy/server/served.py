@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from llamacy.runtime.lora import LoRA
+from llamacy.tasks.drafting import Draft
 from llamacy.tasks.engine import Engine
 from llamacy.tasks.sampling import Sampling
 
@@ -14,3 +15,4 @@ class Served:
     sampling: Sampling  # for whatever a request leaves out
     lora: LoRA | None = None
     parse_special: bool = False
+    draft: Draft = "auto"

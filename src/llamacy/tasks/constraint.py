@@ -108,6 +108,10 @@ class Constraint:
             bits[token // 8] = bits[token // 8] & ~(1 << token % 8) | may_end << token % 8
         return bits
 
+    def forced_tokens(self) -> list[int]:
+        """Returns the usual tokens of the text that must come next. Others may spell it too."""
+        return list(self._matcher.compute_ff_tokens())
+
     def advance(self, token: int) -> bool:
         """Advances past `token`, and returns whether the grammar allows nothing after it."""
         self._matcher.consume_token(token)

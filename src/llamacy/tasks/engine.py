@@ -29,7 +29,7 @@ class EngineStats:
         n_prompt_tokens: The tokens of all the prompts and texts that have started.
         n_cached_tokens: Those of them that were found in the cache, and so were not decoded.
         n_generated: The tokens of all replies.
-        n_drafted: The tokens that were guessed ahead. The engine guesses none yet.
+        n_drafted: The tokens that were guessed ahead.
         n_accepted: Those of them that were right.
     """
 

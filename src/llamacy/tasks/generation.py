@@ -14,6 +14,7 @@ from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks import inputs
+from llamacy.tasks.drafting import Draft
 from llamacy.tasks.guide import chat_rules
 from llamacy.tasks.replies import GREEDY, Encode, Encoded, generation_task
 from llamacy.tasks.sampling import Sampling
@@ -34,6 +35,7 @@ class _Options(TypedDict, total=False):
     json_schema: Any
     regex: str | None
     lora: LoRA | None
+    draft: Draft
     parse_special: bool
     progress: Progress
 
@@ -189,6 +191,7 @@ def generate(
     parse_special: bool = False,
     n: int | None = None,
     lora: LoRA | None = None,
+    draft: Draft = "auto",
     stream: bool = False,
     as_completed: bool = False,
     errors: str = "raise",
@@ -214,6 +217,8 @@ def generate(
         parse_special: Whether the spelling of a special token in a prompt becomes that token.
         n: With a number, an input's result is a list of so many replies, each with its own seed.
         lora: An adapter for this call alone. It adds to any that a context has.
+        draft: How tokens are guessed ahead, which speeds a reply up and never changes it: "auto",
+            from the text so far and any MTP head; a small Model, with that too; or None, not at all.
         stream: Whether to return a Stream of pieces of text, which takes only one input.
         as_completed: Whether to return an iterator, also async, of `(index, result)` in the order
             in which they finish. It reads the inputs only as it needs them.
@@ -234,6 +239,7 @@ def generate(
             parse_special=parse_special,
             n=n,
             lora=lora,
+            draft=draft,
             stream=stream,
             as_completed=as_completed,
             errors=errors,
@@ -300,6 +306,7 @@ def chat(
     parse_special: bool = False,
     n: int | None = None,
     lora: LoRA | None = None,
+    draft: Draft = "auto",
     stream: bool = False,
     as_completed: bool = False,
     errors: str = "raise",
@@ -335,6 +342,8 @@ def chat(
         parse_special: Whether the spelling of a special token in a message becomes that token.
         n: With a number, an input's result is a list of so many replies, each with its own seed.
         lora: An adapter for this call alone. It adds to any that a context has.
+        draft: How tokens are guessed ahead, which speeds a reply up and never changes it: "auto",
+            from the text so far and any MTP head; a small Model, with that too; or None, not at all.
         stream: Whether to return a Stream of pieces of text, which takes only one input.
         as_completed: Whether to return an iterator, also async, of `(index, result)` in the order
             in which they finish. It reads the inputs only as it needs them.
@@ -366,6 +375,7 @@ def chat(
             parse_special=parse_special,
             n=n,
             lora=lora,
+            draft=draft,
             stream=stream,
             as_completed=as_completed,
             errors=errors,

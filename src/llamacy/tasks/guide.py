@@ -212,6 +212,11 @@ class Guide:
             return _mask(self._n_tokens, self._grammars.tokenizer.eos_ids, allowed=False)
         return b""
 
+    def forced_tokens(self) -> list[int]:
+        if self._constraint and not self._forced:
+            return self._constraint.forced_tokens()
+        return list(self._forced)
+
     def advance(self, token: int) -> bool:
         """Advances past `token`, and returns whether the reply is complete."""
         parser, grammars = self._parser, self._grammars

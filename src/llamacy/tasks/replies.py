@@ -11,6 +11,7 @@ from llamacy.engine.call import Call
 from llamacy.engine.request import NO_ADAPTERS, DecodingRequest
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks.constraint import Constraint
+from llamacy.tasks.drafting import Draft, checked_draft
 from llamacy.tasks.engine import Engine
 from llamacy.tasks.guide import ChatRules, Grammars
 from llamacy.tasks.jobs import Job, ManyInputs, gather, take_error
@@ -75,6 +76,7 @@ def prompts_to_answer(
     regex: str | None = None,
     n: int | None = None,
     lora: LoRA | None = None,
+    draft: Draft = "auto",
     errors: str = "raise",
     rules: ChatRules | None = None,
 ) -> ManyInputs[Any]:
@@ -106,6 +108,7 @@ def prompts_to_answer(
         Constraint.of_answer(model, json_schema, regex) if constrained and not rules else None,
         Grammars(model, rules, json_schema, regex) if rules else None,
         starts_text=(starts_text and not constrained) or model.decoder_start_id is not None,
+        drafting=checked_draft(model, draft),
         pydantic_class=json_schema if is_pydantic(json_schema) else None,
     )
 

@@ -1,5 +1,6 @@
 """The request that generates one reply, a token at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from llamacy._support.arguments import Floats, Ids
 from llamacy._support.warn import warn
 from llamacy.chat.reply_parser import Parsed, ReplyParser, parse_whole
-from llamacy.engine.request import DecodingRequest, Draw
+from llamacy.engine.request import DecodingRequest, Drafting, Draw
 from llamacy.runtime.adapters import Adapters
 from llamacy.tasks.constraint import Constraint
 from llamacy.tasks.guide import Grammars, Guide
@@ -38,6 +39,7 @@ class ReplySettings:
     constraint: Constraint | None  # of `generate`
     grammars: Grammars | None  # of `chat`
     starts_text: bool
+    drafting: Drafting | None
     pydantic_class: Any = None
 
 
@@ -60,6 +62,7 @@ class Reply(DecodingRequest):
         tokens = prompt if start is None else np.array([start], np.int32)
         super().__init__(tokens, 0, None if start is None else prompt)
         self.adapters, self.n_history = settings.adapters, n_history
+        self.drafting = settings.drafting
         self.max_tokens = min(settings.max_tokens, settings.max_length - len(tokens))
         self.prompt, self._n_given = prompt, len(tokens)
         self._settings, self._seed = settings, seed
@@ -95,6 +98,14 @@ class Reply(DecodingRequest):
         self._constraint = self._constraint or self._new_constraint()
         allowed = self._constraint.allowed() if self._constraint else b""
         return settings.chooser.draw(logits, allowed, self.tokens, self.n_generated, self._seed)
+
+    def draw_ahead(self, logits: Floats, tokens: Ids) -> Draw:
+        # With the random number of the true draw, a guess is likelier to agree with it.
+        step = len(tokens) - self._n_given
+        return self._settings.chooser.draw(logits, b"", tokens, step, self._seed)
+
+    def forced_tokens(self) -> Sequence[int]:
+        return self._constraint.forced_tokens() if self._constraint else ()
 
     def consume(self, logits: Floats, token: int | None) -> None:
         if token is None or token < 0:
