@@ -66,6 +66,7 @@ struct lc_buffer {
     lc_backend *backend;
     void *data;
     size_t size;
+    bool is_file; // whether it is a mapped file, which cannot be written
 };
 
 struct lc_tensor {

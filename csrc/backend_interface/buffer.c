@@ -3,7 +3,8 @@
 
 static void destroy_buffer(void *object) {
     lc_buffer *buffer = object;
-    if (buffer->data) buffer->backend->api->free(buffer->backend, buffer->data, buffer->size);
+    if (buffer->is_file) lc_unmap_file(buffer->data, buffer->size);
+    else if (buffer->data) buffer->backend->api->free(buffer->backend, buffer->data, buffer->size);
     lc_release(buffer->backend);
 }
 
@@ -18,6 +19,22 @@ lc_status lc_buffer_new(lc_backend *backend, size_t size, lc_buffer **result) {
     if (status == LC_OK) *result = buffer;
     else lc_release(buffer);
     return status;
+}
+
+lc_status lc_buffer_map(lc_backend *backend, const lc_file *file, size_t size, lc_buffer **result) {
+    if (backend->is_device) return lc_fail(LC_UNSUPPORTED, "a device cannot map a file");
+    lc_buffer *buffer = lc_object_new(sizeof *buffer, LC_KIND_BUFFER, destroy_buffer);
+    if (!buffer) return lc_fail_memory();
+    buffer->backend = lc_retain(backend);
+    buffer->size = size;
+    buffer->data = lc_map_file(lc_file_descriptor(file), size);
+    if (!buffer->data) {
+        lc_release(buffer);
+        return lc_fail_memory();
+    }
+    buffer->is_file = true;
+    *result = buffer;
+    return LC_OK;
 }
 
 lc_status lc_buffer_reserve(lc_backend *backend, lc_buffer **buffer, size_t size) {

@@ -60,6 +60,10 @@ typedef struct {
 // use huge pages where allowed. Returns NULL on failure.
 void *lc_map(size_t size);
 void lc_unmap(void *memory, size_t size);
+// Maps the start of a file for reading, in pages that processes share. Returns NULL on failure.
+void *lc_map_file(int fd, size_t size);
+void lc_unmap_file(void *memory, size_t size);
+int lc_file_descriptor(const lc_file *file);
 // Returns to the system the whole pages within part of a mapping, whose contents are then
 // unspecified.
 void lc_discard(void *memory, size_t size);

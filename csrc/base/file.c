@@ -1,4 +1,4 @@
-// Files are read with pread: a mapped file that is cut short would kill the process.
+// Users' files are read with pread: a mapped file that is cut short would kill the process.
 #include <errno.h>
 #include <string.h>
 #include <unistd.h>
@@ -21,6 +21,8 @@ lc_status lc_file_new(int fd, lc_file **file) {
     (*file)->fd = fd;
     return LC_OK;
 }
+
+int lc_file_descriptor(const lc_file *file) { return file->fd; }
 
 lc_status lc_file_read(const lc_file *file, int64_t offset, size_t size, void *into) {
     for (size_t done = 0; done < size;) {

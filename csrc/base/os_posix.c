@@ -52,6 +52,17 @@ void lc_unmap(void *memory, size_t size) {
     munmap(memory, whole_pages(size));
 }
 
+void *lc_map_file(int fd, size_t size) {
+    void *memory = mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0);
+    if (memory == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    madvise(memory, size, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+void lc_unmap_file(void *memory, size_t size) { munmap(memory, size); }
+
 void lc_discard(void *memory, size_t size) {
     size_t head = -(uintptr_t)memory % getpagesize();
     if (size > head)

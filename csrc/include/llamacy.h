@@ -130,6 +130,9 @@ const char *lc_backend_description(const lc_backend *backend);
 
 // Allocates a zero-filled buffer. Host memory becomes resident only as it is written.
 lc_status lc_buffer_new(lc_backend *backend, size_t size, lc_buffer **buffer);
+// Maps a file's first `size` bytes as a buffer on the host. Nothing may write to it, and a read
+// after the file has been cut short kills the process.
+lc_status lc_buffer_map(lc_backend *backend, const lc_file *file, size_t size, lc_buffer **buffer);
 // Returns the buffer's host memory, or an empty span if the buffer is on a device.
 lc_span lc_buffer_span(const lc_buffer *buffer);
 // These upload and download the whole buffer. Writing returns once `from` may be reused; the copy

@@ -28,6 +28,7 @@ from llamacy.gguf.file import naming
 from llamacy.gguf.shards import Shards
 from llamacy.modeling.definition import Definition
 from llamacy.modeling.loaded import LoadedModel
+from llamacy.modeling.packed_file import map_weights
 from llamacy.tensor import Backend, Scheduler
 from llamacy.tokenizer import Tokenizer
 from llamacy.tokenizer.vocabulary import within_embeddings
@@ -39,6 +40,7 @@ _USUAL_OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("revision", "quantize", "n_gpu_layers")),
     "device": "cpu",
     "long_rope": False,
+    "mmap": False,
 }
 # The pickled references of the models that are open, with the state of their files.
 _open_models: "weakref.WeakKeyDictionary[Model, object]" = weakref.WeakKeyDictionary()
@@ -60,6 +62,8 @@ class Model(Resource[LoadedModel]):
         device: One of `devices()`.
         n_gpu_layers: How many of the last layers go on the device; None or -1 for all of them.
         long_rope: Whether to use the long RoPE factors of a model that has two sets.
+        mmap: Whether to write the packed weights once to the cache folder, and map them from there.
+            Then the model opens at once, processes share it, and it may be larger than memory.
         progress: Whether to show a bar, or a function to call with (done, total). None shows a
             bar for slow work, in a terminal or notebook.
     """
@@ -73,6 +77,7 @@ class Model(Resource[LoadedModel]):
         device: str = "cpu",
         n_gpu_layers: int | None = None,
         long_rope: bool = False,
+        mmap: bool = False,
         progress: Progress = None,
     ) -> None:
         if n_gpu_layers is not None:
@@ -80,10 +85,13 @@ class Model(Resource[LoadedModel]):
             if n_gpu_layers and device == "cpu":
                 warnings.warn("n_gpu_layers does nothing without a device", stacklevel=2)
         long_rope = arguments.flag("long_rope", long_rope)
+        if (mmap := arguments.flag("mmap", mmap)) and device != "cpu":
+            raise ValueError("mmap is for the CPU; a device needs its own copy of the weights")
         local = arguments.path(source)
         where = str(local.absolute()) if local.exists() else os.fspath(source)
-        options = {"revision": revision, "quantize": quantize, "device": device}
-        self._reference = where, {**options, "n_gpu_layers": n_gpu_layers, "long_rope": long_rope}
+        options: dict[str, Any] = {"revision": revision, "quantize": quantize, "device": device}
+        options |= {"n_gpu_layers": n_gpu_layers, "long_rope": long_rope, "mmap": mmap}
+        self._reference = where, options
         started = time.perf_counter()
         # A failure frees the weights at once, since a notebook keeps the traceback that holds them.
         with ExitStack() as on_failure:
@@ -97,7 +105,10 @@ class Model(Resource[LoadedModel]):
                 on_failure.callback(definition.close)
                 warn_of_model_file(source, shards.metadata)
                 with reporting(progress, "Loading", "B") as report:
-                    definition.weights.load(shards, report)
+                    if mmap:
+                        map_weights(definition.weights, shards, source, report)
+                    else:
+                        definition.weights.load(shards, report)
             load_ms = 1000 * (time.perf_counter() - started)
             self._handle = LoadedModel(definition, backend, shards, load_ms)
             _open_models[self] = _file_state(self._reference, path)

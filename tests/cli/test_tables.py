@@ -230,3 +230,35 @@ def test_errors_name_flags(command):
         (["run", "-i", "my n_ctx.csv"], "my n_ctx.csv"),
     ):
         assert expected in command(*arguments)[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.tsv", "Good, but slow\t5\n"),
+        ("a.tsv", "Good, but slow\n"),
+        ("a.csv", "Good, but slow;5\n"),
+    ],
+)
+def test_a_comma_in_a_text_with_no_header(inputs, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert inputs(name, "--no-header", "--column", 1) == ["Good, but slow"]
+
+
+def test_cells_that_have_no_value_are_named(inputs):
+    pandas.DataFrame({"text": ["one", '=A2&"s"', "#N/A", "four"]}).to_excel("a.xlsx", index=False)
+    with pytest.warns(UserWarning, match="rows 3, 4 are skipped"):
+        assert inputs("a.xlsx") == ["one", "four"]
+
+
+def test_records_that_have_a_role_are_not_one_chat(inputs, tmp_path):
+    (tmp_path / "jobs.json").write_text('[{"role": "cook", "text": "a"}]')
+    (tmp_path / "log.json").write_text(json.dumps(CHAT, indent=1))
+    assert inputs("jobs.json") == ["a"]
+    assert inputs("log.json", "--column", "content") == ["Who?", "Nobody."]
+
+
+def test_the_tools_of_a_row_are_named(command, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": CHAT[:1], "tools": [{}]}))
+    with pytest.warns(UserWarning, match="tools are not shown"):
+        assert command("run", "-i", "a.jsonl", "-n", 1)[0] == 0

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamacy.engine.plan import Backlog, Budget, Pace, plan_step
+from llamacy.engine.step_costs import MAX_ROWS, StepCosts
 
 BACKLOGS = st.integers(1, 40).flatmap(lambda n: st.builds(Backlog, st.just(n), st.integers(1, n)))
 
@@ -41,3 +43,13 @@ def test_pieces_follow_the_clock_as_a_prompt_gets_dearer(gap, first_cost):
         depth += count
     assert 2 * gap < max(times) < 5 * gap
     assert times.count(gap) <= 1 + len(times) / 10
+
+
+def test_the_costs_of_steps_are_learnt_through_drift_and_noise():
+    random, costs = np.random.RandomState(0), StepCosts()
+    true = {rows: max(1, 0.3 * rows) for rows in range(1, MAX_ROWS + 1)}
+    for step in range(1500):
+        few, many = sorted(random.choice(list(true), 2, replace=False))
+        seconds = (1 + step / 300) * random.lognormal(0, 0.05, 2)
+        costs.compare(few, true[few] * seconds[0], many, true[many] * seconds[1])
+    assert costs.of[1:] == pytest.approx(list(true.values()), rel=0.15)

@@ -164,3 +164,19 @@ def test_a_token_classifier_is_not_taken_for_one_of_whole_texts(tmp_path):
 
 def test_published_models_open_quietly(smol_folder, minilm_folder):
     quietly(lambda: (Model(SMOL, quantize="q8_0").tokenizer, Model(minilm_folder).tokenizer))
+
+
+def test_an_adapter_beside_whole_weights_is_named(tmp_path):
+    quietly(lambda: Model(save_random_model(tmp_path)))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="the adapter of adapter_config.json"):
+        Model(tmp_path)
+
+
+def test_an_embedder_that_uses_its_chat_template_is_refused(whole_folder, tmp_path):
+    path = shutil.copytree(whole_folder, tmp_path / "copy") / "sentence_bert_config.json"
+    config = json.loads(path.read_text())
+    config["modality_config"]["message"] = config["modality_config"]["text"] | {"format": "flat"}
+    path.write_text(json.dumps(config))
+    with pytest.raises(llamacy.UnsupportedError, match="through the chat template"):
+        Model(path.parent)

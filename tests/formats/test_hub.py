@@ -91,10 +91,12 @@ def test_pull_list_and_rm(command, server, tmp_path):
     listed = command("list")
     assert all(name in listed for name in ("MB  us/small", "MB  us/files", "MB  small-q8_0-"))
 
-    assert "neither cache" in command("rm", "us/small", "us/other")
+    assert "neither cache" in command("rm", "us/small", "them/small")
+    of_one_file = command("pull", "us/files:Q8_0", "-q", "f32").strip()
     assert command("rm", "us/small", "us/files:Q8_0").count("freed") == 2
     assert "small" not in command("list")
-    assert [(tmp_path / path).exists() for path in (kept, gone, converted)] == [True, False, False]
+    left = [path for path in (kept, gone, converted, of_one_file) if (tmp_path / path).exists()]
+    assert left == [kept]
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_come(command, server, tmp_path):

@@ -175,7 +175,7 @@ def test_recurrent_state_has_a_limit_of_its_own_in_a_task(hybrid, monkeypatch):
     assert bits(replies) == bits(generate(hybrid, prompts, max_tokens=5))
 
 
-def test_a_block_for_multi_token_prediction_is_kept_and_not_run(tmp_path):
+def test_a_block_for_multi_token_prediction_is_kept_and_changes_no_logit(tmp_path):
     plain = Model(families.write_family(tmp_path / "plain.gguf", "qwen35"))
     extra = tiny.floats("mtp", 96, 192)
     with pytest.MonkeyPatch.context() as patch:

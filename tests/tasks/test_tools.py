@@ -9,6 +9,7 @@ import pytest
 
 import llamacy
 from llamacy.chat.reply_formats import FORMATS
+from llamacy.chat.tools import prepare_tools
 
 from reference import tiny
 
@@ -185,3 +186,81 @@ def test_a_template_of_an_unknown_format(model):
         llamacy.chat(model, "Hi", tool_choice="required", **options)
     with pytest.raises(ValueError, match="does not show the model the tool"):
         llamacy.chat(model, "Hi", **options | {"chat_template": "{# <tool_call> #}" + tiny.CHATML})
+
+
+def calls_with(model, sign, parameters):
+    options = {"tool_choice": "f", "thinking": False, "chat_template": template(sign), "n": 6}
+    # The bias closes strings and numbers soon.
+    bias = dict.fromkeys(b'",}]<\n', 4)
+    sampling = llamacy.Sampling(temperature=1, seed=2, logit_bias=bias)
+    replies = llamacy.chat(model, "Hi", sampling=sampling, **options, **with_parameters(parameters))
+    calls = [call.arguments for reply in replies for call in reply.tool_calls]
+    assert calls
+    return calls
+
+
+def closed(**properties):
+    return {"properties": properties, "required": [*properties], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("sign", ["<tool_call>", "<parameter="])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "object", "anyOf": [closed(city=SHORT), closed(zip={"type": "boolean"})]},
+        {"properties": {}, "required": ["city"], "additionalProperties": SHORT},
+    ],
+)
+def test_arguments_that_no_one_list_of_properties_names(model, sign, parameters):
+    for arguments in calls_with(model, sign, parameters):
+        jsonschema.validate(arguments, parameters)
+
+
+def test_a_tuple_has_its_length(model):
+    pair = {"type": "array", "prefixItems": [{"type": "boolean"}] * 2}
+    assert {len(each["a"]) for each in calls_with(model, "<tool_call>", closed(a=pair))} == {2}
+
+
+@pytest.mark.parametrize(
+    ("sign", "schema"),
+    [
+        ("<tool_call>", SHORT | {"pattern": "^(?!x)[a-z]+$"}),
+        ("<parameter=", {"allOf": [{"type": "boolean"}, {"const": True}]}),
+    ],
+)
+def test_what_cannot_be_enforced_is_named(model, sign, schema):
+    with pytest.warns(UserWarning, match="calls of the tool f are not held to"):
+        calls_with(model, sign, closed(a=schema))
+
+
+def test_a_function_with_more_sections_and_open_arguments():
+    def find(city: str, *rest: str, **options: int):
+        """Finds.
+
+        Args:
+            city: The name.
+
+        Example:
+            find("x")
+        """
+
+    assert prepare_tools([find])[0]["function"]["parameters"] == {
+        "type": "object",
+        "properties": {"city": {"type": "string", "description": "The name."}},
+        "required": ["city"],
+    }
+
+
+@pytest.mark.parametrize("sign", ["<tool_call>", "<|start_header_id|>ipython"])
+def test_no_part_of_a_constrained_answer_is_taken_for_a_marker(model, sign):
+    answer = {"name": "Use <tool_call> or <|python_tag|>."}
+    reply = llamacy.chat(
+        model,
+        "Hi",
+        tools=[CLOCK],
+        chat_template=template(sign),
+        json_schema={"const": answer},
+        sampling=llamacy.Sampling(logit_bias={ord("{"): 100}),
+    )
+    assert (reply.parsed, reply.tool_calls) == (answer, [])
+    assert llamacy.chat(model, "Hi", regex="<think>abc").content == "<think>abc"

@@ -79,9 +79,14 @@ def test_what_tokenizer_config_lays_over_the_tokenizer(tmp_path, minilm_folder, 
 
 
 @pytest.mark.parametrize(
-    "kind", ["BertTokenizer", "GPT2Tokenizer", "Qwen2Tokenizer", "RobertaTokenizer"]
+    ("kind", "options"),
+    [
+        *((f"{name}Tokenizer", {}) for name in ("Bert", "GPT2", "Qwen2", "Roberta")),
+        ("GPT2Tokenizer", {"add_bos_token": True}),
+        ("GPT2Tokenizer", {"add_bos_token": True, "add_eos_token": True}),
+    ],
 )
-def test_a_vocabulary_with_no_tokenizer_json(tmp_path, minilm_folder, kind):
+def test_a_vocabulary_with_no_tokenizer_json(tmp_path, minilm_folder, kind, options):
     source = minilm_folder if "Bert" in kind else hub_folder("openai-community/gpt2")
     Tokenizer.from_file(str(source / "tokenizer.json")).model.save(str(tmp_path))
     if "Roberta" in kind:
@@ -89,7 +94,7 @@ def test_a_vocabulary_with_no_tokenizer_json(tmp_path, minilm_folder, kind):
         more = ("<s>", "</s>", "<unk>", "<pad>", "<mask>")
         vocabulary |= {token: len(vocabulary) + index for index, token in enumerate(more)}
         (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind} | options))
     theirs, ours = transformers.AutoTokenizer.from_pretrained(tmp_path), ours_for(tmp_path)
     for text in TEXTS:
         assert ours.encode(text).tolist() == theirs.encode(text)

@@ -96,8 +96,13 @@ cdef class Backend(Handle):
 
 
 cdef class Buffer(Handle):
-    def __cinit__(self, Backend backend not None, size_t size):
-        check(c.lc_buffer_new(<c.lc_backend *>backend.get(), size, <c.lc_buffer **>&self.pointer))
+    def __cinit__(self, Backend backend not None, size_t size, File mapped=None):
+        cdef c.lc_backend *native = <c.lc_backend *>backend.get()
+        cdef c.lc_buffer **result = <c.lc_buffer **>&self.pointer
+        if mapped is None:
+            check(c.lc_buffer_new(native, size, result))
+        else:
+            check(c.lc_buffer_map(native, <c.lc_file *>mapped.get(), size, result))
 
     def write(self, data):
         cdef Spans pinned = Spans([data])

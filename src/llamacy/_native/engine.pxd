@@ -77,6 +77,7 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_backend_open(const char *name, lc_backend **)
     const char *lc_backend_description(const lc_backend *)
     lc_status lc_buffer_new(lc_backend *, size_t, lc_buffer **)
+    lc_status lc_buffer_map(lc_backend *, lc_file *, size_t, lc_buffer **)
     lc_span lc_buffer_span(const lc_buffer *)
     lc_status lc_buffer_write(lc_buffer *, lc_span)
     lc_status lc_buffer_read(const lc_buffer *, lc_span)

@@ -49,25 +49,42 @@ def cache_folder() -> Path:
     return user_cache_path("llamacy")
 
 
-def cache_label(label: str) -> str:
-    """Returns what a cached file's name has of its label."""
-    return re.sub(r"[^A-Za-z0-9_.]+", "-", label)[-60:]
+def cache_mark(source: arguments.PathLike) -> str:
+    """Returns what the names of a source's cached files have in common, and no others have.
+
+    That of "owner/repo" is the start of that of "owner/repo:Q4_K_M".
+    """
+    path = arguments.path(source)
+    name, _, tag = os.fspath(source).partition(":")
+    is_local = path.exists() or not isinstance(source, str) or path.is_absolute()
+    parts = [str(path.resolve())] if is_local else [name, tag.lower()]
+    return "".join(hashlib.sha256(ascii(part).encode()).hexdigest()[:6] for part in parts if part)
 
 
-def cached(label: str, recipe: str, inputs: Iterable[Path], write: Callable[[Path], None]) -> Path:
-    """Returns the path of a converted GGUF file, and writes it first if it is not in the cache.
+def cached(
+    source: arguments.PathLike,
+    label: str,
+    recipe: str,
+    inputs: Iterable[Path],
+    write: Callable[[Path], None],
+    suffix: str = ".gguf",
+) -> Path:
+    """Returns the path of a file made from a model, and writes it first if it is not in the cache.
 
     Args:
-        label: The readable part of the file's name.
+        source: The model's source, as the user gave it.
+        label: What the file's name says of it, besides the source's own name.
         recipe: Whatever decides the result besides the inputs. It is a part of the cache key.
-        inputs: The files that are converted. Their paths, sizes and times are the rest of the key.
+        inputs: The files that are read. Their paths, sizes and times are the rest of the key.
         write: Writes the file at the path that it is given. It runs under a lock between processes.
+        suffix: The end of the file's name.
     """
     stamps = [
         (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in inputs
     ]
     key = hashlib.sha256(ascii((recipe, sorted(stamps))).encode()).hexdigest()[:16]
-    target = cache_folder() / f"{cache_label(label)}-{key}.gguf"
+    name = re.sub(r"[^A-Za-z0-9_.]+", "-", f"{arguments.path(source).resolve().name}-{label}")
+    target = cache_folder() / f"{name[-60:]}-{cache_mark(source)}-{key}{suffix}"
     if not target.exists():
         with _naming_the_cache():
             _write_once(target, write)

@@ -6,7 +6,7 @@ its tool calls are dicts.
 
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Message: TypeAlias = dict[str, Any]
 
+_ROLES = ("system", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _MEDIA = ("image", "audio", "video", "file")
@@ -62,12 +63,27 @@ def is_message(value: Any) -> bool:
     return hasattr(value, "role")
 
 
-def _plain_content(content: Any, index: int) -> Any:
+def _is_media(name: Any) -> bool:
+    return any(word.removesuffix("s") in _MEDIA for word in str(name).split("_"))
+
+
+def _is_part(value: Any) -> bool:
+    """Tells a part of a tool's message from a record in its result, which may have a type too."""
+    if not isinstance(value, dict) or not isinstance(kind := value.get("type"), str):
+        return False
+    if kind in _TEXT_PARTS:
+        return without_none(value).keys() <= {"type", "text", "annotations", "cache_control"}
+    return _is_media(kind) and bool(value.keys() & {kind, "data", "source"})
+
+
+def _plain_content(content: Any, index: int, is_result: bool) -> Any:
     """Joins the parts of a message's content, if they are all text."""
     if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
         return content
+    if is_result and not (content and all(map(_is_part, content))):
+        return content
     kinds = [str(part.get("type")) for part in content]
-    if media := [kind for kind in kinds if any(word in kind for word in _MEDIA)]:
+    if media := list(filter(_is_media, kinds)):
         raise ValueError(f"message {index} has a part of the type {media[0]}; llamacy takes text")
     if not all(kind in _TEXT_PARTS for kind in kinds):
         return content
@@ -117,7 +133,7 @@ def _plain_message(given: Message, index: int, names: dict[str, Any], padded: bo
     elif not isinstance(message.get("content"), str | list) and "tool_calls" not in message:
         raise ValueError(f"message {index} has no text as its content")
     if "content" in message:
-        message["content"] = _plain_content(message["content"], index)
+        message["content"] = _plain_content(message["content"], index, message["role"] == "tool")
     _parse_arguments(message, names, padded)
     # OpenAI's tool results name only the call, and some templates write the tool's name.
     if name := names.get(str(message.get("tool_call_id", ""))):
@@ -141,6 +157,29 @@ def prepare_chat(messages: Any) -> Chat:
     for index, message in enumerate(given):
         if not isinstance(message, dict):
             raise TypeError(f"message {index} must be a dict, not {type(message).__name__}")
-    padded = any(x is None for each in given for key, x in each.items() if key != "content")
+    padded = all(each.keys() == given[0].keys() for each in given) and any(
+        x is None for each in given for key, x in each.items() if key != "content"
+    )
     names: dict[str, Any] = {}
     return Chat([_plain_message(each, i, names, padded) for i, each in enumerate(given)], given)
+
+
+def left_out(chat: Chat, template: str, text: str) -> Iterator[str]:
+    """Names what a chat has and its rendered text lacks.
+
+    Templates rewrite ordinary content on purpose, as when they drop reasoning, so that is trusted.
+    """
+    for index, message in enumerate(chat.plain):
+        role, content = message["role"], message.get("content")
+        if role not in _ROLES and isinstance(content, str) and content.strip() not in text:
+            yield f"message {index}, whose role is {role!r:.40}"
+        for part in content if isinstance(content, list) and role != "tool" else ():
+            kind = str(part.get("type")) if isinstance(part, dict) else "text"
+            if kind not in _TEXT_PARTS and kind not in template and kind not in text:
+                yield f"the part of the type {kind!r:.40} in message {index}"
+        for key, value in message.items():
+            if (_is_media(key) or key == "function_call") and value and key not in template:
+                yield f"the {key} of message {index}"
+        for name in (str(function_of(call).get("name", "")) for call in calls_of(message)):
+            if name.isascii() and name not in text:
+                yield f"the call of {name:.40} in message {index}"

@@ -42,6 +42,7 @@ class ReplyParser:
         tools: The parameters of each tool, by name. With none, no text is taken for a call.
         in_reasoning: Whether the prompt has opened the reasoning.
         salt: What sets the ids of this reply's calls apart from those of others.
+        may_reason: Whether the reply itself may open the reasoning.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class ReplyParser:
         tools: Mapping[str, Schema],
         in_reasoning: bool = False,
         salt: bytes = b"",
+        may_reason: bool = True,
     ) -> None:
         self.in_reasoning = in_reasoning
         self.form: CallForm | None = None  # that of the block of calls which is being read
@@ -57,6 +59,7 @@ class ReplyParser:
         self.since_marker: list[str] = []  # the text that has come after the latest marker
         self._format, self._tools, self._salt = format, tools, salt
         self._forms = {form.start: form for form in format.calls} if tools else {}
+        self._opens = [format.opens] * may_reason
         self._pending = self._spaces = ""
         self._after_marker, self._has_content = in_reasoning, False
 
@@ -92,13 +95,13 @@ class ReplyParser:
         starts = [start for start, form in self._forms.items() if not form.starts_reply]
         if not format.resumes:
             return starts
-        return [*starts, format.opens, format.closes, format.resumes, *format.answers]
+        return [*starts, *self._opens, format.closes, format.resumes, *format.answers]
 
     def _first_markers(self) -> list[str]:
         """Lists those that count only before any content."""
         if self.in_reasoning or self._has_content:
             return []
-        return [self._format.opens, *(s for s, form in self._forms.items() if form.starts_reply)]
+        return [*self._opens, *(s for s, form in self._forms.items() if form.starts_reply)]
 
     def _read_text(self, parts: list[Part]) -> bool:
         """Reads up to the next marker, and says whether there was one."""

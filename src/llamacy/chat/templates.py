@@ -11,7 +11,7 @@ from llamacy._support.settings import Settings
 from llamacy._support.warn import warn
 from llamacy.chat.dialects import forms_of, must_show, with_calls_as_text
 from llamacy.chat.escaping import escape_special
-from llamacy.chat.messages import Chat, Message, function_of, prepare_chat
+from llamacy.chat.messages import Chat, Message, function_of, left_out, prepare_chat
 from llamacy.chat.reply_formats import format_of
 from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.errors import ModelFileError
@@ -31,6 +31,7 @@ class ChatOptions:
     parse_special: bool = False
     continue_final_message: bool = False
     tools: Tools | None = None
+    strict: bool = False  # whether what the template leaves out is an error, and not a warning
 
 
 class Rendered(NamedTuple):
@@ -106,6 +107,10 @@ class ChatTemplates:
             **given,
         }
         text = self._render_a_form(template, chat, variables, options.chat_template is None)
+        if lost := next(left_out(chat, template, text), None):
+            if options.strict:
+                raise ValueError(f"the chat template leaves out {lost}")
+            warn(f"the chat template leaves out {lost}")
         if isinstance(tools, list):
             self._check_tools_are_shown(given["tools"], text, strictly=options.tools is not None)
         return Rendered(_cut_at_mark(text) if continues else text, unescape, spelled)

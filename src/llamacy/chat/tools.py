@@ -25,6 +25,7 @@ _TYPES: dict[Any, str] = {
     tuple: "array",
     dict: "object",
 }
+_OTHER_SECTION = re.compile(r"^(?:Examples?|Notes?|Warnings?|Yields|See Also|Todo):", re.MULTILINE)
 
 
 def _one_or_all(names: list[str]) -> str | list[str]:
@@ -62,7 +63,8 @@ def _sections(function: Callable[..., Any]) -> tuple[str, dict[str, str], str]:
     """Returns the summary, each argument's text and the result's, of a Google-style docstring."""
     text = inspect.getdoc(function) or ""
     summary, *rest = re.split(r"^\s*(Args|Returns|Raises):[ ]*$", text, flags=re.MULTILINE)
-    sections = dict(zip(rest[::2], rest[1::2], strict=True))
+    bodies = (_OTHER_SECTION.split(body)[0] for body in rest[1::2])
+    sections = dict(zip(rest[::2], bodies, strict=True))
     listed = inspect.cleandoc(sections.get("Args", ""))
     entries = re.split(r"^(\w+)(?: \(.*?\))?:", listed, flags=re.MULTILINE)[1:]
     texts = (re.sub(r"\s*\n\s*", " ", each.strip()) for each in entries[1::2])
@@ -83,6 +85,8 @@ def _describe(function: Callable[..., Any]) -> Schema:
     summary, texts, result_text = _sections(function)
     properties, required = {}, []
     for key, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
         try:
             properties[key] = _described(_schema(hints[key]), texts.get(key))
         except KeyError:

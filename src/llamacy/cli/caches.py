@@ -16,10 +16,11 @@ def downloads() -> list[Any]:
 
 
 def conversions() -> list[Path]:
-    """Returns our converted files, and what killed conversions have left."""
+    """Returns our converted and packed files, and what killed conversions have left."""
+    key = "[0-9a-f]" * 16
     return sorted(
         path
-        for pattern in (f"*-{'[0-9a-f]' * 16}.gguf", ".*.partial")
+        for pattern in (f"*-{key}.gguf", f"*-{key}.packed", ".*.partial")
         for path in cache_folder().glob(pattern)
     )
 

@@ -49,27 +49,40 @@ def _sample(text: str, separator: str) -> Iterator[list[str]]:
     return csv.reader(io.StringIO(text[:_SAMPLE_CHARACTERS]), delimiter=separator)
 
 
-def _detect_separator(text: str, names: Collection[str]) -> str:
+def _detect_separator(text: str, names: Collection[str], usual: str | None) -> str:
     found = {each: _named_header(_sample(text, each), names) for each in _SEPARATORS}
     if headers := {each: index for each, index in found.items() if index is not None}:
         return min(headers, key=headers.__getitem__)
-    # Otherwise the separator is the commonest candidate in the first row, outside quotes.
+    if usual:
+        return usual
+    # Otherwise the separator is the commonest candidate in the first row, outside quotes. One with
+    # a space after it is more likely text.
     outside_quotes = text.lstrip("\n")[:_SAMPLE_CHARACTERS].split('"')[::2]
     header = "".join(outside_quotes).partition("\n")[0]
-    separator = max(_SEPARATORS, key=header.count)
+    separator = max(
+        _SEPARATORS, key=lambda s: (header.count(s) - header.count(f"{s} "), s in header)
+    )
     return separator if separator in header else _NO_SEPARATOR
 
 
 def csv_grid(
-    text: str, separator: str | None, names: Collection[str], *, quoted: bool
+    text: str,
+    separator: str | None,
+    names: Collection[str],
+    *,
+    quoted: bool,
+    usual: str | None = None,
 ) -> list[list[str]]:
-    """Returns the cells of a CSV file. `names` are those that its header may have."""
+    """Returns the cells of a CSV file. `names` are those that its header may have.
+
+    `usual` is the separator that the file's suffix implies, which a header may overrule.
+    """
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     first, _, rest = text.partition("\n")
     # Excel lets a first line such as "sep=;" declare the separator.
     if first.lower().startswith("sep=") and len(first) == 5:
         text, separator = rest, separator or first[4]
-    separator = separator or _detect_separator(text, names)
+    separator = separator or _detect_separator(text, names, usual)
     rows = islice(_sample(text, separator), _named_header(_sample(text, separator), names), None)
     header = next(filter(_n_filled, rows), [])
     reader = csv.reader(

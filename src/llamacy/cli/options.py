@@ -26,6 +26,9 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-ngl", "--n-gpu-layers", type=int, help="layers on the device (default: all)"
     )
+    parser.add_argument(
+        "--mmap", action="store_true", help="keep the packed weights in the cache, and map them"
+    )
 
 
 def add_text_options(parser: argparse.ArgumentParser, *, has_cache: bool = True) -> None:
@@ -63,6 +66,7 @@ def open_model(arguments: argparse.Namespace, default: str | None = None) -> Mod
         device=arguments.device,
         n_gpu_layers=arguments.n_gpu_layers,
         long_rope=vars(arguments).get("long_rope", False),
+        mmap=vars(arguments).get("mmap", False),
     )
 
 

@@ -6,10 +6,9 @@ import shutil
 from pathlib import Path
 
 from llamacy._support import arguments as checks
-from llamacy._support.files import cache_label
+from llamacy._support.files import cache_mark
 from llamacy.cli.caches import conversions, downloads, megabytes
 from llamacy.formats.hub import download_marker, tagged
-from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.gguf.shards import shard_names
 
 
@@ -40,10 +39,10 @@ def _downloaded(name: str) -> dict[Path, int]:
 
 
 def _converted(name: str) -> dict[Path, int]:
-    stem = checks.path(name).resolve().name
-    labels = [cache_label(f"{stem}-{kind}") for kind in (*FILE_TYPES, "exact")]
-    pattern = re.compile(rf"\.?({'|'.join(map(re.escape, labels))})-\w{{16}}\.gguf.*")
-    own = [path for path in conversions() if path.name == name or pattern.fullmatch(path.name)]
+    # A local model may have been deleted already.
+    marks = "|".join({cache_mark(name), cache_mark(checks.path(name))})
+    pattern = re.compile(rf"-({marks})\w*-\w{{16}}\.")
+    own = [path for path in conversions() if path.name == name or pattern.search(path.name)]
     return {path: path.stat().st_size for path in own}
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from llamacy._support import arguments as checks
 from llamacy._support.files import replacing, writable
 from llamacy._support.progress import reporting
+from llamacy._support.warn import warn
 from llamacy.cli.journal import Journal, journal_for, journal_path
 from llamacy.cli.records import Row
 from llamacy.cli.tables import (
@@ -76,6 +77,8 @@ class TableJob:
             table = read_table(arguments.input, arguments, choice.names)
             self.rows = column_of(arguments.input, table, choice, self._skips_errors)
             self.blank_rows = table.blank
+            if "tools" in table.columns and any(isinstance(row.value, list) for row in self.rows):
+                warn(f"{arguments.input}: the chats' tools are not shown to the model")
             self._error_prefix = f"{arguments.input}: {table.unit}"
             if self.output and self.output.resolve() == checks.path(arguments.input).resolve():
                 raise ValueError("the output would replace the input")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llamacy._support.extras import optional_module
+from llamacy._support.warn import listing, warn
 from llamacy.cli.grids import csv_grid, table_of, worksheet_grid
 from llamacy.cli.records import Cells, Row, Table, names_one_of
 from llamacy.cli.text_files import read_bytes, read_text
@@ -96,12 +97,18 @@ def _items(unit: str, values: list[Any]) -> Table:
     return Table(unit, [Row(*each) for each in enumerate(values, 1)]).with_keys_as_columns()
 
 
-def _json(text: str) -> Table:
+def _is_turn(value: Any) -> bool:
+    return (
+        isinstance(value, dict) and "role" in value and bool({"content", "tool_calls"} & {*value})
+    )
+
+
+def _json(text: str, column: str | None) -> Table:
     if text.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             values = json.loads(text)
             # One list of messages is one input.
-            is_chat = values and all(isinstance(x, dict) and "role" in x for x in values)
+            is_chat = values and all(map(_is_turn, values)) and column not in values[0]
             if not is_chat or "\n" in text.strip():
                 return _items("item", [values] if is_chat else values)
     table = _lines(text)
@@ -150,12 +157,20 @@ def read_table(path: str, arguments: argparse.Namespace, names: Collection[str])
         if kind == "parquet":
             return _parquet(content, names)
         if kind in ("text", "jsonl", "json"):
-            return _lines(content) if kind == "text" else _json(content)
+            return _lines(content) if kind == "text" else _json(content, arguments.column)
         if kind == "excel":
             grid = worksheet_grid(content, arguments.sheet)
         else:
-            grid = csv_grid(content, arguments.delimiter, names, quoted=kind == "csv")
-        return table_of(grid, names, has_header=not arguments.no_header)
+            usual = "\t" if Path(path).suffix.lower() == ".tsv" else None
+            grid = csv_grid(content, arguments.delimiter, names, quoted=kind == "csv", usual=usual)
+        table = table_of(grid, names, has_header=not arguments.no_header)
+    if kind == "excel" and table.blank:
+        # The reader gives the same for all three.
+        warn(
+            f"rows {listing(list(map(str, table.blank)))} are skipped: they are blank, or have "
+            "only errors, or formulas whose values were not saved"
+        )
+    return table
 
 
 def _input(record: Any, column: str | None) -> Any:

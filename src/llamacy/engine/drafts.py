@@ -114,7 +114,7 @@ class Drafter:
     def plan(
         self, requests: Sequence[DecodingRequest], room: int, cancelled: Callable[[], bool]
     ) -> dict[DecodingRequest, Ids]:
-        """Returns drafts, at most `room` in all, for requests that each have one token to decode."""
+        """Returns at most `room` drafts in all, for requests that each have one token to decode."""
         everyone = [self._guesses_of(request) for request in requests if request.drafting]
         for guesses in everyone:
             guesses.start_over()
@@ -140,7 +140,7 @@ class Drafter:
     def _best_step(
         self, everyone: Sequence[Guesses], n_requests: int, room: int, spent: float
     ) -> tuple[list[int], float]:
-        """Returns how many of each one's guesses give the most tokens for the time, and that rate."""
+        """Returns how many guesses of each give the most tokens for the time, and that rate."""
         costs, counts = self._costs.of, [0] * len(everyone)
         ranked = sorted((-c, i) for i, guesses in enumerate(everyone) for c in guesses.chances)
         expected = float(n_requests)

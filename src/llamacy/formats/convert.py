@@ -125,6 +125,8 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     ledger = Ledger(folder)
     architecture, config = read_config(ledger)
     conversion = architecture.conversion
+    if (folder / hf_folder.ADAPTER).exists():
+        ledger.note(f"the adapter of {hf_folder.ADAPTER} (LoRA.load opens that)")
     of_sentences, dense_layers = sentence_parts(ledger, architecture.name)
     settings = conversion.settings(config)
     derived = {key: settings.pop(key) for key in list(settings) if key.endswith(".weight")}

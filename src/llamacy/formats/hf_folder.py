@@ -7,7 +7,7 @@ from typing import Any
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError
 
-CONFIG, MODULES = "config.json", "modules.json"
+CONFIG, MODULES, ADAPTER = "config.json", "modules.json", "adapter_config.json"
 # The weights are in the first of these that a folder has. An index lists shards.
 WEIGHTS = (
     "model.safetensors",
@@ -115,7 +115,8 @@ def input_files(folder: Path) -> list[Path]:
         hint = "; give the path of one GGUF file" if any(folder.glob("*.gguf")) else ""
         hint = "; it is an adapter, for LoRA.load" if any(folder.glob("adapter_*")) else hint
         raise ModelFileError(f"{folder} has no {CONFIG}{hint}")
-    paths = [folder / name for name in (*SMALL_FILES, *VOCABULARY_FILES, WEIGHTS[1], WEIGHTS[3])]
+    names = (*SMALL_FILES, *VOCABULARY_FILES, ADAPTER, WEIGHTS[1], WEIGHTS[3])
+    paths = [folder / name for name in names]
     for inner in {folder / TEMPLATES, *(module_folder(folder, m) for m in modules(folder))}:
         paths += inner.glob("*") if inner != folder else []
     return sorted(path for path in paths if path.is_file()) + present_weight_files(folder)

@@ -76,7 +76,7 @@ def _from_wordpieces(ledger: Ledger, named: dict[str, str]) -> Any:
 
 
 def _from_merges(ledger: Ledger, named: dict[str, str], model_type: str) -> Any:
-    from tokenizers import Tokenizer
+    from tokenizers import Tokenizer, processors
 
     options = read_tokenizer_config(ledger)
     kind = options.text("tokenizer_class", model_type).lower()
@@ -98,7 +98,15 @@ def _from_merges(ledger: Ledger, named: dict[str, str], model_type: str) -> Any:
         description["post_processor"] = {"type": "BertProcessing", "cls": cls, "sep": sep}
     for role, token in usual.items():
         named.setdefault(f"{role}_token", token)
-    return Tokenizer.from_str(json.dumps(description))
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    added = {end: named[f"{end}_token"] for end in usual if options.flag(f"add_{end}_token", False)}
+    if added and kind != "roberta":
+        template = ["bos"] * ("bos" in added) + ["$A"] + ["eos"] * ("eos" in added)
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[added.get(part, part) for part in template],
+            special_tokens=[(token, vocabulary.get(token)) for token in set(added.values())],
+        )
+    return tokenizer
 
 
 def _spelling(token: Any) -> Any:

@@ -74,7 +74,12 @@ def _prompts_and_size(ledger: Ledger) -> dict[str, Any]:
 
 
 def _length(ledger: Ledger) -> dict[str, Any]:
-    options = ledger.read("sentence_bert_config.json", "unpad_inputs|modality_config")
+    options = ledger.read("sentence_bert_config.json", r"unpad_inputs|modality_config(\..*)?")
+    if "message" in options.section("modality_config").values:
+        raise UnsupportedError(
+            "the modality_config of sentence_bert_config.json puts each text through the chat "
+            "template, which llamacy's embed() does not"
+        )
     options.require("transformer_task", "feature-extraction", "sequence-classification")
     options.require("module_output_name", "token_embeddings", "scores")
     options.ignore_values({"processing_kwargs": {}})

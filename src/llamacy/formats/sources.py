@@ -74,9 +74,9 @@ def resolve(
 
     from llamacy.formats.convert import convert
 
-    label = f"{arguments.path(source).resolve().name}-{quantize or 'exact'}"
     write = partial(convert, path, wanted=quantize, progress=progress)
-    return cached(label, f"{_CONVERTER_VERSION} {quantize}", files_of(path), write)
+    recipe = f"{_CONVERTER_VERSION} {quantize}"
+    return cached(source, quantize or "exact", recipe, files_of(path), write)
 
 
 @contextmanager

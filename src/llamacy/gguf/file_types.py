@@ -13,6 +13,7 @@ FILE_TYPES = {
     "q8_0": 7,
     "q6_k": 18,
     "q5_k_m": 17,
+    "q5_0": 8,
     "q4_k_m": 15,
     "q4_0": 2,
 }
@@ -60,7 +61,7 @@ def tensor_types(
             kind = "q6_k"
         if name == "per_layer_token_embd.weight" and file_type.endswith("_m"):
             kind = "q6_k"
-        if file_type == "q4_0" and name == head:
+        if file_type in ("q4_0", "q5_0") and name == head:
             kind = "q8_0"
         while shape[-1] % types.supported(kind).block_length:
             kind = _FALLBACKS.get(kind, "f16")

@@ -83,7 +83,6 @@ class Definition:
         self.activation_names: dict[bool, tuple[str, ...]] = {}  # by whether it is encoding
         try:
             self._survey()
-            self.weights.allocate()
         except BaseException:
             self.close()
             raise

@@ -23,7 +23,7 @@ def fingerprint_of(definition: Definition, metadata: Mapping[str, Any]) -> str:
         for key, value in metadata.items()
         if key.startswith(definition.settings.prefix) and not isinstance(value, tuple)
     ] + [
-        f"{name} {entry.kind.id} {entry.shape} {weights.constants[name].tensor.checksum}"
+        f"{name} {entry.kind.id} {entry.shape} {weights.checksums[name]}"
         for name, entry in weights.entries.items()
     ]
     lines += ["long_rope"] * definition.declared.long_rope

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -41,7 +42,7 @@ def _layout(entry: TensorEntry, flat: bool = False) -> Shape:
 
 
 class Weights:
-    """A file's tensors. Tracing declares each one, and then they are allocated and loaded."""
+    """A file's tensors. Tracing declares each one, and then they are loaded or mapped."""
 
     def __init__(self, shards: Shards, offload: Offload) -> None:
         self.entries = dict(shards.tensors)
@@ -51,6 +52,7 @@ class Weights:
         self.constants: dict[str, Constant] = {}
         self.on_device: set[str] = set()
         self.sizes: Counter[str] = Counter()  # bytes by backend
+        self.checksums: dict[str, int] = {}
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.entries:
@@ -73,24 +75,36 @@ class Weights:
             self.on_device.add(name)
         return self.constants[name]
 
-    def allocate(self) -> None:
-        """Takes memory for the tensors, which all must have been declared, in the file's order."""
+    def load(self, shards: Shards, report: Report) -> None:
+        """Takes memory for the tensors, which all must have been declared, and reads them."""
         self.sizes = self.offload.allocate(
             (self.constants[name], name in self.on_device) for name in self.entries
         )
+        self.checksums = self.pack(
+            shards, report, lambda name: nullcontext(self.constants[name].tensor)
+        )
 
-    def load(self, shards: Shards, report: Report) -> None:
+    def pack(
+        self,
+        shards: Shards,
+        report: Report,
+        target: Callable[[str], AbstractContextManager[_native.Tensor]],
+    ) -> dict[str, int]:
+        """Reads each tensor, in the file's order, into its target. It returns their checksums."""
         done, total = 0, sum(entry.nbytes for entry in self.entries.values())
-        n_threads = default_threads()
+        n_threads, checksums = default_threads(), {}
         with closing(new_pool()) as pool:
             for name, entry in self.entries.items():
-                tensor, file = self.constants[name].tensor, shards.holders[name]
-                if not self.constants[name].shape.packed and entry.kind != types.F32:
-                    tensor.fill(dequantize(shards.read(name)), pool, 1)
-                else:
-                    tensor.load(handle_of(file), entry.offset, entry.nbytes, pool, n_threads)
+                with target(name) as tensor:
+                    if not self.constants[name].shape.packed and entry.kind != types.F32:
+                        tensor.fill(dequantize(shards.read(name)), pool, 1)
+                    else:
+                        file = handle_of(shards.holders[name])
+                        tensor.load(file, entry.offset, entry.nbytes, pool, n_threads)
+                    checksums[name] = tensor.checksum
                 done += entry.nbytes
                 report(done, total)
+        return checksums
 
     def read(self, name: str) -> Floats:
         values = np.empty(self.entries[name].shape, np.float32)

@@ -28,6 +28,8 @@ _METRICS = {
     "prompt_tokens_total": ("counter", "n_prompt_tokens", "Tokens of prompts and texts."),
     "cached_tokens_total": ("counter", "n_cached_tokens", "Those found in the cache."),
     "generated_tokens_total": ("counter", "n_generated", "Tokens of replies."),
+    "drafted_tokens_total": ("counter", "n_drafted", "Tokens that were guessed ahead."),
+    "accepted_tokens_total": ("counter", "n_accepted", "Those that were right."),
 }
 
 

@@ -14,7 +14,7 @@ from llamacy.server.choices import Choice, finite, make_replies, respond
 from llamacy.server.served import Served
 from llamacy.server.wire import Json
 from llamacy.tasks.generation import chat_setup
-from llamacy.tasks.guide import can_reason
+from llamacy.tasks.guide import TOOL_CHOICES, can_reason
 from llamacy.tasks.reply import Reply
 from llamacy.tokenizer import Tokenizer, codec_of, templates_of
 
@@ -55,6 +55,13 @@ class _ChatChoice(Choice):
         else:
             name = _FIELDS[part.kind]
             self._delta[name] = self._delta.get(name, "") + part.value
+
+    def opening(self) -> Json | None:
+        # OpenAI's client counts any log-probabilities in a choice's first chunk twice.
+        if "role" not in self._delta:
+            return None
+        delta, self._delta = self._delta, {}
+        return {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def chunk(self, is_over: bool) -> Json | None:
         for part in self._parser.feed(self.take_text()) + (
@@ -106,9 +113,12 @@ def _choices(served: Served, body: ChatRequest) -> list[_ChatChoice]:
     messages = body.messages
     if "developer" not in template:  # OpenAI's newer name for the system's role
         messages = [m | {"role": "system"} if m.get("role") == "developer" else m for m in messages]
+    if isinstance(choice, NamedChoice) and choice.function.name in TOOL_CHOICES:
+        raise ValueError(f"tool_choice cannot name a tool {choice.function.name!r}")
     limits = (body.max_completion_tokens, body.max_tokens)
     options = chat_setup(
         served.engine,
+        strict=True,
         parse_special=served.parse_special,
         continue_final_message=body.continue_final_message,
         tools=body.tools or None,

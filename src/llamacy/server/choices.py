@@ -66,6 +66,10 @@ class Choice(ABC):
         self._n_scores += len(scores)
         return scores
 
+    def opening(self) -> Json | None:
+        """Returns any chunk that is still to be sent before the first of the text."""
+        return None
+
     @abstractmethod
     def chunk(self, is_over: bool) -> Json | None:
         """Returns the choice of an event, if there is anything to send."""
@@ -105,7 +109,8 @@ async def respond(
     async def chunks() -> AsyncIterator[Json]:
         with news:
             async for reply, is_over in news:
-                if chunk := by_reply[reply].chunk(is_over):
+                choice = by_reply[reply]
+                for chunk in filter(None, (choice.opening(), choice.chunk(is_over))):
                     yield head | {"choices": [chunk]}
         if body.stream_options.include_usage:
             yield head | {"choices": [], "usage": _usage(replies, body.n)}

@@ -11,7 +11,7 @@ from llamacy.errors import AbortedError, BusyError, ClosedError, ContextFullErro
 Json: TypeAlias = dict[str, Any]
 
 # What a request can raise by a fault of its own, or because the engine cannot take it now.
-REFUSALS = (ValueError, TypeError, LlamacyError, MemoryError)
+REFUSALS = (ValueError, TypeError, LlamacyError, MemoryError, RecursionError)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
 
 
@@ -40,6 +40,8 @@ def refusal(error: Exception) -> tuple[Json, int]:
     if isinstance(error, AbortedError | ClosedError | MemoryError):
         status = 503
     code = "context_length_exceeded" if isinstance(error, ContextFullError) else None
+    if isinstance(error, RecursionError):
+        return _error(status, "the body is nested too deeply"), status
     return _error(status, str(error) or "out of memory", code=code), status
 
 

@@ -32,13 +32,16 @@ def _regex(pattern: str) -> str:
     return "/" + re.sub(r"(\\.)|/", lambda m: m[1] or r"\/", pattern).replace("\n", r"\n") + "/"
 
 
-def _with_nulls(node: Any) -> Any:
-    """Rewrites OpenAPI's "nullable", which transformers writes too, as JSON Schema has it."""
+def _standard(node: Any) -> Any:
+    """Rewrites what transformers writes for `None` and for tuples, as JSON Schema has it."""
     if isinstance(node, list):
-        return list(map(_with_nulls, node))
+        return list(map(_standard, node))
     if not isinstance(node, dict):
         return node
-    inner = {key: _with_nulls(value) for key, value in node.items()}
+    inner = {key: _standard(value) for key, value in node.items()}
+    fixed = inner.get("prefixItems")
+    if isinstance(fixed, list) and not inner.keys() & {"items", "minItems", "maxItems"}:
+        inner |= {"minItems": len(fixed), "maxItems": len(fixed)}
     if inner.get("nullable") is not True:
         return inner
     del inner["nullable"]
@@ -47,10 +50,9 @@ def _with_nulls(node: Any) -> Any:
 
 def closed_schema(parameters: Schema) -> Schema:
     """Returns the schema of a tool's arguments, with only those that it lists unless it says so."""
-    closed = (
-        {} if "$ref" in parameters or "allOf" in parameters else {"additionalProperties": False}
-    )
-    return {"type": "object", **closed, **_with_nulls(parameters)}
+    lists_all = not parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    closed = {"additionalProperties": False} if lists_all else {}
+    return {"type": "object", **closed, **_standard(parameters)}
 
 
 class Lark:
@@ -102,13 +104,14 @@ class _Arguments:
 
     def _json(self, schema: Any) -> str:
         definitions = {key: self._root[key] for key in _DEFINITIONS if key in self._root}
-        return self._lark.json(_with_nulls({**definitions, **schema}))
+        return self._lark.json(_standard({**definitions, **schema}))
 
     def _members(self, schema: Schema, member: Callable[[str, Any], str], between: str) -> str:
         """Matches an object's members in their order, of which any optional one may be missing."""
         lark, required = self._lark, schema.get("required", ())
         first = later = '""'  # the members from here on, if none came before them and if one did
-        for key, value in reversed(schema["properties"].items()):
+        unlisted = {key: {} for key in required if key not in schema["properties"]}
+        for key, value in reversed((schema["properties"] | unlisted).items()):
             one, is_needed = lark.rule(member(key, value)), key in required
             first = lark.rule(f"{one} {later}" + ("" if is_needed else f" | {first}"))
             later = lark.rule(f"({_literal(between)} {one}){'' if is_needed else '?'} {later}")

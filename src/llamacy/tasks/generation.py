@@ -103,6 +103,7 @@ def chat_setup(
     tool_choice: str = "auto",
     thinking: bool | None = None,
     max_reasoning_tokens: int | None = None,
+    strict: bool = False,
     **others: Any,
 ) -> dict[str, Any]:
     """Turns the options of `chat` into the arguments of `prompts_to_answer`."""
@@ -121,6 +122,7 @@ def chat_setup(
         parse_special,
         continue_final_message,
         shown,
+        strict,
     )
     template = templates_of(model_of(m).tokenizer).source(options, bool(shown))
     rules = chat_rules(template, shown or [], tool_choice, thinking, max_reasoning_tokens)
@@ -218,7 +220,7 @@ def generate(
         n: With a number, an input's result is a list of so many replies, each with its own seed.
         lora: An adapter for this call alone. It adds to any that a context has.
         draft: How tokens are guessed ahead, which speeds a reply up and never changes it: "auto",
-            from the text so far and any MTP head; a small Model, with that too; or None, not at all.
+            from the text so far and any MTP head; a small Model, with that too; or None, for off.
         stream: Whether to return a Stream of pieces of text, which takes only one input.
         as_completed: Whether to return an iterator, also async, of `(index, result)` in the order
             in which they finish. It reads the inputs only as it needs them.
@@ -343,7 +345,7 @@ def chat(
         n: With a number, an input's result is a list of so many replies, each with its own seed.
         lora: An adapter for this call alone. It adds to any that a context has.
         draft: How tokens are guessed ahead, which speeds a reply up and never changes it: "auto",
-            from the text so far and any MTP head; a small Model, with that too; or None, not at all.
+            from the text so far and any MTP head; a small Model, with that too; or None, for off.
         stream: Whether to return a Stream of pieces of text, which takes only one input.
         as_completed: Whether to return an iterator, also async, of `(index, result)` in the order
             in which they finish. It reads the inputs only as it needs them.

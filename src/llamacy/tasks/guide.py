@@ -8,7 +8,7 @@ import codecs
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -22,10 +22,10 @@ from llamacy.chat.tools import Schema
 from llamacy.model import Model
 from llamacy.tasks.call_grammar import Lark, block_rule, closed_schema
 from llamacy.tasks.constraint import Constraint, answer_rule
-from llamacy.tasks.schemas import checked_schema
+from llamacy.tasks.schemas import checked_schema, drop_unheld_patterns, joins_conditions
 from llamacy.tokenizer import Tokenizer, codec_of, vocabulary_of
 
-_CHOICES = ("auto", "none", "required")
+TOOL_CHOICES = ("auto", "none", "required")
 _TOOL_NAME = re.compile(r"[\w.:/-]+")
 # The tokens at the end of a prompt that are searched for the opening of the reasoning.
 _N_TAIL = 24
@@ -41,13 +41,23 @@ class ChatRules:
     only_one_call: bool = False
     may_reason: bool = False  # whether reasoning may come before a constrained answer
     max_reasoning_tokens: int | None = None
+    has_answer: bool = False  # whether the content is constrained
+
+    def with_answer(self) -> "ChatRules":
+        """Returns the rules for a constrained answer, in which no text is taken for a marker."""
+        marked = (form for form in self.format.calls if not form.starts_reply)
+        calls = tuple(replace(form, starts_reply=True) for form in marked)
+        if self.tools and not calls:
+            raise ValueError("this model's calls cannot be told from a constrained answer")
+        return replace(self, format=replace(self.format, calls=calls), has_answer=True)
 
     def parser(self, tokenizer: Tokenizer, prompt: Ids, seed: int) -> ReplyParser:
         """Returns a parser for a reply. Its calls get the same ids whenever it is made again."""
         tail = b"".join(codec_of(tokenizer).reply_bytes(i, False) for i in prompt[-_N_TAIL:])
         is_open = tail.rstrip().endswith(self.format.opens.encode())
         salt = b"%d %b" % (seed, prompt.tobytes()) if self.tools else b""
-        return ReplyParser(self.format, self.tools, is_open, salt)
+        may_reason = self.may_reason or not self.has_answer
+        return ReplyParser(self.format, self.tools, is_open, salt, may_reason)
 
 
 def _callable_tools(tools: list[Schema], tool_choice: str) -> dict[str, Schema]:
@@ -58,10 +68,14 @@ def _callable_tools(tools: list[Schema], tool_choice: str) -> dict[str, Schema]:
         raise ValueError(
             f"a tool's name may have letters, digits and _.:/- only, not {bad[0]!r:.80}"
         )
-    if tool_choice not in (*_CHOICES, *by_name) or (tool_choice == "required" and not tools):
+    if tool_choice not in (*TOOL_CHOICES, *by_name) or (tool_choice == "required" and not tools):
         raise ValueError(f"tool_choice is {tool_choice!r:.80}, but the tools are {list(by_name)}")
-    chosen = by_name if tool_choice in _CHOICES else [tool_choice]
-    return {name: checked_schema(by_name[name]) for name in chosen}
+    chosen = by_name if tool_choice in TOOL_CHOICES else [tool_choice]
+    schemas = {name: checked_schema(by_name[name]) for name in chosen}
+    for name, schema in schemas.items():
+        for pattern in drop_unheld_patterns(schema):
+            warn(f"calls of the tool {name} are not held to the pattern {pattern:.200}")
+    return schemas
 
 
 def can_reason(template: str) -> bool:
@@ -94,7 +108,7 @@ def chat_rules(
         format,
         by_name,
         must_call,
-        tool_choice not in _CHOICES,
+        tool_choice not in TOOL_CHOICES,
         can_reason(template) and is_wanted,
         0 if thinking is False else max_reasoning_tokens,
     )
@@ -112,6 +126,8 @@ class Grammars:
     """The compiled grammars of one call of `chat`, which its replies copy."""
 
     def __init__(self, model: Model, rules: ChatRules, json_schema: Any, regex: Any) -> None:
+        has_answer = json_schema is not None or regex is not None
+        rules = rules.with_answer() if has_answer else rules
         self.rules, self.tokenizer = rules, model.tokenizer
         self._model, self._answer = model, (json_schema, regex)
         vocabulary, format = vocabulary_of(model.tokenizer), rules.format
@@ -119,7 +135,6 @@ class Grammars:
         for name, parameters in rules.tools.items():
             self._check_tool(name, parameters)
         self.blocks = {form: self._block(form) for form in format.calls if rules.tools}
-        has_answer = json_schema is not None or regex is not None
         if has_answer and rules.must_call:
             raise ValueError("a reply that must call a tool has no content to constrain")
         is_due = has_answer or rules.must_call
@@ -138,6 +153,8 @@ class Grammars:
             unheld = self._compile(lark, lark.json(closed_schema(parameters))).warnings
         except ValueError as error:
             raise ValueError(f"the parameters of the tool {name}: {error}") from None
+        if joins_conditions(parameters) and self.rules.format.calls[0].syntax != "json":
+            unheld.append("in this model's form of call, only one of several schemas binds")
         if unheld:
             warn(f"calls of the tool {name} are not held to all of its schema: {unheld[0]:.200}")
 
@@ -179,15 +196,9 @@ class Guide:
         self._constraint: Constraint | None = None
         self._forced: deque[int] = deque()
         self._n_reasoning = 0
-        # Otherwise a constraint binds the whole reply, even one that spells the marker itself.
-        self._may_reason = parser.in_reasoning or grammars.rules.may_reason or not grammars.opening
         if not parser.in_reasoning:
             self._hold_to(grammars.opening)
         self._check_budget()
-
-    @property
-    def _in_reasoning(self) -> bool:
-        return self._may_reason and self._parser.in_reasoning
 
     def _hold_to(self, grammar: Constraint | None) -> None:
         self._constraint = grammar and grammar.copy()
@@ -199,7 +210,7 @@ class Guide:
         rules = self._grammars.rules
         most = rules.max_reasoning_tokens
         is_spent = most is not None and self._n_reasoning >= most
-        if self._in_reasoning and is_spent and not self._forced:
+        if self._parser.in_reasoning and is_spent and not self._forced:
             self._forced += self._codec.encode(rules.format.closes, True, continuing=True).tolist()
 
     def allowed(self) -> bytes | bytearray:
@@ -208,7 +219,7 @@ class Guide:
             return _mask(self._n_tokens, [self._forced[0]], allowed=True)
         if self._constraint:
             return self._constraint.allowed()
-        if self._in_reasoning and self._grammars.opening:
+        if self._parser.in_reasoning and self._grammars.opening:
             return _mask(self._n_tokens, self._grammars.tokenizer.eos_ids, allowed=False)
         return b""
 
@@ -220,7 +231,7 @@ class Guide:
     def advance(self, token: int) -> bool:
         """Advances past `token`, and returns whether the reply is complete."""
         parser, grammars = self._parser, self._grammars
-        was_reasoning, form, n_calls = self._in_reasoning, parser.form, parser.n_calls
+        was_reasoning, form, n_calls = self._parser.in_reasoning, parser.form, parser.n_calls
         if self._forced:
             self._forced.popleft()
         is_complete = self._constraint is not None and self._constraint.advance(token)
@@ -229,7 +240,7 @@ class Guide:
             return True
         if parser.form and (not form or parser.n_calls > n_calls):
             self._hold_to(grammars.blocks[parser.form])
-        elif self._in_reasoning:
+        elif self._parser.in_reasoning:
             self._constraint = None
             self._n_reasoning += was_reasoning
             self._check_budget()

@@ -1,6 +1,7 @@
 """JSON schemas, checked before llguidance sees them."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -81,3 +82,21 @@ def checked_schema(given: Any) -> dict[str, Any]:
             f"the limit is {MAX_SCHEMA_DEPTH}"
         )
     return schema
+
+
+def drop_unheld_patterns(schema: dict[str, Any]) -> list[str]:
+    """Removes and returns the patterns that look around or refer back, which llguidance lacks."""
+    dropped = []
+    for node in _nodes(schema):
+        pattern = node.get("pattern") if isinstance(node, dict) else None
+        if isinstance(pattern, str) and re.search(r"\(\?<?[=!]|\\[1-9]", pattern):
+            dropped.append(node.pop("pattern"))
+    return dropped
+
+
+def joins_conditions(schema: dict[str, Any]) -> bool:
+    """Says whether any value must follow several schemas at once."""
+    objects = [node for node in _nodes(schema) if isinstance(node, dict)]
+    return any(isinstance(both := node.get("allOf"), list) and both[1:] for node in objects) or any(
+        "properties" in node and node.keys() & {"anyOf", "oneOf", "allOf"} for node in objects
+    )
