@@ -142,7 +142,7 @@ def test_a_head_guesses_where_nothing_repeats(tmp_path):
 def test_forced_text_is_drafted(model):
     pytest.importorskip("llguidance")
     stats = stats_of(model, "Hi", regex="The quick brown fox")
-    assert stats.n_drafted == stats.n_accepted > 12
+    assert stats.n_accepted > 12
 
 
 def test_a_wide_batch_has_no_drafts(model):

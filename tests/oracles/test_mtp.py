@@ -43,7 +43,7 @@ def add_head(folder, base):
 @pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
 @torch.no_grad()
 def test_the_head_and_its_chain_of_guesses(tmp_path, name):
-    folder, tokens = save_random_model(tmp_path, **USUAL[name]), some_tokens(12)
+    folder, tokens = save_random_model(tmp_path, **USUAL[name]), some_tokens(12, 100)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     base, ids = theirs.model, torch.tensor(tokens).long()[None]
     head, hidden = add_head(folder, base), base(ids).last_hidden_state

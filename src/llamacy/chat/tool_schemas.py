@@ -74,7 +74,7 @@ def json_types(schema: Any, root: Schema) -> set[type]:
 def arguments_of(parameters: Schema) -> Schema:
     """Returns the schema of the object that holds a tool's arguments, through any reference."""
     objects = (each for each in alternatives(parameters, parameters) if "properties" in each)
-    return next(objects, {"properties": {}, "required": parameters.get("required", ())})
+    return next(objects, parameters | {"properties": {}})
 
 
 def properties_of(parameters: Schema) -> dict[str, Any]:

@@ -110,7 +110,8 @@ class _Arguments:
         """Matches an object's members in their order, of which any optional one may be missing."""
         lark, required = self._lark, schema.get("required", ())
         first = later = '""'  # the members from here on, if none came before them and if one did
-        unlisted = {key: {} for key in required if key not in schema["properties"]}
+        other = schema.get("additionalProperties")
+        unlisted = {key: other for key in required if key not in schema["properties"]}
         for key, value in reversed((schema["properties"] | unlisted).items()):
             one, is_needed = lark.rule(member(key, value)), key in required
             first = lark.rule(f"{one} {later}" + ("" if is_needed else f" | {first}"))
