@@ -29,7 +29,7 @@ def our_command(options: argparse.Namespace, mmap: bool, then: str = "") -> list
 
 
 def megabytes_of(command: list[str], n_processes: int) -> float:
-    """Returns what the processes take together, with each shared page counted once. It needs Linux."""
+    """Returns what the processes take together, by Linux, with a shared page counted once."""
     with ExitStack() as stack:
         start = partial(subprocess.Popen, command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         processes = [stack.enter_context(start()) for _ in range(n_processes)]

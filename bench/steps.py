@@ -9,7 +9,7 @@ import numpy as np
 
 import llamacy
 
-N_PROMPT, DEPTH = 512, 128
+N_PROMPT, DEPTH = 512, 130
 
 
 def seconds_of(context: llamacy.Context, n_tokens: int, output: str, depth: int) -> float:

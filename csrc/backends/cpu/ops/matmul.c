@@ -9,7 +9,8 @@ typedef struct {
     float *biases[LC_MAX_RESULTS];
     bool gated;
     lc_activation activation;
-    // With very few tokens, each worker prepares its own copy of the input, which saves a barrier.
+    // One tile of tokens would be prepared by one worker while the others wait, so each prepares
+    // its own copy, which saves a barrier.
     bool private_input;
     // A work item is a range of tokens and a panel. Panels count through the results in turn.
     int64_t range_length, panels[LC_MAX_RESULTS], n_panels, n_items;
@@ -28,7 +29,7 @@ static void describe(product *p, const lc_task *task) {
         .gated = op->gated,
         .activation = op->activation,
     };
-    p->private_input = p->x.rows <= 2;
+    p->private_input = p->x.rows <= task->kernels->token_tile;
     p->multiplier = (lc_multiplier){task->kernels, p->x.rows, .depth = p->x.cols};
     for (int i = 0; i < task->node->n_results + p->gated; i++) {
         p->weights[i] = lc_task_operand(task, op->weight[i]);

@@ -331,7 +331,21 @@ LC_INLINE void unpacked_tile(lc_format f, chunk_pass *pass, const lc_q8_block *x
     store_sums(&sums, TOKEN_TILE);
 }
 
-LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
+// Multiplies one or two tokens of a tile that is not whole by the unpacked chunk.
+LC_INLINE void unpacked_rest(lc_format f, int tokens, const chunk_pass *pass, const lc_q8_block *x,
+                             float *memory) {
+    const vi *codes = pass->chunk->codes;
+    const block_factors *factors = pass->chunk->factors, *end = factors + pass->n_blocks;
+    tile_sums sums;
+    if (pass->first) load_sums(&sums, tokens, memory, true);
+    else load_sums(&sums, tokens, memory, false);
+    for_rolled (; factors < end; factors++, codes += unpacked_vectors(f), x += TOKEN_TILE)
+        block_product(f, true, tokens, codes, factors, x, NULL, &sums);
+    store_sums(&sums, tokens);
+}
+
+LC_INLINE void many_tiles(lc_format f, const lc_code_product *p) {
+    const int n_tiles = p->n_tokens / TOKEN_TILE;
     const int64_t depth = p->n_blocks;
     chunk_pass pass = {p->scratch,
                        .pacer = {p->prefetch, lc_ceil_div(stream_bytes(f), 1 + n_tiles), 0}};
@@ -344,24 +358,26 @@ LC_INLINE void many_tiles(lc_format f, const lc_code_product *p, int n_tiles) {
             unpacked_tile(f, &pass, p->x + (tile * depth + first) * TOKEN_TILE,
                           p->sums + tile * TOKEN_TILE * LC_PANEL,
                           depth * TOKEN_TILE * sizeof *p->x);
+        const lc_q8_block *x = p->x + (n_tiles * depth + first) * TOKEN_TILE;
+        for (int t = n_tiles * TOKEN_TILE; t < p->n_tokens; t += 2, x += 2)
+            if (t + 1 < p->n_tokens) unpacked_rest(f, 2, &pass, x, p->sums + t * LC_PANEL);
+            else unpacked_rest(f, 1, &pass, x, p->sums + t * LC_PANEL);
     }
 }
 
-LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
-    int first = 0;
-    pacer pacer = {p->prefetch, 0, 0};
-    if (p->n_tokens > FEW_TILES * TOKEN_TILE) {
-        many_tiles(f, p, p->n_tokens / TOKEN_TILE);
-        first = p->n_tokens / TOKEN_TILE * TOKEN_TILE;
-    } else {
-        pacer.share = lc_ceil_div(stream_bytes(f),
-                                  prefetches_per_block(f) * lc_ceil_div(p->n_tokens, TOKEN_TILE));
-    }
-    for_rolled (; first < p->n_tokens; first += TOKEN_TILE) {
+LC_INLINE void few_tiles(lc_format f, const lc_code_product *p) {
+    const int n_prefetches = prefetches_per_block(f) * lc_ceil_div(p->n_tokens, TOKEN_TILE);
+    pacer pacer = {p->prefetch, lc_ceil_div(stream_bytes(f), n_prefetches), 0};
+    for_rolled (int first = 0; first < p->n_tokens; first += TOKEN_TILE) {
         const int tokens = lc_min(TOKEN_TILE, p->n_tokens - first);
         for_unrolled (int n = 1; n <= TOKEN_TILE; n++)
             if (tokens == n) one_tile(f, n, p, first, &pacer);
     }
+}
+
+LC_INLINE void multiply_codes_of(lc_format f, const lc_code_product *p) {
+    if (p->n_tokens > FEW_TILES * TOKEN_TILE) many_tiles(f, p);
+    else few_tiles(f, p);
 }
 _Static_assert(LC_MAX_PRODUCT_TOKENS % TOKEN_TILE == 0, "a range of tokens is whole tiles");
 
