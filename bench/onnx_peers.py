@@ -57,7 +57,7 @@ def onnx_peers(model: Any, samples: list[str], folder: Path, n_threads: int) -> 
         _Pipeline(model).eval(),
         tuple(map(torch.from_numpy, batches[-1].values())),
         paths["float32"],
-        input_names=_INPUTS,
+        input_names=list(_INPUTS),
         dynamic_axes={name: {0: "texts", 1: "tokens"} for name in _INPUTS},
         dynamo=False,
     )

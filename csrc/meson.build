@@ -5,6 +5,8 @@ endif
 
 # The same bits everywhere: the compiler may not fuse or reorder float operations.
 engine_args = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math', '-D_FILE_OFFSET_BITS=64']
+# For a copy of a few cache lines GCC would use `rep movs`, which is slow to start.
+engine_args += cc.get_supported_arguments('-mstringop-strategy=libcall')
 engine_includes = include_directories('.', 'include')
 
 # Name: [folder, flags]. Each set is a library that exports one table, chosen at run time.

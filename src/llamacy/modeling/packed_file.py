@@ -30,6 +30,8 @@ from llamacy.modeling.weights import Weights
 MAGIC = b"LLAMACYP"
 # Increase this whenever the layout of any type changes. A file of another version is not used.
 VERSION = 1
+# Linux can map a file in huge pages, which speeds up generation, where it was written in such.
+_HUGE_PAGE = 2 << 20
 
 
 def _ending(weights: Weights) -> bytes:
@@ -40,7 +42,7 @@ def _ending(weights: Weights) -> bytes:
 
 def _write(weights: Weights, shards: Shards, report: Report, path: Path) -> None:
     """Packs one tensor at a time, so the model need not fit in memory."""
-    with replacing(path) as partial_path, partial_path.open("wb") as file:
+    with replacing(path) as partial_path, partial_path.open("wb", _HUGE_PAGE) as file:
 
         @contextmanager
         def appended(name: str) -> Iterator[_native.Tensor]:
@@ -48,7 +50,9 @@ def _write(weights: Weights, shards: Shards, report: Report, path: Path) -> None
             buffer = _native.Buffer(handle_of(weights.offload.host), _native.tensor_size(shape))
             yield _native.Tensor(buffer, 0, shape)
             packed: Any = _native.BufferBytes(buffer)
-            file.write(packed)
+            rest = memoryview(packed)
+            while rest:
+                rest = rest[file.write(rest[: _HUGE_PAGE - file.tell() % _HUGE_PAGE]) :]
 
         checksums = weights.pack(shards, report, appended).values()
         file.write(struct.pack(f"<{len(checksums)}Q", *checksums) + _ending(weights))

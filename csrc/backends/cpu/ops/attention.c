@@ -146,9 +146,17 @@ static void write_cache(const attention *a, const lc_query_run *run, int head, l
     }
 }
 
+// Returns a query block's run, and sets its KV head. Blocks go head by head, which reuses a head's
+// keys. Short texts have few keys, and go run by run, which reads their rows in order.
+static const lc_query_run *run_of_block(const attention *a, int64_t index, int *head) {
+    const lc_cache_view *view = a->view;
+    bool by_run = view->stage == LC_ENCODER && view->n_tokens <= SEGMENT * view->n_sequences;
+    *head = by_run ? index % a->layout->n_heads : index / view->n_runs;
+    return &view->runs[by_run ? index / a->layout->n_heads : index % view->n_runs];
+}
+
 static void init_block(const attention *a, int64_t index, query_block *block) {
-    const lc_query_run *run = block->run = &a->view->runs[index % a->view->n_runs];
-    block->head = index / a->view->n_runs;
+    const lc_query_run *run = block->run = run_of_block(a, index, &block->head);
     block->n_rows = run->n_rows * a->gqa_ratio;
     block->offset = lc_head_offset(a->layout, a->op->slot, block->head);
     block->pages = &run->sequence->parts[a->group->index];
@@ -377,11 +385,12 @@ static void attend(const attention *a, const query_block *block) {
 void lc_cpu_attention(const lc_task *task) {
     attention a;
     set_up(&a, task);
-    int n_runs = a.view->n_runs;
-    int64_t n_blocks = (int64_t)n_runs * a.layout->n_heads, index;
+    int64_t n_blocks = (int64_t)a.view->n_runs * a.layout->n_heads, index;
     if (a.op->k && !a.fused_write) {
-        while (lc_task_claim(task, n_blocks, &index))
-            write_cache(&a, &a.view->runs[index % n_runs], index / n_runs, ALL_TOKENS);
+        for (int head; lc_task_claim(task, n_blocks, &index);) {
+            const lc_query_run *run = run_of_block(&a, index, &head);
+            write_cache(&a, run, head, ALL_TOKENS);
+        }
         if (!a.op->q) return;
         lc_barrier(task->worker);
     }
