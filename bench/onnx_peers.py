@@ -17,7 +17,7 @@ _INPUTS = ("input_ids", "attention_mask")
 _BATCH_SIZE = 8
 
 
-class _Pipeline(torch.nn.Module):
+class _Pipeline(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model

@@ -135,6 +135,7 @@ class Session:
             "json_schema": lambda: [{"type": "boolean"}],
             "tools": lambda: [[{"type": "function", "function": {"name": "f"}}], [], None],
             "tool_choice": lambda: ["auto", "none", "required", "f"],
+            "draft": lambda: ["auto", None, some(Model)],
             "thinking": lambda: [None, True, False],
             "callback on_step progress": lambda: [self.meddle, None],
             "temperature top_p min_p lr eps scale strength momentum": lambda: [0.1, 0.9],

@@ -55,8 +55,10 @@ def bits(result):
 
 
 def alone(model, n_ctx, task, *arguments, lora=None, **options):
-    """Runs a task in a fresh context with one thread, with any adapter set on the context."""
+    """Runs a task in a fresh context with one thread and no drafts, with any adapter set on it."""
     with Context(model, n_ctx=n_ctx, n_threads=1) as context:
         if lora:
             context.set_lora(lora)
+        if task is llamacy.generate:
+            options["draft"] = None
         return task(context, *arguments, **options)

@@ -72,7 +72,7 @@ def _is_part(value: Any) -> bool:
     if not isinstance(value, dict) or not isinstance(kind := value.get("type"), str):
         return False
     if kind in _TEXT_PARTS:
-        return without_none(value).keys() <= {"type", "text", "annotations", "cache_control"}
+        return set(without_none(value)) <= {"type", "text", "annotations", "cache_control"}
     return _is_media(kind) and bool(value.keys() & {kind, "data", "source"})
 
 

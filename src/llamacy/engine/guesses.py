@@ -133,7 +133,8 @@ class Guesses:
 
     def free_guess(self) -> tuple[int, Kind] | None:
         """Returns a guess of the next token that needs no model: a forced one, or a repeat."""
-        self._next_free = self._next_free or (self._free and next(self._free, None))
+        if self._free and not self._next_free:
+            self._next_free = next(self._free, None)
         if not self._next_free:
             text = self.text()[-_SEARCHED_TOKENS:]
             if len(source := self.request.encoder_input):

@@ -70,7 +70,7 @@ def _map(weights: Weights, path: Path) -> bool:
     with closing(_native.File(descriptor)) as file:
         if os.fstat(descriptor).st_size != size + len(tail):
             return False
-        file.read(size, memoryview(tail))
+        file.read(size, tail)
         if not tail.endswith(ending):
             return False
         with closing(_native.Buffer(handle_of(host), size, file)) as buffer:
