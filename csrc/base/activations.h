@@ -2,10 +2,11 @@
 #ifndef LC_ACTIVATIONS_H
 #define LC_ACTIVATIONS_H
 
+// clang-format off
 #define LC_ACTIVATION_LIST(X)                                                                      \
-    X(LC_IDENTITY, 0)                                                                              \
-    X(LC_SILU, 1) X(LC_GELU, 2) X(LC_GELU_TANH, 3) X(LC_RELU, 4) X(LC_TANH, 5) X(LC_SIGMOID, 6)    \
-        X(LC_RELU_SQUARED, 7)
+    X(LC_IDENTITY, 0) X(LC_SILU, 1) X(LC_GELU, 2) X(LC_GELU_TANH, 3) X(LC_RELU, 4) X(LC_TANH, 5)   \
+    X(LC_SIGMOID, 6) X(LC_RELU_SQUARED, 7)
+// clang-format on
 
 // Both GELUs are x * sigmoid(x * P(x^2)), with P's coefficients listed highest power first. The fit
 // for the exact GELU is within 1e-7 of it. x^2 is clamped to LC_GELU_LIMIT, where the sigmoid is
