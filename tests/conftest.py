@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import llamacy
+from llamacy.engine.drafts import Drafter
+from llamacy.engine.step_costs import StepCosts
 
 from reference import tiny
 from support import ISAS, MINILM, SMOL, hub_folder, shared
@@ -30,6 +32,14 @@ def pytest_report_header():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LLAMACY_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def drafts_that_ignore_the_clock():
+    """What is learnt of the costs of steps is forgotten, so that a test's steps are repeatable."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Drafter, "_costs", property(lambda _: StepCosts()))
+        yield
 
 
 @pytest.fixture(params=ISAS)

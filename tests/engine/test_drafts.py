@@ -33,7 +33,6 @@ def rows_cost_little():
     """Real costs would leave a tiny model with few drafts, and the tests to the clock."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(step_costs, "_FIRST_INCREMENT", 0.01)
-        patch.setattr(step_costs.StepCosts, "compare", lambda *_: None)
         patch.setattr(drafts.Drafter, "_unit", property(lambda _: 1e3, lambda *_: None), False)
         yield
 

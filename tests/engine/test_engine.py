@@ -157,7 +157,8 @@ def test_two_interleaved_streams_decode_what_they_do_one_after_the_other(model, 
 
     def streams():
         m = kind(model)
-        return [generate(m, ids, max_tokens=150, sampling=LETTERS, stream=True) for ids in prompts]
+        options = {"max_tokens": 150, "sampling": LETTERS, "draft": None}
+        return [generate(m, ids, stream=True, **options) for ids in prompts]
 
     expected, n_expected = list(map(list, streams())), n_decoded(steps)
     assert list(zip(*streams(), strict=True)) == list(zip(*expected, strict=True))
@@ -180,7 +181,7 @@ def test_two_alternating_chats_decode_what_they_do_one_after_the_other(
         for which in order:
             history = histories[which]
             history += some_tokens(8, seed=len(history) + which).tolist()
-            reply = generate(m, history, max_tokens=9, sampling=LETTERS)
+            reply = generate(m, history, max_tokens=9, sampling=LETTERS, draft=None)
             # As a chat template may, this rewrites the end of the reply.
             history += [*reply.tokens[:-3], 10]
         return histories, n_decoded(steps)

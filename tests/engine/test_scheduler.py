@@ -87,7 +87,7 @@ def test_every_reply_has_its_solo_bits_whatever_happens(paths, kind, seed, monke
     monkeypatch.setattr(running.RunningBatch, "make_room", noting_drops)
     monkeypatch.setattr(running.RunningBatch, "step", noting_mixtures)
     callers, n_finished = [], 0
-    while n_finished < 60:
+    while n_finished < (60 if "dropped a reply" in happened or kind == "t5" else 300):
         luck = random.random()
         if not callers or (luck < 0.3 and len(callers) < 10):
             callers.append(new_caller(random, context, loras, ["[a-c]{2,30}x", "yes|no"]))

@@ -141,7 +141,7 @@ def test_a_chat_that_drops_its_reasoning_decodes_only_the_last_reply_and_the_new
     for turn in range(10):
         messages.append({"role": "user", "content": f"Question {turn}?"})
         counts.clear()
-        reply = chat(m, messages, **options)
+        reply = chat(m, messages, draft=None, **options)
         assert sum(counts) == reply.n_prompt_tokens - n_history + 19
         assert bits(reply) == bits(chat(hybrid, messages, **options))
         n_history = len(

@@ -77,8 +77,9 @@ def test_a_chat_is_the_librarys(client, granite):
     *chunks, last = client.chat.completions.create(**options, stream=True, stream_options=usage)
     streamed = [chunk.choices[0] for chunk in chunks]
     assert len(streamed) > 2
+    assert (streamed[0].delta.role, streamed[0].logprobs) == ("assistant", None)
     assert "".join(each.delta.content or "" for each in streamed) == expected.text
-    assert [score for each in streamed for score in each.logprobs.content] == scores
+    assert [score for each in streamed[1:] for score in each.logprobs.content] == scores
     assert [each.finish_reason for each in streamed[-2:]] == [None, "stop"]
     assert last.usage.prompt_tokens == expected.n_prompt_tokens
     assert last.usage.completion_tokens == len(expected.tokens)

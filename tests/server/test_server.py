@@ -87,7 +87,7 @@ HUGE = {"type": "json_schema", "json_schema": {"schema": {"title": "x" * 2**20}}
         (CHAT, HI | {"response_format": HUGE}, "the limit is 1048576"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "user", "content": "x" * 500}]}, "400"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "foo"}]}]}, "template"),
+        (CHAT, {"messages": [{"role": "user", "content": "a", "function_call": 1}]}, "leaves out"),
         (CHAT, {"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "images"),
         (CHAT, HI | {"tool_choice": {"type": "function", "function": {"name": "auto"}}}, "auto"),
         (CHAT, '{"messages": [{"role": "user", "a": ' + "[" * 700 + "]" * 700 + "}]}", "deep"),

@@ -174,7 +174,7 @@ def left_out(chat: Chat, template: str, text: str) -> Iterator[str]:
         if role not in _ROLES and isinstance(content, str) and content.strip() not in text:
             yield f"message {index}, whose role is {role!r:.40}"
         for part in content if isinstance(content, list) and role != "tool" else ():
-            kind = str(part.get("type")) if isinstance(part, dict) else "text"
+            kind = str(part.get("type", "text")) if isinstance(part, dict) else "text"
             if kind not in _TEXT_PARTS and kind not in template and kind not in text:
                 yield f"the part of the type {kind!r:.40} in message {index}"
         for key, value in message.items():
