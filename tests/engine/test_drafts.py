@@ -13,6 +13,7 @@ from llamacy import Context, Engine, Model, Sampling, generate
 from llamacy._support.resource import handle_of
 from llamacy.cli import main
 from llamacy.engine import drafts, guesses, step_costs
+from llamacy.tasks import constraint
 from llamacy.tasks.workspace import loop_of
 
 from fuzz.requests import bits
@@ -200,3 +201,35 @@ def test_a_repeat_follows_the_latest_of_the_longest_matches(tokens):
     ]
     guess = next(guesses.repeats(np.array(tokens, np.int32)), (None,))[0]
     assert guess == (tokens[max(matches)[1]] if matches else None)
+
+
+def test_a_head_catches_up_beyond_the_contexts_n_batch(tmp_path):
+    model, prompts = Model(write_model(tmp_path / "m.gguf", "mtp")), [[i] for i in range(16)]
+    options = {"sampling": Sampling(temperature=1, seed=1), "max_tokens": 40}
+    expected = generate(model, prompts, draft=None, **options)
+    assert len({len(reply.tokens) for reply in expected}) > 1
+    assert bits(generate(Context(model, n_batch=16), prompts, **options)) == bits(expected)
+
+
+def test_a_draft_model_that_is_closed_as_it_is_taken_up(model, tiny_path, monkeypatch):
+    draft, make = Model(tiny_path), drafts.DraftModel
+    monkeypatch.setattr(drafts, "DraftModel", lambda *both: draft.close() or make(*both))
+    options = {"sampling": ENDLESS, "max_tokens": 9}
+    assert (
+        generate(model, "Hi", draft=draft, **options).text == generate(model, "Hi", **options).text
+    )
+    assert draft.closed
+
+
+@pytest.mark.parametrize("draft", ["auto", None])
+def test_ctrl_c_inside_llguidance_stays_an_interrupt(model, draft, monkeypatch):
+    pytest.importorskip("llguidance")
+    stream = generate(model, "Hi", regex="(abcdefgh[xy]){9}", draft=draft, stream=True)
+    next(stream)
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(constraint._Vocabulary, "__call__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(stream)

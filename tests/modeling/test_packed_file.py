@@ -9,6 +9,7 @@ import pytest
 import llamacy
 from llamacy import Model
 from llamacy.cli import main
+from llamacy.modeling import packed_file
 
 from reference import families, tiny
 from support import all_logits, assert_same_bits, some_tokens
@@ -96,3 +97,15 @@ def test_the_commands(tiny_path, packed_files, capsys):
 def test_a_device_maps_nothing(tiny_path):
     with pytest.raises(ValueError, match="mmap is for the CPU"):
         Model(tiny_path, device="vulkan", mmap=True)
+
+
+def test_a_file_that_is_deleted_before_it_is_mapped(model, tiny_path, packed_files, monkeypatch):
+    cached = packed_file.cached
+
+    def deleting_once(*arguments):
+        monkeypatch.setattr(packed_file, "cached", cached)
+        (path := cached(*arguments)).unlink()
+        return path
+
+    monkeypatch.setattr(packed_file, "cached", deleting_once)
+    assert_same_model(Model(tiny_path, mmap=True), model)

@@ -7,6 +7,7 @@ the most tokens for its time. They change no result: each token is still drawn f
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -104,9 +105,10 @@ class Drafter:
             self._head = self._head or HeadGuesser(executor, head)
             guessers.append(self._head)
         if drafting and (model := drafting.model) and not model.closed:
-            if model not in self._models:
-                self._models[model] = DraftModel(executor, handle_of(model))
-            guessers.append(self._models[model])
+            with suppress(LlamacyError, MemoryError):  # Another thread may be closing it.
+                if model not in self._models:
+                    self._models[model] = DraftModel(executor, handle_of(model))
+                guessers.append(self._models[model])
         return [guesser for guesser in guessers if (guesses, guesser) not in self._failed]
 
     # ---- Planning ----

@@ -20,10 +20,15 @@ from llamacy.modeling.loaded import LoadedModel
 from llamacy.modeling.variant import Variant
 from llamacy.runtime.batch import BatchArrays
 from llamacy.runtime.executor import Executor, row_counts
+from llamacy.runtime.params import ContextParams
 from llamacy.tensor import Graph
 
 # A draft model reads a prompt in pieces of this size, one a step, so that streams keep flowing.
 _PIECE = 256
+
+
+def _unlimited(params: ContextParams) -> ContextParams:
+    return replace(params, n_ctx=INT32_MAX, n_batch=None, n_seq_max=None, swa_full=False)
 
 
 class Guesser(ABC):
@@ -94,12 +99,14 @@ class DraftModel(Guesser):
 
     def __init__(self, executor: Executor, model: LoadedModel) -> None:
         super().__init__(executor)
-        params = replace(
-            executor.params, n_ctx=INT32_MAX, n_batch=None, n_seq_max=None, swa_full=False
-        )
-        self._own = Executor(model, params)
+        self._own = Executor(model, _unlimited(executor.params))
         self.native = self._own.native
         executor.companions.add(self._own)
+
+    @property
+    def closed(self) -> bool:
+        # A model that is being closed says so before it aborts its contexts' calls.
+        return self._own.model.closed or super().closed
 
     def can_continue(self, guesses: Guesses) -> bool:
         definition = self._own.definition
@@ -136,7 +143,7 @@ class HeadGuesser(Guesser):
     def __init__(self, executor: Executor, head: MtpHead) -> None:
         super().__init__(executor)
         self._graph = head.graph
-        self.native = executor.new_native(head.declared, INT32_MAX)
+        self.native = executor.new_native(head.declared, _unlimited(executor.params))
         executor.companions.add(self)
         self._n_read: dict[Guesses, int] = {}  # the tokens that it has with the model's states
         # The guesses of this step, how many there were at the latest call, and the state from it.

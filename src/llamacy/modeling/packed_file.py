@@ -13,7 +13,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ MAGIC = b"LLAMACYP"
 VERSION = 1
 # Linux can map a file in huge pages, which speeds up generation, where it was written in such.
 _HUGE_PAGE = 2 << 20
+_N_TRIES = 5
 
 
 def _ending(weights: Weights) -> bytes:
@@ -57,7 +58,8 @@ def _write(weights: Weights, shards: Shards, report: Report, path: Path) -> None
         checksums = weights.pack(shards, report, appended).values()
         file.write(struct.pack(f"<{len(checksums)}Q", *checksums) + _ending(weights))
     # Changing it in place would pull the weights from under the processes that use them.
-    path.chmod(0o444)
+    with suppress(FileNotFoundError):
+        path.chmod(0o444)
 
 
 def _map(weights: Weights, path: Path) -> bool:
@@ -87,9 +89,10 @@ def _map(weights: Weights, path: Path) -> bool:
 def map_weights(weights: Weights, shards: Shards, source: PathLike, report: Report) -> None:
     """Maps the weights from the cache folder, where they are first written if need be."""
     inputs, write = [file.path for file in shards.files], partial(_write, weights, shards, report)
-    for _ in range(2):
+    for _ in range(_N_TRIES):
         path = cached(source, "mapped", _ending(weights).hex(), inputs, write, ".packed")
-        if _map(weights, path):
-            return
-        path.unlink(missing_ok=True)
-    raise ModelFileError(f"{path} was changed as soon as it had been written")
+        with suppress(FileNotFoundError):  # Another process may delete it at any moment.
+            if _map(weights, path):
+                return
+            path.unlink()
+    raise ModelFileError(f"{path} is changed or deleted as soon as it has been written")

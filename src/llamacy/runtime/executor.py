@@ -4,6 +4,7 @@ import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,19 +79,18 @@ class Executor:
         self._adapted_graphs = GraphCache()
         self.scheduler = Scheduler(model.weights.offload.backends, n_threads=params.n_threads)
         self._pool = pool_of(self.scheduler)
-        self.native = self.new_native(self.definition.declared, params.n_ctx)
+        self.native = self.new_native(self.definition.declared, params)
         self.sampler = _native.Sampler(self.definition.declared.n_vocab)
         model.register(self)
 
-    def new_native(self, declared: Declarations, n_ctx: int) -> _native.Context:
+    def new_native(self, declared: Declarations, params: ContextParams) -> _native.Context:
         """Makes a native context, on this one's scheduler, for the state that is `declared`."""
-        params = self.params
         kv_type = types.supported(params.kv_type).id
         return _native.Context(
             handle_of(self.scheduler),
             [group.params(kv_type, declared.weights) for group in declared.state.groups],
             n_vocab=declared.n_vocab,
-            n_ctx=n_ctx,
+            n_ctx=params.n_ctx,
             n_ubatch=params.n_ubatch,
             n_batch=params.n_batch or 0,
             n_seq_max=params.n_seq_max or 0,
@@ -278,7 +278,8 @@ class Executor:
     def warm_up(self) -> None:
         """Runs one token through each stage of the model, in a temporary native context."""
         self.check_idle()
-        adapters, native = self.adapters, self.new_native(self.definition.declared, 2)
+        adapters = self.adapters
+        native = self.new_native(self.definition.declared, replace(self.params, n_ctx=2))
         batch = BatchArrays.joining([(0, np.zeros(1, np.int32), 1)])
         for encoding in sorted(self.definition.activation_names, reverse=True):
             variant = self.variant(adapters, encoding, self.effective_pooling(encoding))

@@ -13,6 +13,7 @@ from llamacy.tokenizer import Tokenizer, codec_of, vocabulary_of
 
 # The whitespace of JSON is fixed, so that a model cannot generate spaces without end.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_INTERRUPTED = r"panic: .*KeyboardInterrupt"
 _vocabularies: "weakref.WeakKeyDictionary[Tokenizer, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -83,7 +84,13 @@ class Constraint:
             tokenizer,
         )
 
+    def _check_interrupt(self) -> None:
+        """Ctrl-C in our tokenizer, which llguidance calls, comes back as an error of its own."""
+        if self._matcher.is_error() and re.match(_INTERRUPTED, self._matcher.get_error()):
+            raise KeyboardInterrupt
+
     def _check(self) -> None:
+        self._check_interrupt()
         if self._matcher.is_error():
             reason = " ".join(self._matcher.get_error().split())[:400]
             raise ValueError(f"the constraint cannot be applied: {reason}")
@@ -110,7 +117,9 @@ class Constraint:
 
     def forced_tokens(self) -> list[int]:
         """Returns the usual tokens of the text that must come next. Others may spell it too."""
-        return list(self._matcher.compute_ff_tokens())
+        tokens = list(self._matcher.compute_ff_tokens())
+        self._check_interrupt()
+        return tokens
 
     def advance(self, token: int) -> bool:
         """Advances past `token`, and returns whether the grammar allows nothing after it."""

@@ -1,8 +1,8 @@
 """The request that generates one reply, a token at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from llamacy.tasks.sampling import Chooser, no_choice
 from llamacy.tasks.stream import Completion, with_parts
 from llamacy.tasks.token_scores import TokenScore, as_arrays, token_score
 from llamacy.tokenizer import Tokenizer, codec_of
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True)
@@ -93,10 +95,18 @@ class Reply(DecodingRequest):
             return Guide(grammars, parser)
         return constraint and constraint.copy()
 
+    def _ask(self, method: Callable[[], _Answer]) -> _Answer:
+        try:
+            return method()
+        except KeyboardInterrupt:
+            # That may have broken the constraint, and the reply may be another thread's.
+            self.restart()
+            raise
+
     def draw_from(self, logits: Floats) -> Draw:
         settings = self._settings
         self._constraint = self._constraint or self._new_constraint()
-        allowed = self._constraint.allowed() if self._constraint else b""
+        allowed = self._ask(self._constraint.allowed) if self._constraint else b""
         return settings.chooser.draw(logits, allowed, self.tokens, self.n_generated, self._seed)
 
     def draw_ahead(self, logits: Floats, tokens: Ids) -> Draw:
@@ -105,7 +115,7 @@ class Reply(DecodingRequest):
         return self._settings.chooser.draw(logits, b"", tokens, step, self._seed)
 
     def forced_tokens(self) -> Sequence[int]:
-        return self._constraint.forced_tokens() if self._constraint else ()
+        return self._ask(self._constraint.forced_tokens) if self._constraint else ()
 
     def consume(self, logits: Floats, token: int | None) -> None:
         if token is None or token < 0:
