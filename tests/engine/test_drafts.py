@@ -205,7 +205,8 @@ def test_a_repeat_follows_the_latest_of_the_longest_matches(tokens):
 
 def test_a_head_catches_up_beyond_the_contexts_n_batch(tmp_path):
     model, prompts = Model(write_model(tmp_path / "m.gguf", "mtp")), [[i] for i in range(16)]
-    options = {"sampling": Sampling(temperature=1, seed=1), "max_tokens": 40}
+    sampling = Sampling(temperature=9, seed=range(16), logit_bias={tiny.END_OF_TEXT: 20})
+    options = {"sampling": sampling, "max_tokens": 40}
     expected = generate(model, prompts, draft=None, **options)
     assert len({len(reply.tokens) for reply in expected}) > 1
     assert bits(generate(Context(model, n_batch=16), prompts, **options)) == bits(expected)
