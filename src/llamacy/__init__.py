@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from llamacy import tensor
 from llamacy._native import live_objects
 from llamacy._support.cpu import cpu_info
-from llamacy.chat.reply_parser import ToolCall
+from llamacy.chat.parts import ToolCall
 from llamacy.context import Context
 from llamacy.errors import (
     AbortedError,

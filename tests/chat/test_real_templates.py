@@ -13,7 +13,8 @@ import pytest
 
 import llamacy
 from llamacy._support.settings import Settings
-from llamacy.chat.templates import ChatOptions, ChatTemplates
+from llamacy.chat.options import ChatOptions
+from llamacy.chat.templates import ChatTemplates
 from llamacy.chat.tools import prepare_tools
 
 utils = pytest.importorskip("transformers.utils.chat_template_utils")

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 import llamacy
 from llamacy._support.settings import Settings
+from llamacy.chat.options import ChatOptions
 from llamacy.chat.reply_formats import FORMATS, PLAIN, format_of
 from llamacy.chat.reply_parser import ReplyParser
-from llamacy.chat.templates import ChatOptions, ChatTemplates
+from llamacy.chat.templates import ChatTemplates
 from llamacy.chat.tool_schemas import parameters_by_name
 from llamacy.tasks.guide import Grammars, Guide, chat_rules
 

@@ -253,6 +253,9 @@ def test_import_leaves_heavy_packages_alone(check):
         Context(Model(path)).decode([1])
         heavy = {"gguf", "tokenizers", "jinja2", "huggingface_hub", "tqdm", "safetensors"}
         assert not heavy & set(sys.modules)
+        llamacy.generate(Model(path), "a", max_tokens=1)
+        unneeded = {"llamacy.chat.reply_formats", "llamacy.tasks.constraint"}
+        assert not unneeded & set(sys.modules)
     """)
 
 

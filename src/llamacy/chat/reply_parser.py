@@ -2,34 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
 
 from llamacy.chat.call_text import read_calls
+from llamacy.chat.parts import Parsed, Part, ToolCall
 from llamacy.chat.reply_formats import CallForm, ReplyFormat
 from llamacy.chat.tools import Schema
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A model's request to run a tool.
-
-    Attributes:
-        id: What the message with the result gives as its "tool_call_id".
-        name: The name of the tool.
-        arguments: The arguments, by name.
-    """
-
-    id: str
-    name: str
-    arguments: dict[str, Any] = field(hash=False)
-
-
-class Part(NamedTuple):
-    """A piece of a reply's reasoning or content, or a whole call."""
-
-    kind: Literal["reasoning", "content", "call"]
-    value: Any
 
 
 class ReplyParser:
@@ -163,19 +140,10 @@ class ReplyParser:
         self._spaces = "\n" * self._has_content
         return True
 
-
-class Parsed(NamedTuple):
-    """A whole reply, in its parts."""
-
-    content: str
-    reasoning: str | None = None
-    tool_calls: tuple[ToolCall, ...] = ()
-
-
-def parse_whole(parser: ReplyParser, text: str) -> Parsed:
-    parts = parser.feed(text) + parser.finish()
-    content, reasoning, calls = (
-        [part.value for part in parts if part.kind == kind]
-        for kind in ("content", "reasoning", "call")
-    )
-    return Parsed("".join(content), "".join(reasoning) or None, tuple(calls))
+    def parse_whole(self, text: str) -> Parsed:
+        parts = self.feed(text) + self.finish()
+        content, reasoning, calls = (
+            [part.value for part in parts if part.kind == kind]
+            for kind in ("content", "reasoning", "call")
+        )
+        return Parsed("".join(content), "".join(reasoning) or None, tuple(calls))

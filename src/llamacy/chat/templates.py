@@ -1,7 +1,6 @@
 """Turning a chat's messages into text, through a template. Every use of a chat comes here."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,26 +11,14 @@ from llamacy._support.warn import warn
 from llamacy.chat.dialects import forms_of, must_show, with_calls_as_text
 from llamacy.chat.escaping import escape_special
 from llamacy.chat.messages import Chat, Message, function_of, left_out, prepare_chat
+from llamacy.chat.options import ChatOptions
 from llamacy.chat.reply_formats import format_of
-from llamacy.chat.tools import Tools, prepare_tools
+from llamacy.chat.tools import prepare_tools
 from llamacy.errors import ModelFileError
 
 # It is put after a final message that is to be continued, and the text is cut there. Its space
 # shows whether the template trims messages.
 _END_MARK = "LLAMACY0END0OF0MESSAGE "
-
-
-@dataclass(frozen=True)
-class ChatOptions:
-    """The options of `Tokenizer.encode_chat`."""
-
-    add_generation_prompt: bool = True
-    chat_template: str | None = None
-    template_args: Mapping[str, Any] | None = None
-    parse_special: bool = False
-    continue_final_message: bool = False
-    tools: Tools | None = None
-    strict: bool = False  # whether what the template leaves out is an error, and not a warning
 
 
 class Rendered(NamedTuple):

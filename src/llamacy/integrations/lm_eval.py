@@ -14,7 +14,7 @@ from llamacy._support import arguments
 from llamacy._support.arguments import PathLike
 from llamacy._support.extras import optional_module
 from llamacy._support.progress import Progress, reporting
-from llamacy.chat.templates import ChatOptions
+from llamacy.chat.options import ChatOptions
 from llamacy.context import Context
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model

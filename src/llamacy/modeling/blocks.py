@@ -1,7 +1,7 @@
 """The blocks that several families share, each with the settings that it reads."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,8 +50,7 @@ def sliding_windows(
     return [width if (layer + 1) % period else 0 for layer in range(n_layer)]
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     """The attention heads of a layer. Each of the `n_kv` key heads serves some of the `n_q`."""
 
     n_q: int

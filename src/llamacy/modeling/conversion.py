@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import methodcaller
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +21,7 @@ from llamacy.modeling.blocks import Heads
 Metadata: TypeAlias = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class LazyTensor:
+class LazyTensor(NamedTuple):
     """A tensor that is read only when its turn to be written comes."""
 
     type: str

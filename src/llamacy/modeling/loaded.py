@@ -4,8 +4,7 @@ import copy
 import hashlib
 import threading
 import weakref
-from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 
@@ -13,21 +12,6 @@ from llamacy._support.resource import Closeable, check_open
 from llamacy.gguf.shards import Shards
 from llamacy.modeling.definition import Definition
 from llamacy.tensor import Backend
-
-
-def fingerprint_of(definition: Definition, metadata: Mapping[str, Any]) -> str:
-    """Hashes the loaded weights and the settings. Saved state holds this, so it must not change."""
-    weights = definition.weights
-    lines = [
-        f"{key} {np.asarray(value).tolist()!a}"
-        for key, value in metadata.items()
-        if key.startswith(definition.settings.prefix) and not isinstance(value, tuple)
-    ] + [
-        f"{name} {entry.kind.id} {entry.shape} {weights.checksums[name]}"
-        for name, entry in weights.entries.items()
-    ]
-    lines += ["long_rope"] * definition.declared.long_rope
-    return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
 
 class LoadedModel:
@@ -43,12 +27,26 @@ class LoadedModel:
         self.metadata = shards.metadata
         self.typed_metadata = shards.typed_metadata()
         self.load_ms = load_ms
-        self.fingerprint = fingerprint_of(definition, shards.metadata)
         self._dependants: weakref.WeakSet[Closeable] = weakref.WeakSet()
         # The open models that share these weights, which are freed with the last of them.
         self._twins: weakref.WeakSet[LoadedModel] = weakref.WeakSet([self])
         self._lock = threading.RLock()
         self.closed = False
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Hashes the weights and the settings. Saved state holds this, so it must not change."""
+        definition, weights = self.definition, self.weights
+        lines = [
+            f"{key} {np.asarray(value).tolist()!a}"
+            for key, value in self.metadata.items()
+            if key.startswith(definition.settings.prefix) and not isinstance(value, tuple)
+        ] + [
+            f"{name} {entry.kind.id} {entry.shape} {weights.checksums[name]}"
+            for name, entry in weights.entries.items()
+        ]
+        lines += ["long_rope"] * definition.declared.long_rope
+        return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
     def twin(self) -> "LoadedModel | None":
         """Returns a model with the same weights and its own dependants; None if it is closed."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from llamacy.chat.reply_parser import Part, ToolCall
-from llamacy.chat.templates import ChatOptions
+from llamacy.chat.options import ChatOptions
+from llamacy.chat.parts import Part, ToolCall
 from llamacy.server.bodies import ChatRequest, NamedChoice, ResponseFormat
 from llamacy.server.choices import Choice, finite, make_replies, respond
 from llamacy.server.served import Served

@@ -1,7 +1,6 @@
 """Generating text: `generate` continues prompts, and `chat` replies to messages."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from llamacy._support import arguments
@@ -9,13 +8,12 @@ from llamacy._support.arguments import IdsLike
 from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
 from llamacy.chat.messages import Messages, prepare_chat
-from llamacy.chat.templates import ChatOptions
+from llamacy.chat.options import ChatOptions
 from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks import inputs
 from llamacy.tasks.drafting import Draft
-from llamacy.tasks.guide import chat_rules
 from llamacy.tasks.replies import GREEDY, Encode, Encoded, generation_task
 from llamacy.tasks.sampling import Sampling
 from llamacy.tasks.stream import Completion, Stream
@@ -77,7 +75,7 @@ def chat_encoder(m: Target, options: ChatOptions, system: str | None = None) -> 
             return Encoded(ids)
         # In the next turn the template may rewrite the reply from its opening on, as when it drops
         # the reasoning, and recurrent state can go back only to a checkpoint.
-        history = inputs.chat_ids(model, messages, replace(options, add_generation_prompt=False))
+        history = inputs.chat_ids(model, messages, options._replace(add_generation_prompt=False))
         return Encoded(ids, common_prefix_length(ids, history))
 
     return encode
@@ -107,6 +105,9 @@ def chat_setup(
     **others: Any,
 ) -> dict[str, Any]:
     """Turns the options of `chat` into the arguments of `prompts_to_answer`."""
+    # What only chats need is imported by the first of them, so that other programs start sooner.
+    from llamacy.tasks.guide import chat_rules
+
     if not isinstance(tool_choice, str):
         raise TypeError(f"tool_choice must be a str, not {type(tool_choice).__name__}")
     listed = [] if tools is None else prepare_tools(tools)

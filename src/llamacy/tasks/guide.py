@@ -51,6 +51,9 @@ class ChatRules:
             raise ValueError("this model's calls cannot be told from a constrained answer")
         return replace(self, format=replace(self.format, calls=calls), has_answer=True)
 
+    def compiled(self, model: Model, json_schema: Any, regex: Any) -> "Grammars":
+        return Grammars(model, self, json_schema, regex)
+
     def parser(self, tokenizer: Tokenizer, prompt: Ids, seed: int) -> ReplyParser:
         """Returns a parser for a reply. Its calls get the same ids whenever it is made again."""
         tail = b"".join(codec_of(tokenizer).reply_bytes(i, False) for i in prompt[-_N_TAIL:])
@@ -183,6 +186,9 @@ class Grammars:
     @property
     def are_needed(self) -> bool:
         return bool(self.blocks or self.opening) or self.rules.max_reasoning_tokens is not None
+
+    def guide(self, parser: ReplyParser) -> "Guide":
+        return Guide(self, parser)
 
 
 class Guide:

@@ -10,7 +10,7 @@ from llamacy._support import arguments
 from llamacy._support.arguments import Ids
 from llamacy._support.warn import warn
 from llamacy.chat.messages import is_message
-from llamacy.chat.templates import ChatOptions
+from llamacy.chat.options import ChatOptions
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
 from llamacy.tokenizer import codec_of, templates_of, vocabulary_of

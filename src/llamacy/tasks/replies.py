@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids
@@ -10,10 +10,8 @@ from llamacy._support.progress import Progress, reporting, silent
 from llamacy.engine.call import Call
 from llamacy.engine.request import NO_ADAPTERS, DecodingRequest
 from llamacy.runtime.lora import LoRA
-from llamacy.tasks.constraint import Constraint
 from llamacy.tasks.drafting import Draft, checked_draft
 from llamacy.tasks.engine import Engine
-from llamacy.tasks.guide import ChatRules, Grammars
 from llamacy.tasks.jobs import Job, ManyInputs, gather, take_error
 from llamacy.tasks.reply import Reply, ReplySettings
 from llamacy.tasks.reply_text import stop_strings
@@ -29,6 +27,9 @@ from llamacy.tasks.workspace import (
     max_sequence_length,
     model_of,
 )
+
+if TYPE_CHECKING:
+    from llamacy.tasks.guide import ChatRules
 
 GREEDY = Sampling()
 MAX_REPLIES = 1 << 16
@@ -78,7 +79,7 @@ def prompts_to_answer(
     lora: LoRA | None = None,
     draft: Draft = "auto",
     errors: str = "raise",
-    rules: ChatRules | None = None,
+    rules: "ChatRules | None" = None,
 ) -> ManyInputs[Any]:
     """Checks the options of `generate`, or with `rules` those of `chat`.
 
@@ -96,6 +97,11 @@ def prompts_to_answer(
     if logprobs is not None:
         logprobs = arguments.integer("logprobs", logprobs, 0, model.n_vocab)
     n_replies = 1 if n is None else arguments.integer("n", n, 1, MAX_REPLIES)
+    constraint = None
+    if constrained and not rules:
+        from llamacy.tasks.constraint import Constraint
+
+        constraint = Constraint.of_answer(model, json_schema, regex)
     settings = ReplySettings(
         model.tokenizer,
         model.decoder_start_id,
@@ -105,8 +111,8 @@ def prompts_to_answer(
         NO_ADAPTERS if lora is None else NO_ADAPTERS.with_lora(model, lora, 1.0),
         stop,
         logprobs,
-        Constraint.of_answer(model, json_schema, regex) if constrained and not rules else None,
-        Grammars(model, rules, json_schema, regex) if rules else None,
+        constraint,
+        rules.compiled(model, json_schema, regex) if rules else None,
         starts_text=(starts_text and not constrained) or model.decoder_start_id is not None,
         drafting=checked_draft(model, draft),
         pydantic_class=json_schema if is_pydantic(json_schema) else None,

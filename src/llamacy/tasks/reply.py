@@ -1,29 +1,30 @@
 """The request that generates one reply, a token at a time."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from llamacy._support.arguments import Floats, Ids
 from llamacy._support.warn import warn
-from llamacy.chat.reply_parser import Parsed, ReplyParser, parse_whole
+from llamacy.chat.parts import Parsed
 from llamacy.engine.request import DecodingRequest, Drafting, Draw
 from llamacy.runtime.adapters import Adapters
-from llamacy.tasks.constraint import Constraint
-from llamacy.tasks.guide import Grammars, Guide
 from llamacy.tasks.reply_text import ReplyText
 from llamacy.tasks.sampling import Chooser, no_choice
 from llamacy.tasks.stream import Completion, with_parts
 from llamacy.tasks.token_scores import TokenScore, as_arrays, token_score
 from llamacy.tokenizer import Tokenizer, codec_of
 
+if TYPE_CHECKING:
+    from llamacy.chat.reply_parser import ReplyParser
+    from llamacy.tasks.constraint import Constraint
+    from llamacy.tasks.guide import Grammars, Guide
+
 _Answer = TypeVar("_Answer")
 
 
-@dataclass(frozen=True)
-class ReplySettings:
+class ReplySettings(NamedTuple):
     """The settings that all the replies of one call share.
 
     `max_length` is the most tokens of a sequence, and `max_tokens` the most of a reply. With
@@ -38,8 +39,8 @@ class ReplySettings:
     adapters: Adapters
     stop: tuple[str, ...]
     logprobs: int | None
-    constraint: Constraint | None  # of `generate`
-    grammars: Grammars | None  # of `chat`
+    constraint: "Constraint | None"  # of `generate`
+    grammars: "Grammars | None"  # of `chat`
     starts_text: bool
     drafting: Drafting | None
     pydantic_class: Any = None
@@ -82,17 +83,17 @@ class Reply(DecodingRequest):
         self._constraint: Constraint | Guide | None = None
         self._ended = False
 
-    def parser(self) -> ReplyParser | None:
+    def parser(self) -> "ReplyParser | None":
         """Returns a new parser for the text, if this is the reply of a chat."""
         settings = self._settings
         if not settings.grammars:
             return None
         return settings.grammars.rules.parser(settings.tokenizer, self.prompt, self._seed)
 
-    def _new_constraint(self) -> Constraint | Guide | None:
+    def _new_constraint(self) -> "Constraint | Guide | None":
         grammars, constraint = self._settings.grammars, self._settings.constraint
         if grammars and grammars.are_needed and (parser := self.parser()):
-            return Guide(grammars, parser)
+            return grammars.guide(parser)
         return constraint and constraint.copy()
 
     def _ask(self, method: Callable[[], _Answer]) -> _Answer:
@@ -157,7 +158,7 @@ class Reply(DecodingRequest):
         tokens = self._buffer[self._n_given : self._n_given + self.n_generated].copy()
         n_top, pydantic_class = self._settings.logprobs, self._settings.pydantic_class
         logprobs = {} if n_top is None else as_arrays(self.scores[: len(tokens)], n_top)
-        parts = parse_whole(parser, text) if (parser := self.parser()) else Parsed(text)
+        parts = parser.parse_whole(text) if (parser := self.parser()) else Parsed(text)
         reason = self.finish_reason(bool(parts.tool_calls))
         if reason == "stop" and pydantic_class:
             _warn_unless_valid(pydantic_class, parts.content)

@@ -5,14 +5,17 @@ import json
 import pickle
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from llamacy._support.arguments import Floats, Ids
-from llamacy.chat.reply_parser import Parsed, Part, ReplyParser, ToolCall
+from llamacy.chat.parts import Parsed, Part, ToolCall
 from llamacy.engine.call import Call
 from llamacy.tasks.waiting import End, Pending, Steps
+
+if TYPE_CHECKING:
+    from llamacy.chat.reply_parser import ReplyParser
 
 
 class _Hidden:
@@ -120,7 +123,7 @@ class Stream(Pending[str]):
     """
 
     def __init__(
-        self, steps: Steps[str, Completion], parser: ReplyParser | None, *, has_thread: bool
+        self, steps: Steps[str, Completion], parser: "ReplyParser | None", *, has_thread: bool
     ) -> None:
         super().__init__(steps, has_thread=has_thread, reads_inputs=False)
         self.result: Completion | None = None

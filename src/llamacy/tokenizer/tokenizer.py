@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,11 +10,14 @@ from llamacy._support import arguments
 from llamacy._support.arguments import Ids, IdsLike, PathLike
 from llamacy._support.settings import Settings
 from llamacy.chat.messages import Messages
-from llamacy.chat.templates import ChatOptions, ChatTemplates
+from llamacy.chat.options import ChatOptions
 from llamacy.chat.tools import Tools
 from llamacy.gguf.shards import Shards
 from llamacy.tokenizer.codec import Codec
 from llamacy.tokenizer.vocabulary import TokenType, Vocabulary
+
+if TYPE_CHECKING:
+    from llamacy.chat.templates import ChatTemplates
 
 
 class Tokenizer:
@@ -125,7 +128,9 @@ class Tokenizer:
         )
 
     @cached_property
-    def _templates(self) -> ChatTemplates:
+    def _templates(self) -> "ChatTemplates":
+        from llamacy.chat.templates import ChatTemplates
+
         v = self._vocabulary
         roles = {"bos": v.bos, "eos": v.eos, "unk": v.unknown, "pad": v.padding}
         tokens = {f"{role}_token": v.tokens[i] for role, i in roles.items() if i is not None}
@@ -135,7 +140,7 @@ class Tokenizer:
         return ChatTemplates(self._metadata, tokens, v.special)
 
 
-def templates_of(tokenizer: Tokenizer) -> ChatTemplates:
+def templates_of(tokenizer: Tokenizer) -> "ChatTemplates":
     return tokenizer._templates  # noqa: SLF001
 
 

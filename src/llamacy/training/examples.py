@@ -9,7 +9,7 @@ import numpy as np
 from llamacy._support import arguments
 from llamacy._support.arguments import Ids
 from llamacy.chat.messages import Messages, is_message, prepare_chat
-from llamacy.chat.templates import ChatOptions
+from llamacy.chat.options import ChatOptions
 from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
