@@ -12,7 +12,7 @@ from pathlib import Path
 
 from draft_prompts import PROMPTS
 from programs import program_path
-from report import OURS, Result, interleave, save, table
+from report import OURS, Result, interleave, save
 from serving import server
 
 import llamacy
@@ -96,13 +96,19 @@ def main() -> None:
             result = Result(options.model.stem, f"{kind}: {prompt[:24]}", options.threads)
             results.append(interleave(result, measures, options.rounds))
     save(results, options.out)
-    print(table(results))
 
     others = [name for name in results[0].values if name != PLAIN]
     print("Geometric means, over no drafts:", *others, sep=" | ")
     for kind in (*PROMPTS, ""):
         some = [result for result in results if result.test.startswith(kind)]
         print(kind or "all", *(f"{mean_gain(some, name, PLAIN):.2f}" for name in others), sep=" | ")
+    least = min(each.median(OURS) / each.median(PLAIN) for each in results)
+    print(f"The default's least gain on a prompt is {least:.2f}.")
+    if urls:
+        lead = statistics.geometric_mean(
+            each.median(WITH_MODEL) / max(map(each.median, urls)) for each in results
+        )
+        print(f"With the draft model, the gain over the best peer on each prompt is {lead:.2f}.")
 
 
 if __name__ == "__main__":
