@@ -4,6 +4,7 @@ Each subcommand is a module with `configure` and `execute`, and its docstring is
 """
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -14,34 +15,22 @@ from threading import current_thread, main_thread
 from typing import NoReturn
 
 import llamacy
-from llamacy.cli import (
-    bench,
-    caches,
-    convert,
-    embed,
-    finetune,
-    inspect,
-    perplexity,
-    pull,
-    remove,
-    run,
-    serve,
-)
 from llamacy.cli.wording import in_flags
 from llamacy.tasks.jobs import NotFiniteWarning
 
+# The module of each subcommand.
 _COMMANDS = {
-    "run": run,
-    "serve": serve,
-    "embed": embed,
-    "finetune": finetune,
-    "convert": convert,
-    "bench": bench,
-    "perplexity": perplexity,
-    "inspect": inspect,
-    "pull": pull,
-    "list": caches,
-    "rm": remove,
+    "run": "run",
+    "serve": "serve",
+    "embed": "embed",
+    "finetune": "finetune",
+    "convert": "convert",
+    "bench": "bench",
+    "perplexity": "perplexity",
+    "inspect": "inspect",
+    "pull": "pull",
+    "list": "caches",
+    "rm": "remove",
 }
 # These are printed as one line, with no traceback.
 _ONE_LINE_ERRORS = (
@@ -61,13 +50,15 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = _Parser(prog="llamacy", description=llamacy.__doc__)
     parser.add_argument("--version", action="version", version=f"llamacy {llamacy.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    # Importing every subcommand would delay the one that is asked for.
+    for name in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        command.set_defaults(parser=command)
+        command.set_defaults(parser=command, execute=module.execute)
         module.configure(command)
     return parser
 
@@ -89,7 +80,8 @@ def _exit_on_signals() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command with `argv`, by default the process's, and returns its exit status."""
-    arguments = _parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    arguments = _parser(argv).parse_args(argv)
 
     def line(message: object, *where: object, **more: object) -> str:
         return f"llamacy: {in_flags(' '.join(str(message).split()), arguments.parser)}\n"
@@ -100,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _exit_on_signals(), warnings.catch_warnings():
             warnings.filterwarnings("error", category=NotFiniteWarning)
-            _COMMANDS[arguments.command].execute(arguments)
+            arguments.execute(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader closed the pipe. Without this, flushing stdout at exit would fail again.
