@@ -105,7 +105,7 @@ def render(name, messages, **options):
     variables = {"enable_thinking": "reasoning" in TEMPLATES[name][2]}
     options = ChatOptions(chat_template=source(name), template_args=variables, **options)
     templates = ChatTemplates(Settings({}), {"bos_token": "<s>", "eos_token": "</s>"}, [])
-    return templates.render(messages, ChatOptions(**vars(options) | {"tools": TOOLS})).text
+    return templates.render(messages, options._replace(tools=TOOLS)).text
 
 
 def written_reply(name, reasoning, content, calls):
