@@ -55,7 +55,8 @@ def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"llamacy {llamacy.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     # Importing every subcommand would delay the one that is asked for.
-    for name in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:
+    names_a_command = bool(argv) and argv[0] in _COMMANDS
+    for name in argv[:1] if names_a_command else _COMMANDS:
         module = importlib.import_module(f"{__name__}.{_COMMANDS[name]}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(parser=command, execute=module.execute)

@@ -109,8 +109,9 @@ class Scope:
 
     def _has_scale(self, name: str, count: int) -> bool:
         """Says whether a weight has a factor beside it for each matrix, as one in NVFP4 does."""
+        # Asking first spares every other matrix the copy that `on_host` makes.
         if self.has(f"{name}.input_scale"):
-            # That is for rounding the inputs to four bits too, which we do not.
+            # That tensor is for rounding the inputs to four bits too, which we do not.
             self.on_host.ignore(f"{name}.input_scale")
         entry = self.tracer.declared.weights.entries.get(f"{self.prefix}{name}.scale")
         return entry is not None and entry.shape == (count,)

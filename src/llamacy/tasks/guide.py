@@ -2,6 +2,9 @@
 
 Free text has no mask, and so costs nothing and is sampled as it would be without a guide. A grammar
 takes over where a call begins, or where a constrained answer is due.
+
+Only chats import this module, so that other programs start sooner. The code that they share with
+`generate` makes its objects through `ChatRules.compiled` and `Grammars.guide`.
 """
 
 import codecs

@@ -9,6 +9,7 @@ from llamacy._support.arguments import Ids
 from llamacy._support.progress import Progress, reporting, silent
 from llamacy.engine.call import Call
 from llamacy.engine.request import NO_ADAPTERS, DecodingRequest
+from llamacy.model import Model
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks.drafting import Draft, checked_draft
 from llamacy.tasks.engine import Engine
@@ -29,6 +30,7 @@ from llamacy.tasks.workspace import (
 )
 
 if TYPE_CHECKING:
+    from llamacy.tasks.constraint import Constraint
     from llamacy.tasks.guide import ChatRules
 
 GREEDY = Sampling()
@@ -61,6 +63,13 @@ class _Prompt(Job[Completion | list[Completion]]):
     def result(self, requests: Sequence[Reply]) -> Completion | list[Completion]:
         completions = [reply.completion() for reply in requests]
         return completions if self._as_list else completions[0]
+
+
+def _constraint(model: Model, json_schema: Any, regex: Any) -> "Constraint":
+    # It is imported on first use, so that programs with no constraint start sooner.
+    from llamacy.tasks.constraint import Constraint
+
+    return Constraint.of_answer(model, json_schema, regex)
 
 
 def prompts_to_answer(
@@ -97,11 +106,6 @@ def prompts_to_answer(
     if logprobs is not None:
         logprobs = arguments.integer("logprobs", logprobs, 0, model.n_vocab)
     n_replies = 1 if n is None else arguments.integer("n", n, 1, MAX_REPLIES)
-    constraint = None
-    if constrained and not rules:
-        from llamacy.tasks.constraint import Constraint
-
-        constraint = Constraint.of_answer(model, json_schema, regex)
     settings = ReplySettings(
         model.tokenizer,
         model.decoder_start_id,
@@ -111,7 +115,7 @@ def prompts_to_answer(
         NO_ADAPTERS if lora is None else NO_ADAPTERS.with_lora(model, lora, 1.0),
         stop,
         logprobs,
-        constraint,
+        _constraint(model, json_schema, regex) if constrained and not rules else None,
         rules.compiled(model, json_schema, regex) if rules else None,
         starts_text=(starts_text and not constrained) or model.decoder_start_id is not None,
         drafting=checked_draft(model, draft),

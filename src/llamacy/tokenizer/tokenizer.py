@@ -129,6 +129,7 @@ class Tokenizer:
 
     @cached_property
     def _templates(self) -> "ChatTemplates":
+        # It is imported on first use, so that programs with no chat start sooner.
         from llamacy.chat.templates import ChatTemplates
 
         v = self._vocabulary
