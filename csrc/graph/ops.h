@@ -69,8 +69,28 @@ static inline lc_activation lc_unary_activation(lc_op op) {
     }
 }
 
-static inline bool lc_op_attends(lc_op op) { return op == LC_OP_attention || op == LC_OP_store_kv; }
+static inline bool lc_op_attends(lc_op op) {
+    return op == LC_OP_attention || op == LC_OP_store_kv || op == LC_OP_attention_pattern;
+}
 
 static inline bool lc_op_recurs(lc_op op) {
     return op == LC_OP_causal_conv || op == LC_OP_delta_rule || op == LC_OP_selective_scan;
+}
+
+// Tells whether an op takes gradients back along each sequence.
+static inline bool lc_op_goes_back(lc_op op) {
+    return op == LC_OP_attention_backward || op == LC_OP_causal_conv_backward ||
+           op == LC_OP_delta_rule_backward || op == LC_OP_selective_scan_backward;
+}
+
+// Returns the recurrence that a backward op is for, without its place in the cache.
+static inline lc_recurrence_op lc_forward_recurrence(const lc_recurrence_backward_op *op) {
+    return (lc_recurrence_op){op->x,
+                              op->steps,
+                              op->step_bias,
+                              op->log_decay,
+                              op->rates,
+                              op->skip,
+                              .n_key_heads = op->n_key_heads,
+                              .key_size = op->key_size};
 }

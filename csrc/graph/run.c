@@ -1,4 +1,4 @@
-// Stopping a run: by an abort, or by the caller's poll.
+// Calling back to the caller of a run, and stopping it.
 #include "graph/run.h"
 
 #include <pthread.h>
@@ -16,19 +16,25 @@ static void block_forever(void *unused) {
     for (;;) pause();
 }
 
-// Calls the poll function. An interpreter that is exiting ends a daemon thread as it takes the GIL.
-// The workers are still reading that thread's stack, so it is blocked here until the process exits.
-static bool call_poll(const lc_run_options *options) {
+// Calls the patch function if there are values, and otherwise the poll function. An interpreter
+// that is exiting ends a daemon thread as it takes the GIL. The workers are still reading that
+// thread's stack, so it is blocked here until the process exits.
+static bool call_back(const lc_run_options *options, int index, const lc_span *values) {
     volatile bool stop;
     pthread_cleanup_push(block_forever, NULL);
-    stop = options->poll(options->poll_data);
+    stop = values ? options->patch(options->poll_data, index, *values)
+                  : options->poll(options->poll_data);
     pthread_cleanup_pop(0);
     return stop;
 }
 
+bool lc_call_patch(const lc_control *control, int index, lc_span values) {
+    return control->options.patch && call_back(&control->options, index, &values);
+}
+
 bool lc_should_stop(lc_control *control) {
     if (control->options.poll && lc_nanoseconds() >= control->next_poll) {
-        if (call_poll(&control->options)) return true;
+        if (call_back(&control->options, 0, NULL)) return true;
         control->next_poll = lc_nanoseconds() + POLL_NANOSECONDS;
     }
     return control->aborted && atomic_load_explicit(control->aborted, memory_order_relaxed);

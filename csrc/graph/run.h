@@ -17,6 +17,9 @@ lc_control lc_control_start(const lc_run_options *options, const atomic_bool *ab
 // Tells whether the call should stop. A backend polls this between ops and within long ones, on the
 // calling thread.
 bool lc_should_stop(lc_control *control);
+// Lets the caller change some values, on the calling thread, and tells whether the call should
+// stop.
+bool lc_call_patch(const lc_control *control, int index, lc_span values);
 
 // One pass over the nodes [first_node, end_node) of a graph. A device uploads the operands that
 // the host has, and downloads the results that the host needs.

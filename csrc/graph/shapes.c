@@ -19,8 +19,9 @@ static bool same_shape(const inference *s, int a, int b) {
     return has_shape(s, a, shape(s, b).rows, shape(s, b).cols);
 }
 
-// Appends a float32 result to the node. It returns NULL, so that a rule can end with it.
+// Appends a float32 result to the node. It returns what a rule does, so that one can end with it.
 static const char *result(inference *s, int64_t rows, int64_t cols) {
+    if (rows > LC_MAX_DIMENSION || cols > LC_MAX_DIMENSION) return "the result is too large";
     s->results[s->node->n_results++] = (lc_shape){LC_F32, false, rows, cols};
     return NULL;
 }
@@ -35,6 +36,7 @@ static const char *result_like(inference *s, int value) {
     for (const char *error = (check); error;) return error
 
 static const char *const BAD_GRADIENT_SHAPE = "the gradient must have the shape of the result";
+static const char *const ONLY_BACKWARD = "only the backward op takes a gradient";
 static const char *const BAD_RESIDUAL_SHAPE = "the residual must have the shape of the only result";
 
 // Checks the weight, if there is one, and the epsilon of a norm over parts of this width.
@@ -89,12 +91,15 @@ static const char *clamped_swiglu(inference *s, const lc_clamped_swiglu_op *op) 
     return result_like(s, op->gate);
 }
 
-static const char *take_columns(inference *s, const lc_take_columns_op *op) {
+static const char *patch(inference *s, const lc_patch_op *op) { return result_like(s, op->x); }
+
+static const char *columns(inference *s, const lc_columns_op *op) {
     lc_shape x = shape(s, op->x);
-    REQUIRE(op->width > 0 && (int64_t)op->first + op->width <= op->period &&
-                x.cols % op->period == 0,
+    bool takes = s->node->op == LC_OP_take_columns;
+    int64_t from = takes ? op->period : op->width, to = takes ? op->width : op->period;
+    REQUIRE(op->width > 0 && (int64_t)op->first + op->width <= op->period && x.cols % from == 0,
             "the columns must lie within a period, and a row be a whole number of those");
-    return result(s, x.rows, x.cols / op->period * op->width);
+    return result(s, x.rows, x.cols / from * to);
 }
 
 static const char *take_rows(inference *s, const lc_take_rows_op *op) {
@@ -162,15 +167,27 @@ static const char *route(inference *s, const lc_route_op *op) {
     return result(s, scores.rows, op->n_used);
 }
 
+// Checks a row of x, which has `n_inputs` values for all of a token's experts or for each.
+static const char *check_expert_inputs(const inference *s, int x, int experts, int64_t n_experts,
+                                       int64_t n_inputs) {
+    lc_shape rows = shape(s, x), chosen = shape(s, experts);
+    REQUIRE(n_experts <= LC_MAX_EXPERTS && chosen.rows == rows.rows && chosen.cols <= n_experts,
+            "each row of x needs a row of experts");
+    REQUIRE(rows.cols == n_inputs || rows.cols == chosen.cols * n_inputs,
+            "a row of x must be one input, or one for each of its experts");
+    return NULL;
+}
+
+static const char *check_stack(const inference *s, int weight, int width) {
+    REQUIRE(width > 0 && shape(s, weight).rows > 0 && shape(s, weight).rows % width == 0,
+            "the weight must be a stack of matrices, with one for each expert");
+    return NULL;
+}
+
 static const char *expert_matmul(inference *s, const lc_expert_matmul_op *op) {
     lc_shape x = shape(s, op->x), weight = shape(s, op->weight), chosen = shape(s, op->experts);
-    REQUIRE(op->width > 0 && weight.rows > 0 && weight.rows % op->width == 0 &&
-                weight.rows / op->width <= LC_MAX_EXPERTS,
-            "the weight must be a stack of matrices, with one for each expert");
-    REQUIRE(chosen.rows == x.rows && chosen.cols <= weight.rows / op->width,
-            "each row of x needs a row of experts");
-    REQUIRE(x.cols == weight.cols || x.cols == chosen.cols * weight.cols,
-            "a row of x must be one input, or one for each of its experts");
+    CHECK(check_stack(s, op->weight, op->width));
+    CHECK(check_expert_inputs(s, op->x, op->experts, weight.rows / op->width, weight.cols));
     REQUIRE(!op->bias || has_shape(s, op->bias, 1, weight.rows), "a bias must fit its weight");
     REQUIRE(!op->scales || has_shape(s, op->scales, 1, weight.rows / op->width),
             "each expert needs a scale");
@@ -221,7 +238,10 @@ static const char *position_scale(inference *s, const lc_position_scale_op *op) 
 }
 
 static const char *attention(inference *s, const lc_attention_op *op) {
-    bool attends = s->node->op == LC_OP_attention;
+    bool attends = s->node->op != LC_OP_store_kv,
+         is_pattern = s->node->op == LC_OP_attention_pattern;
+    REQUIRE(is_pattern ? op->n_keys && !op->k : !op->n_keys,
+            "only attention_pattern has n_keys, and it writes no keys");
     REQUIRE(attends ? op->q : op->k && !op->q, "attention needs queries, and store_kv only keys");
     REQUIRE(same_shape(s, op->k, op->v), "keys and values must have one shape");
     REQUIRE(!op->wanted || !op->k, "the keys of all tokens are needed, and not only the wanted");
@@ -236,34 +256,51 @@ static const char *attention(inference *s, const lc_attention_op *op) {
             "the bias must have an odd number of rows, and a column for each head");
     REQUIRE(!op->sinks || has_shape(s, op->sinks, 1, shape(s, op->q).cols / op->head_size),
             "each head needs one sink");
+    lc_shape q = shape(s, op->q);
+    if (is_pattern) return result(s, q.rows, q.cols / op->head_size * op->n_keys);
     return result_like(s, op->q);
 }
 
-static const char *causal_conv(inference *s, const lc_causal_conv_op *op) {
-    lc_shape x = shape(s, op->x), weight = shape(s, op->weight);
-    REQUIRE(weight.type == LC_F32 || weight.type == LC_F16 || weight.type == LC_BF16,
+static const char *check_taps(const inference *s, int x, int weight) {
+    lc_shape taps = shape(s, weight);
+    REQUIRE(taps.type == LC_F32 || taps.type == LC_F16 || taps.type == LC_BF16,
             "the weight must not be quantised");
-    REQUIRE(weight.rows == x.cols && weight.cols >= 2 && weight.cols <= LC_MAX_TAPS,
+    REQUIRE(taps.rows == shape(s, x).cols && taps.cols >= 2 && taps.cols <= LC_MAX_TAPS,
             "the weight needs a row of a few taps for each column of x");
-    REQUIRE(!op->bias || has_shape(s, op->bias, 1, x.cols), "a bias must fit its weight");
+    return NULL;
+}
+
+static const char *causal_conv(inference *s, const lc_causal_conv_op *op) {
+    CHECK(check_taps(s, op->x, op->weight));
+    REQUIRE(!op->bias || has_shape(s, op->bias, 1, shape(s, op->x).cols),
+            "a bias must fit its weight");
     return result_like(s, op->x);
 }
 
-static const char *recurrence(inference *s, const lc_recurrence_op *op) {
+// Checks a recurrence, and sets `width` to that of its result.
+static const char *check_recurrence(const inference *s, const lc_recurrence_op *op,
+                                    bool is_delta_rule, int64_t *width) {
     lc_shape x = shape(s, op->x), steps = shape(s, op->steps);
-    int64_t n_heads = steps.cols, width = x.cols - 2 * (int64_t)op->n_key_heads * op->key_size;
+    int64_t n_heads = steps.cols;
     REQUIRE(op->n_key_heads > 0 && n_heads % op->n_key_heads == 0 && op->key_size > 0 &&
                 op->key_size <= LC_MAX_HEAD_SIZE,
             "each key head must serve a whole number of heads");
-    REQUIRE(width > 0 && width % n_heads == 0 && width / n_heads <= LC_MAX_HEAD_SIZE,
+    *width = x.cols - 2 * (int64_t)op->n_key_heads * op->key_size;
+    REQUIRE(*width > 0 && *width % n_heads == 0 && *width / n_heads <= LC_MAX_HEAD_SIZE,
             "a row must be the queries, the keys, and the values of a whole number of heads");
     REQUIRE(steps.rows == x.rows && has_shape(s, op->step_bias, 1, n_heads) &&
                 same_shape(s, op->log_decay, op->step_bias),
             "each head needs a step for each token, a bias and a decay");
-    REQUIRE(s->node->op == LC_OP_delta_rule ? same_shape(s, op->rates, op->steps) && !op->skip
-                                            : same_shape(s, op->skip, op->step_bias) && !op->rates,
+    REQUIRE(is_delta_rule ? same_shape(s, op->rates, op->steps) && !op->skip
+                          : same_shape(s, op->skip, op->step_bias) && !op->rates,
             "delta_rule takes a rate for each step, and selective_scan a skip for each head");
-    return result(s, x.rows, width);
+    return NULL;
+}
+
+static const char *recurrence(inference *s, const lc_recurrence_op *op) {
+    int64_t width;
+    CHECK(check_recurrence(s, op, s->node->op == LC_OP_delta_rule, &width));
+    return result(s, shape(s, op->x).rows, width);
 }
 
 static lc_shape transposed_if(bool transpose, lc_shape x) {
@@ -285,11 +322,30 @@ static const char *product(inference *s, const lc_product_op *op) {
     return NULL;
 }
 
+static const char *expert_product(inference *s, const lc_expert_product_op *op) {
+    lc_shape weight = shape(s, op->weight), chosen = shape(s, op->experts);
+    CHECK(check_stack(s, op->weight, op->width));
+    CHECK(check_expert_inputs(s, op->x, op->experts, weight.rows / op->width,
+                              op->backward ? op->width : weight.cols));
+    return result(s, chosen.rows, chosen.cols * (op->backward ? weight.cols : op->width));
+}
+
+static const char *by_expert(inference *s, const lc_by_expert_op *op) {
+    lc_shape table = shape(s, op->table), chosen = shape(s, op->experts);
+    REQUIRE(op->width > 0 && table.rows == 1 && table.cols % op->width == 0,
+            "the table must be one row, with a part for each expert");
+    if (s->node->op == LC_OP_take_by_expert)
+        return op->gradient ? ONLY_BACKWARD : result(s, chosen.rows, chosen.cols * op->width);
+    REQUIRE(has_shape(s, op->gradient, chosen.rows, chosen.cols * op->width), BAD_GRADIENT_SHAPE);
+    return result_like(s, op->table);
+}
+
 static const char *cross_entropy(inference *s, const lc_cross_entropy_op *op) {
     int64_t rows = shape(s, op->logits).rows;
     REQUIRE(has_shape(s, op->labels, rows, 1), "each row of logits needs an int32 label");
-    if (s->node->op == LC_OP_cross_entropy)
-        return op->gradient ? "only the backward op takes a gradient" : result(s, rows, 1);
+    if (s->node->op != LC_OP_cross_entropy_backward)
+        return op->gradient ? ONLY_BACKWARD
+                            : result(s, rows, s->node->op == LC_OP_token_scores ? 2 : 1);
     return same_shape(s, op->gradient, op->labels) ? result_like(s, op->logits)
                                                    : BAD_GRADIENT_SHAPE;
 }
@@ -307,20 +363,79 @@ static const char *norm_backward(inference *s, const lc_norm_backward_op *op) {
     return result_like(s, op->x);
 }
 
+static const char *clamped_swiglu_backward(inference *s, const lc_clamped_swiglu_backward_op *op) {
+    REQUIRE(same_shape(s, op->gate, op->up) && same_shape(s, op->gradient, op->up),
+            BAD_GRADIENT_SHAPE);
+    result_like(s, op->gate);
+    return result_like(s, op->up);
+}
+
+static const char *route_backward(inference *s, const lc_route_backward_op *op) {
+    REQUIRE(same_shape(s, op->shares, op->experts) && same_shape(s, op->gradient, op->shares) &&
+                shape(s, op->shares).rows == shape(s, op->scores).rows,
+            BAD_GRADIENT_SHAPE);
+    return result_like(s, op->scores);
+}
+
+static const char *expert_gradient(inference *s, const lc_expert_gradient_op *op) {
+    lc_shape gradient = shape(s, op->gradient), chosen = shape(s, op->experts);
+    CHECK(check_expert_inputs(s, op->x, op->experts, op->n_experts, op->n_inputs));
+    REQUIRE(gradient.rows == chosen.rows && gradient.cols % chosen.cols == 0, BAD_GRADIENT_SHAPE);
+    return result(s, gradient.cols / chosen.cols * op->n_experts, op->n_inputs);
+}
+
+static const char *mix_experts_backward(inference *s, const lc_mix_experts_backward_op *op) {
+    lc_shape gradient = shape(s, op->gradient), shares = shape(s, op->shares);
+    REQUIRE(shares.rows == gradient.rows &&
+                has_shape(s, op->x, gradient.rows, gradient.cols * shares.cols),
+            BAD_GRADIENT_SHAPE);
+    result_like(s, op->x);
+    return result_like(s, op->shares);
+}
+
 static const char *attention_backward(inference *s, const lc_attention_backward_op *op) {
+    lc_shape q = shape(s, op->q);
     REQUIRE(same_shape(s, op->gradient, op->q), BAD_GRADIENT_SHAPE);
     REQUIRE(same_shape(s, op->k, op->v), "keys and values must have one shape");
     CHECK(check_heads(s, op->k, LC_ABSENT, op->head_size));
     CHECK(check_scores(s, op->q, op->k, op->scale, op->cap));
-    result_like(s, op->q);
+    REQUIRE(!op->sinks || has_shape(s, op->sinks, 1, q.cols / op->head_size),
+            "each head needs one sink");
+    CHECK(result(s, q.rows, q.cols + shape(s, op->sinks).cols));
     result_like(s, op->k);
     return result_like(s, op->v);
 }
 
-static const char *sum_rows(inference *s, const lc_sum_rows_op *op) {
-    REQUIRE(op->width > 0 && shape(s, op->x).cols % op->width == 0,
-            "a row must be a whole number of parts");
-    return result(s, 1, op->width);
+static const char *causal_conv_backward(inference *s, const lc_causal_conv_backward_op *op) {
+    CHECK(check_taps(s, op->x, op->weight));
+    REQUIRE(same_shape(s, op->gradient, op->x), BAD_GRADIENT_SHAPE);
+    result_like(s, op->x);
+    return result_like(s, op->weight);
+}
+
+static const char *recurrence_backward(inference *s, const lc_recurrence_backward_op *op) {
+    lc_recurrence_op forward = lc_forward_recurrence(op);
+    lc_shape steps = shape(s, op->steps);
+    int64_t width;
+    CHECK(check_recurrence(s, &forward, s->node->op == LC_OP_delta_rule_backward, &width));
+    REQUIRE(has_shape(s, op->out, steps.rows, width) && same_shape(s, op->gradient, op->out),
+            BAD_GRADIENT_SHAPE);
+    result_like(s, op->x);
+    return result(s, steps.rows, 3 * steps.cols);
+}
+
+static const char *const BAD_PARTS = "a row must be a whole number of parts";
+
+static const char *sum(inference *s, const lc_sum_op *op) {
+    REQUIRE(op->width > 0 && shape(s, op->x).cols % op->width == 0, BAD_PARTS);
+    return result(s, s->node->op == LC_OP_sum_rows ? 1 : shape(s, op->x).rows, op->width);
+}
+
+static const char *dot_parts(inference *s, const lc_dot_parts_op *op) {
+    lc_shape a = shape(s, op->a);
+    REQUIRE(same_shape(s, op->a, op->b), "the two operands must have one shape");
+    REQUIRE(op->width > 0 && a.cols % op->width == 0, BAD_PARTS);
+    return result(s, a.rows, a.cols / op->width);
 }
 
 static const char *join(inference *s, const lc_join_op *op) {

@@ -30,7 +30,7 @@ enum {
     LC_MAX_SYMBOLS = 8,    // the symbolic row counts of one graph
     LC_MAX_ARGUMENTS = 18, // the operands and attributes of one op
     LC_MAX_RESULTS = 3,    // the results of one op
-    LC_MAX_OPS = 64,
+    LC_MAX_OPS = 96,
 };
 
 // ---- Errors ----
@@ -281,7 +281,8 @@ typedef struct {
 
 // The threads, cancellation and profiling of one call. `poll`, if set, is called on the calling
 // thread about every 50 ms, and at the start if `poll_first`; if it returns true the call stops
-// with LC_ABORTED.
+// with LC_ABORTED. `patch` is called likewise by each op of that name, with its index and the
+// values that it may change in place.
 typedef struct {
     lc_pool *pool;
     int n_threads;
@@ -289,6 +290,7 @@ typedef struct {
     void *poll_data;
     bool poll_first;
     lc_profile *profile; // if set, the call adds to it
+    bool (*patch)(void *data, int index, lc_span values);
 } lc_run_options;
 
 // The symbols' values and the memory for one run. Inputs and outputs are in the order in which the
@@ -375,6 +377,7 @@ typedef struct {
     const lc_span *inputs;
     int n_inputs;
     lc_run_options options;
+    bool whole; // whether the batch is one micro-batch, however long it is
 } lc_forward;
 
 // The tokens of one step. Each array has `n_tokens` elements.

@@ -193,6 +193,7 @@ static void checkpoint_prompts(step *s) {
 // Returns the size of the micro-batch that starts at token `first`. An encoder's, or one without
 // causal attention, grows until its sequences are whole.
 static int64_t micro_batch_size(const step *s, int64_t first) {
+    if (s->forward->whole) return s->batch->n_tokens;
     lc_stage stage = s->forward->stage;
     int64_t size = 0, n_unfinished = 0;
     while (first + size < s->batch->n_tokens &&

@@ -77,11 +77,12 @@ static bool attention_fits(const lc_run *run, const lc_node *node) {
     // Across stages, the decoder may only read what the encoder has left.
     bool stage_fits = group->api->stage == view->stage ||
                       (view->stage == LC_DECODER && group->api->lasts && !op->k && !op->bias);
+    for (int i = 0; op->n_keys && i < view->n_runs; i++)
+        sizes_fit &= lc_group_tokens(group, view->runs[i].sequence)->length <= op->n_keys;
     return sizes_fit && slot_fits && window_fits && stage_fits;
 }
 
-// Tells whether attention_backward can run: it needs whole causal sequences, each in consecutive
-// rows.
+// Tells whether the view has only whole causal sequences, each in consecutive rows.
 static bool can_go_backward(const lc_run *run, const lc_node *node) {
     const lc_cache_view *view = run->cache;
     if (!view || view->stage != LC_ENCODER || !view->causal ||
@@ -96,9 +97,9 @@ static bool can_go_backward(const lc_run *run, const lc_node *node) {
 lc_status lc_view_check(const lc_run *run) {
     for (int n = 0; n < run->graph->n_nodes; n++) {
         const lc_node *node = &run->graph->nodes[n];
-        if (node->op == LC_OP_attention_backward && !can_go_backward(run, node))
-            return lc_fail(LC_BAD_ARGUMENT,
-                           "attention's gradients need whole causal sequences, each in a row");
+        if (lc_op_goes_back(node->op) && !can_go_backward(run, node))
+            return lc_fail(LC_BAD_ARGUMENT, "%s needs whole causal sequences, each in a row",
+                           lc_op_name(node->op));
         if (!lc_op_attends(node->op) && !lc_op_recurs(node->op)) continue;
         const char *name = lc_op_name(node->op);
         if (!run->cache) return lc_fail(LC_BAD_ARGUMENT, "%s runs only in a context", name);

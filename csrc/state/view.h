@@ -70,5 +70,11 @@ lc_walk lc_walk_start(const lc_cache_view *view, int sequence, int group, int sl
                       float *scratch);
 bool lc_walk_next(lc_walk *walk, lc_stretch *stretch);
 
+// Returns the rows of a sequence, in a view where lc_op_goes_back's ops can run.
+static inline lc_range lc_sequence_rows(const lc_cache_view *view, int sequence) {
+    const lc_query_run *run = &view->runs[view->first_runs[sequence]];
+    return (lc_range){run->first_row, run->first_row + run->sequence->tokens[LC_ENCODER].length};
+}
+
 // Checks that each op which uses state fits the run's view. Kernels rely on this.
 lc_status lc_view_check(const lc_run *run);

@@ -33,21 +33,31 @@ from llamacy.tokenizer import Tokenizer
 
 # These names are imported from their modules on first use, to keep `import llamacy` fast.
 _LAZY_IMPORTS = {
-    "SGD": "training.optimizers",
     "AdamW": "training.optimizers",
+    "SGD": "training.optimizers",
     "Trainer": "training.trainer",
+    "capture": "tasks.capturing",
+    "choose": "tasks.scoring",
+    "classify": "tasks.classification",
+    "classify_tokens": "tasks.classification",
     "embed": "tasks.embedding",
+    "fill_mask": "tasks.masks",
     "get_include": "driver",
     "perplexity": "tasks.perplexity",
     "rerank": "tasks.embedding",
     "score": "tasks.scoring",
+    "token_logprobs": "tasks.surprisal",
 }
 
 if TYPE_CHECKING:
     from llamacy.driver import get_include
+    from llamacy.tasks.capturing import capture
+    from llamacy.tasks.classification import classify, classify_tokens
     from llamacy.tasks.embedding import embed, rerank
+    from llamacy.tasks.masks import fill_mask
     from llamacy.tasks.perplexity import perplexity
-    from llamacy.tasks.scoring import score
+    from llamacy.tasks.scoring import choose, score
+    from llamacy.tasks.surprisal import token_logprobs
     from llamacy.training.optimizers import SGD, AdamW
     from llamacy.training.trainer import Trainer
 else:
@@ -105,10 +115,15 @@ __all__ = [
     "ToolCall",
     "Trainer",
     "UnsupportedError",
+    "capture",
     "chat",
+    "choose",
+    "classify",
+    "classify_tokens",
     "cpu_info",
     "devices",
     "embed",
+    "fill_mask",
     "generate",
     "get_include",
     "live_objects",
@@ -116,4 +131,5 @@ __all__ = [
     "rerank",
     "score",
     "tensor",
+    "token_logprobs",
 ]

@@ -63,6 +63,7 @@ class Call:
         should_stop: Callable[[], object] | None = None,
         ask_first: bool = False,
         timed: bool = False,
+        patch: Callable[[int, bytearray], bytearray] | None = None,
     ) -> None: ...
     @property
     def succeeded(self) -> bool: ...
@@ -142,6 +143,7 @@ class Forward:
         causal: bool,
         adapter_hash: int,
         call: Call,
+        whole: bool = False,
     ) -> None: ...
 
 class Context(Handle):

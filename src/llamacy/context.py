@@ -16,7 +16,7 @@ from llamacy._support.resource import Resource, check_open, handle_of, open_hand
 from llamacy.errors import UnsupportedError
 from llamacy.model import Model
 from llamacy.runtime import saved_state
-from llamacy.runtime.activations import Patch
+from llamacy.runtime.activations import Patch, captured_names, checked_patch
 from llamacy.runtime.batch import Batch, Output, arrays_of
 from llamacy.runtime.executor import Executor, Step
 from llamacy.runtime.lora import LoRA
@@ -142,14 +142,13 @@ class Context(Resource[Executor]):
         Args:
             batch: A Batch; or bare token ids, which continue sequence 0 and get the last logits.
             capture: The names of activations to return, or globs over them.
-            patch: `{name: {batch index: vector}}`, to overwrite those rows of activations.
+            patch: By an activation's name, `{batch index: vector}` to overwrite those rows, or a
+                function that is given the batch's whole array and returns its replacement.
         """
         executor = self._handle
         if not executor.definition.decodes:
             return self.encode(batch, capture=capture, patch=patch)
-        arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch))
-        executor.drop_set_aside()
-        return executor.run(Step(arrays, False, executor.effective_pooling(False), capture, patch))
+        return self._run(batch if isinstance(batch, Batch) else Batch(batch), False, capture, patch)
 
     def encode(
         self,
@@ -165,14 +164,27 @@ class Context(Resource[Executor]):
         Args:
             batch: A Batch; or bare token ids, which are sequence 0 and get an embedding each.
             capture: The names of activations to return, or globs over them.
-            patch: `{name: {batch index: vector}}`, to overwrite those rows of activations.
+            patch: By an activation's name, `{batch index: vector}` to overwrite those rows, or a
+                function that is given the batch's whole array and returns its replacement.
         """
         executor = open_handle(self)
         if not executor.definition.encodes:
             raise UnsupportedError(f"a {self._model.architecture} model has no encoder; use decode")
-        arrays = arrays_of(batch if isinstance(batch, Batch) else Batch(batch, output="all"))
+        batch = batch if isinstance(batch, Batch) else Batch(batch, output="all")
+        return self._run(batch, True, capture, patch)
+
+    def _run(
+        self, batch: Batch, encoding: bool, capture: str | Iterable[str], patch: Patch | None
+    ) -> Output:
+        executor = open_handle(self)
+        shapes, pooling = (
+            executor.definition.activations(encoding),
+            executor.effective_pooling(encoding),
+        )
+        changes = checked_patch(patch, shapes, lambda index: arguments.index(index, len(batch)))
+        step = Step(arrays_of(batch), encoding, pooling, captured_names(capture, shapes), changes)
         executor.drop_set_aside()
-        return executor.run(Step(arrays, True, executor.effective_pooling(True), capture, patch))
+        return executor.run(step)
 
     def warmup(self) -> None:
         """Pays the costs of a first call now. The cache and `perf` stay as they are."""

@@ -150,6 +150,12 @@ class Model(Resource[LoadedModel]):
         return self._handle.definition.decoder_start_id
 
     @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of a classifier's outputs, in order. Other models have none."""
+        classifier = self._handle.definition.classifier
+        return classifier.labels if classifier else ()
+
+    @property
     def metadata(self) -> Mapping[str, Any]:
         """The GGUF file's metadata, by key."""
         return self._handle.metadata

@@ -2,34 +2,26 @@
 
 import copy
 import math
+import re
 import shutil
+import warnings
 
+import numpy as np
 import pytest
 
 import llamacy
-from llamacy import SGD, AdamW, LoRA, Model, Trainer
+from llamacy import SGD, AdamW, Batch, Context, LoRA, Model, Trainer
 
+from fuzz.requests import random_lora
 from reference.checkpoints import as_batch, save_random_model, their_model, torch
 from reference.decoders import DECODERS
-from support import assert_close, llama_cpp, shared, some_tokens
+from reference.encoders import T5S
+from support import all_logits, assert_close, llama_cpp, shared, some_tokens
 
 peft = pytest.importorskip("peft")
 # PyTorch's threads spin, and take ten times as long when other tests have the cores.
 torch.set_num_threads(1)
 TOKENS = some_tokens(300, 211)
-# These have experts, recurrent layers, or an op that has no gradient yet.
-UNTRAINED = (
-    "moe",
-    "mixtral",
-    "gpt-oss",
-    "qwen35",
-    "lfm",
-    "hybrid",
-    "nemotron",
-    "gemma4",
-    "mistral3",
-)
-TRAINED = [name for name in DECODERS if not any(word in name for word in UNTRAINED)]
 
 
 def loss_of(theirs, tokens):
@@ -53,30 +45,98 @@ def in_our_layout(theirs, folder, value_of):
     return model
 
 
-@pytest.mark.parametrize("name", TRAINED)
-def test_every_dense_decoders_gradients(tmp_path, name):
-    theirs = their_model(
-        save_random_model(tmp_path, **DECODERS[name], pad_token_id=None)
-    ).requires_grad_()
-    (loss := loss_of(theirs, TOKENS)).backward()
+@pytest.mark.parametrize("name", DECODERS)
+def test_every_decoders_gradients(tmp_path, name):
+    padding = {} if "gemma4" in name else {"pad_token_id": None}
+    folder = save_random_model(tmp_path, **DECODERS[name] | padding)
+    theirs, tokens = their_model(folder).requires_grad_(), TOKENS[TOKENS != 1]
+    (loss := loss_of(theirs, tokens)).backward()
+
+    def converted(factor):
+        def value_of(weight):
+            return torch.zeros_like(weight) if weight.grad is None else factor * weight.grad
+
+        return in_our_layout(theirs, tmp_path / str(factor), value_of)
+
     # Conversion adds 1 to Gemma's norm weights, so converted zeros give the offset to take off.
-    expected, zeros = (
-        in_our_layout(theirs, tmp_path / str(n), lambda p, n=n: p.grad * n) for n in (1024, 0)
-    )
-    trainer = Trainer(Model(tmp_path))
-    gradients = trainer.gradients(TOKENS)
+    logs = [weight for name, weight in theirs.named_parameters() if "A_log" in name]
+    for weight in logs:
+        weight.grad *= 100 / 1024
+    expected, zeros = converted(1024), converted(0)
+    trainer = Trainer(model := Model(tmp_path))
+    gradients = trainer.gradients(tokens)
     assert sum(each.size for each in gradients.values()) == theirs.num_parameters()
     for weight, gradient in gradients.items():
         exact = (expected.tensor(weight) - zeros.tensor(weight)) / 1024
+        if weight.endswith("ssm_a"):
+            # The file has -exp(A_log), whose slope is itself.
+            exact, gradient = (
+                np.log(-expected.tensor(weight)) / 100,
+                gradient * model.tensor(weight),
+            )
         assert_close(gradient, exact, 1e-4)
-    assert trainer.step(TOKENS) == pytest.approx(loss.item(), 1e-5)
+    assert trainer.step(tokens) == pytest.approx(loss.item(), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "qwen35", "lfm2", "gemma4", "mistral3"])
-def test_what_has_no_gradients_is_refused(tmp_path, name):
-    model = Model(save_random_model(tmp_path, **DECODERS[name]))
-    with pytest.raises(llamacy.UnsupportedError, match=r"dense|has no gradient"):
-        Trainer(model).step(TOKENS)
+@pytest.mark.parametrize("name", DECODERS)
+def test_an_exported_adapter_has_our_logits_and_gradients_in_peft(tmp_path, name):
+    folder = save_random_model(tmp_path / "model", **DECODERS[name])
+    model, tokens = Model(folder), TOKENS[:90]
+    has_experts = any("_exps" in name for name in model._handle.weights.entries)
+    cases = [None, "all-linear"] + [["*_exps.weight", "*ffn_gate_inp.weight"]] * has_experts
+    # PEFT refuses the last matrix of a Mamba layer.
+    for targets in (each for each in cases if each != "all-linear" or "nemotron" not in name):
+        lora = random_lora(model, 0, targets=targets)
+        lora.save_peft(tmp_path / "lora")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            theirs = peft.PeftModel.from_pretrained(
+                their_model(folder), tmp_path / "lora", is_trainable=True
+            )
+        expected = theirs.eval()(as_batch(tokens)).logits[0].detach().numpy()
+        for each in (lora, LoRA.load(model, tmp_path / "lora")):
+            context = Context(model, kv_type="f32")
+            context.set_lora(each)
+            assert_close(context.decode(Batch(tokens, output="all")).logits, expected, 1e-4)
+        assert np.abs(all_logits(model, tokens) - expected).max() > 1e-3 * np.abs(expected).max()
+
+        # Their gradients come back in our layout as the weights of an adapter.
+        loss_of(theirs, tokens).backward()
+        as_read = LoRA.load(model, tmp_path / "lora")
+        for weight in (each for each in theirs.parameters() if each.requires_grad):
+            weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        theirs.save_pretrained(tmp_path / "gradients")
+        exact = LoRA.load(model, tmp_path / "gradients").weights
+        for weight, gradient in Trainer(model, lora=as_read).gradients(tokens).items():
+            # A gate and its up share PEFT's A, and so each has a part of its gradient.
+            if weight.endswith("lora_b") or not re.search("ffn_(gate|up)", weight):
+                assert_close(gradient, exact[weight], 1e-4)
+
+
+@pytest.mark.parametrize("name", T5S)
+def test_an_exported_adapter_of_t5(tmp_path, name):
+    model = Model(folder := save_random_model(tmp_path / "model", **T5S[name]))
+    (lora := random_lora(model, 0)).save_peft(tmp_path / "lora")
+    theirs = peft.PeftModel.from_pretrained(their_model(folder, "ForSeq2SeqLM"), tmp_path / "lora")
+    source, reply = as_batch(TOKENS[:30]), as_batch(TOKENS[30:50])
+    expected = theirs(input_ids=source, decoder_input_ids=reply).logits[0].detach().numpy()
+    context = Context(model, kv_type="f32")
+    context.set_lora(lora)
+    context.encode(TOKENS[:30])
+    assert_close(context.decode(Batch(TOKENS[30:50], output="all")).logits, expected, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen35moe", "granitehybrid"])
+def test_log_probabilities_weights_and_input_gradients(tmp_path, name):
+    theirs = their_model(save_random_model(tmp_path, **DECODERS[name]))
+    trainer, tokens = Trainer(Model(tmp_path), trainable="blk.0.attn_norm.weight"), TOKENS[:50]
+    labels = np.where((np.arange(50) > 9) & (np.arange(50) < 44), tokens, -100)
+    vectors = theirs.get_input_embeddings()(as_batch(tokens)).requires_grad_()
+    logits = theirs(inputs_embeds=vectors).logits[0].double()
+    logprobs = logits.log_softmax(-1)[range(9, 43), tokens[10:44].tolist()]
+    assert_close(trainer.logprobs(tokens, labels), logprobs.detach().numpy(), 1e-5)
+    (-logprobs.mean()).backward()
+    assert_close(trainer.input_gradients(tokens, labels), vectors.grad[0].numpy(), 1e-4)
 
 
 def their_losses(theirs, optimizer, batches, rate=None, most=math.inf):

@@ -34,6 +34,8 @@ static const struct {
     [LC_OP_take_rows] = {lc_cpu_take_rows, NULL},
     [LC_OP_replace_rows] = {lc_cpu_replace_rows, NULL},
     [LC_OP_take_columns] = {lc_cpu_take_columns, NULL},
+    [LC_OP_spread_columns] = {lc_cpu_spread_columns, NULL},
+    [LC_OP_patch] = {lc_cpu_patch, NULL},
     [LC_OP_split] = {lc_cpu_split, NULL},
     [LC_OP_rms_norm] = {lc_cpu_norm, NULL},
     [LC_OP_layer_norm] = {lc_cpu_norm, NULL},
@@ -47,6 +49,7 @@ static const struct {
     [LC_OP_rope] = {lc_cpu_rope, NULL},
     [LC_OP_position_scale] = {lc_cpu_position_scale, NULL},
     [LC_OP_attention] = {lc_cpu_attention, lc_cpu_attention_scratch},
+    [LC_OP_attention_pattern] = {lc_cpu_attention_pattern, lc_cpu_attention_scratch},
     [LC_OP_store_kv] = {lc_cpu_attention, lc_cpu_attention_scratch},
     [LC_OP_causal_conv] = {lc_cpu_causal_conv, lc_cpu_causal_conv_scratch},
     [LC_OP_delta_rule] = {lc_cpu_recurrence, lc_cpu_recurrence_scratch},
@@ -54,10 +57,24 @@ static const struct {
     [LC_OP_product] = {lc_cpu_product, lc_cpu_product_scratch},
     [LC_OP_cross_entropy] = {lc_cpu_cross_entropy, NULL},
     [LC_OP_cross_entropy_backward] = {lc_cpu_cross_entropy, NULL},
+    [LC_OP_token_scores] = {lc_cpu_token_scores, NULL},
+    [LC_OP_expert_product] = {lc_cpu_expert_product, lc_cpu_expert_product_scratch},
+    [LC_OP_expert_gradient] = {lc_cpu_expert_gradient, lc_cpu_expert_gradient_scratch},
+    [LC_OP_take_by_expert] = {lc_cpu_take_by_expert, NULL},
+    [LC_OP_add_by_expert] = {lc_cpu_add_by_expert, NULL},
+    [LC_OP_route_backward] = {lc_cpu_route_backward, NULL},
+    [LC_OP_mix_experts_backward] = {lc_cpu_mix_experts_backward, NULL},
+    [LC_OP_clamped_swiglu_backward] = {lc_cpu_clamped_swiglu_backward, NULL},
+    [LC_OP_causal_conv_backward] = {lc_cpu_causal_conv_backward, NULL},
+    [LC_OP_delta_rule_backward] = {lc_cpu_recurrence_backward, lc_cpu_recurrence_backward_scratch},
+    [LC_OP_selective_scan_backward] = {lc_cpu_recurrence_backward,
+                                       lc_cpu_recurrence_backward_scratch},
     [LC_OP_activation_backward] = {lc_cpu_activation_backward, NULL},
     [LC_OP_norm_backward] = {lc_cpu_norm_backward, lc_cpu_norm_backward_scratch},
     [LC_OP_attention_backward] = {lc_cpu_attention_backward, lc_cpu_attention_backward_scratch},
     [LC_OP_sum_rows] = {lc_cpu_sum_rows, NULL},
+    [LC_OP_sum_parts] = {lc_cpu_sum_parts, NULL},
+    [LC_OP_dot_parts] = {lc_cpu_dot_parts, NULL},
     [LC_OP_join] = {lc_cpu_join, NULL},
     [LC_OP_add_rows] = {lc_cpu_add_rows, NULL},
 };
@@ -79,9 +96,11 @@ static bool stopping(const lc_task *task) {
     return atomic_load_explicit(&task->pass->last_node, memory_order_relaxed) == task->node;
 }
 
+void lc_task_stop(const lc_task *task) { atomic_store(&task->pass->last_node, task->node); }
+
 static void poll(const lc_task *task) {
     if (task->worker->index == 0 && !stopping(task) && lc_should_stop(task->run->control))
-        atomic_store(&task->pass->last_node, task->node);
+        lc_task_stop(task);
 }
 
 bool lc_task_stopping(const lc_task *task) {

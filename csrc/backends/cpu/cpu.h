@@ -26,6 +26,8 @@ typedef struct {
     bool long_running; // whether the op is long enough to poll for a stop within it
 } lc_task;
 
+// Has the run stop after this op. Only the first worker may call it.
+void lc_task_stop(const lc_task *task);
 // Tells whether the run is to stop. A driver polls this within a work item that may be long.
 bool lc_task_stopping(const lc_task *task);
 // Claims a work item as lc_claim does, but returns false once the run is to stop.
@@ -53,7 +55,7 @@ lc_driver lc_cpu_unary, lc_cpu_binary, lc_cpu_scale, lc_cpu_scale_parts, lc_cpu_
 lc_driver lc_cpu_take_rows, lc_cpu_replace_rows, lc_cpu_take_columns, lc_cpu_split, lc_cpu_norm;
 lc_driver lc_cpu_rope_table, lc_cpu_rope, lc_cpu_position_scale, lc_cpu_matmul, lc_cpu_attention;
 lc_driver lc_cpu_route, lc_cpu_expert_matmul, lc_cpu_mix_experts, lc_cpu_expert_ffn;
-lc_driver lc_cpu_causal_conv, lc_cpu_recurrence;
+lc_driver lc_cpu_causal_conv, lc_cpu_recurrence, lc_cpu_patch, lc_cpu_attention_pattern;
 lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_attention_scratch, lc_cpu_route_scratch,
     lc_cpu_expert_matmul_scratch, lc_cpu_expert_ffn_scratch, lc_cpu_causal_conv_scratch,
     lc_cpu_recurrence_scratch;
@@ -61,8 +63,13 @@ lc_scratch_rule lc_cpu_matmul_scratch, lc_cpu_attention_scratch, lc_cpu_route_sc
 // training/
 lc_driver lc_cpu_product, lc_cpu_cross_entropy, lc_cpu_activation_backward, lc_cpu_norm_backward;
 lc_driver lc_cpu_attention_backward, lc_cpu_sum_rows, lc_cpu_join, lc_cpu_add_rows;
+lc_driver lc_cpu_token_scores, lc_cpu_spread_columns, lc_cpu_sum_parts, lc_cpu_dot_parts;
+lc_driver lc_cpu_expert_product, lc_cpu_expert_gradient, lc_cpu_take_by_expert;
+lc_driver lc_cpu_add_by_expert, lc_cpu_route_backward, lc_cpu_mix_experts_backward;
+lc_driver lc_cpu_clamped_swiglu_backward, lc_cpu_causal_conv_backward, lc_cpu_recurrence_backward;
 lc_scratch_rule lc_cpu_product_scratch, lc_cpu_norm_backward_scratch,
-    lc_cpu_attention_backward_scratch;
+    lc_cpu_attention_backward_scratch, lc_cpu_expert_product_scratch,
+    lc_cpu_expert_gradient_scratch, lc_cpu_recurrence_backward_scratch;
 
 // Returns an operand, given a member of the node's signature such as task->node->matmul.x.
 static inline lc_matrix lc_task_operand(const lc_task *task, int value) {

@@ -51,25 +51,43 @@ cdef c.flag poll_with_gil(void *data) noexcept with gil:
         return True
 
 
+cdef c.flag patch_with_gil(void *data, int index, c.lc_span values) noexcept with gil:
+    """Has the call's function change a copy of the values, since it might keep what it is given."""
+    cdef Call call = <Call>data
+    cdef Spans changed
+    try:
+        changed = Spans([call.patch(index, bytearray((<char *>values.data)[:values.size]))])
+        memcpy(values.data, changed.sized(0, values.size), values.size)
+        return False
+    except BaseException as error:
+        call.error = error
+        return True
+
+
+cdef c.flag patch_python(void *data, int index, c.lc_span values) noexcept nogil:
+    return not Py_IsInitialized() or patch_with_gil(data, index, values)
+
+
 cdef class Call:
-    """The threads, cancellation and profile of one native call, and how it ended."""
+    """The threads, cancellation, patches and profile of one native call, and how it ended."""
 
     cdef c.lc_run_options options
     cdef Handle pool
-    cdef object should_stop, error
+    cdef object should_stop, patch, error
     cdef c.lc_profile profile
     cdef readonly bint succeeded
 
     def __cinit__(
         self, Pool pool not None, int n_threads,
-        should_stop=None, bint ask_first=False, bint timed=False,
+        should_stop=None, bint ask_first=False, bint timed=False, patch=None,
     ):
         if not 1 <= n_threads <= c.LC_MAX_THREADS:
             raise ValueError(f"the thread count must be from 1 to {c.LC_MAX_THREADS}")
         self.pool = pool.hold()
-        self.should_stop = should_stop
+        self.should_stop, self.patch = should_stop, patch
         self.options = c.lc_run_options(
-            <c.lc_pool *>self.pool.pointer, n_threads, poll_python, <void *>self, ask_first, NULL
+            <c.lc_pool *>self.pool.pointer, n_threads, poll_python, <void *>self, ask_first, NULL,
+            patch_python,
         )
         if timed:
             self.options.profile = &self.profile

@@ -14,12 +14,12 @@ cdef class Forward:
 
     def __cinit__(
         self, Graph graph not None, inputs, bint encoding, bint causal, uint64_t adapter_hash,
-        Call call not None,
+        Call call not None, bint whole=False,
     ):
         self.inputs, self.call, self.graph = Spans(inputs), call, graph.hold()
         self.native = c.lc_forward(
             <c.lc_graph *>self.graph.pointer, c.LC_ENCODER if encoding else c.LC_DECODER, causal,
-            adapter_hash, self.inputs.spans, self.inputs.count, call.options,
+            adapter_hash, self.inputs.spans, self.inputs.count, call.options, whole,
         )
 
     cdef const c.lc_forward *start(self) except NULL:

@@ -160,6 +160,7 @@ cdef extern from "llamacy.h" nogil:
         void *poll_data
         flag poll_first
         lc_profile *profile
+        flag (*patch)(void *, int, lc_span) noexcept nogil
 
     ctypedef struct lc_bindings:
         int64_t *symbols
@@ -208,6 +209,7 @@ cdef extern from "llamacy.h" nogil:
         const lc_span *inputs
         int n_inputs
         lc_run_options options
+        flag whole
 
     ctypedef struct lc_batch:
         int64_t n_tokens

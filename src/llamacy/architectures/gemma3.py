@@ -24,6 +24,10 @@ def convert_settings(config: Settings) -> Metadata:
     return metadata | convert_two_ropes(config, metadata["attention.key_length"], local_base)
 
 
+def looks_both_ways(config: Settings) -> bool:
+    return config.raw("use_bidirectional_attention") is True
+
+
 _DEFAULTS = {"vocab_size": 262208, "max_position_embeddings": 131072, "rope_theta": 1e6}
 
 
@@ -31,6 +35,7 @@ class Gemma3(Decoder):
     name = "gemma3"
     conversion = Conversion(
         model_types=("gemma3_text", "gemma3"),
+        accepts=lambda config: not looks_both_ways(config),
         settings=convert_settings,
         names=gemma2.NAMES,
         defaults=gemma2.DEFAULTS | _DEFAULTS,

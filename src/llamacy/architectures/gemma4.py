@@ -24,10 +24,11 @@ from llamacy.modeling.conversion import (
     convert_windows,
 )
 from llamacy.modeling.experts import Experts
+from llamacy.modeling.layer import Layer, RopeTable
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.rope_conversion import convert_two_ropes
 from llamacy.modeling.scope import columns, scaled
-from llamacy.modeling.tracer import Layer, RopeTable, Tracer
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply
 

@@ -23,9 +23,10 @@ from llamacy.modeling.conversion import (
     respelled,
 )
 from llamacy.modeling.experts import Experts
+from llamacy.modeling.layer import Layer
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.rope_conversion import convert_rope
-from llamacy.modeling.tracer import Layer, Tracer
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import QuantizedArray, Tensor, dequantize
 from llamacy.tensor.graph import apply
 

@@ -61,7 +61,7 @@ class Granite(Decoder):
         accepts=is_dense,
         settings=convert_settings,
         names=DECODER_NAMES | _JOINED,
-        absent=lambda settings: () if "rope.scaling.finetuned" in settings else _JOINED,
+        absent=lambda settings, _: () if "rope.scaling.finetuned" in settings else _JOINED,
         order_rows=pair_neighbours,
     )
 

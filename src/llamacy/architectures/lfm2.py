@@ -16,10 +16,11 @@ from llamacy.modeling.conversion import (
     reshape,
     respelled,
 )
+from llamacy.modeling.layer import Layer, RopeTable
 from llamacy.modeling.recurrent import read_taps, short_conv
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.rope_conversion import convert_rope
-from llamacy.modeling.tracer import Layer, RopeTable, Tracer
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 
 
@@ -120,7 +121,9 @@ class Lfm2(Decoder):
         q, k, v = blocks.qkv(layer, x, self.heads)  # [n_tokens, n_q or n_kv * head size]
         q = layer.rms_norm("attn_q_norm", q, self.eps, width=self.heads.size)
         k = layer.rms_norm("attn_k_norm", k, self.eps, width=self.heads.size)
-        return layer.attention(q, k, v, self.heads.size, rope=rope, window=window)
+        has_gates = layer.has("attn_gate.weight")  # as LFM3's layers may
+        gates = layer.linear("attn_gate", x, self.heads.n_q) if has_gates else None
+        return layer.attention(q, k, v, self.heads.size, rope=rope, window=window, gates=gates)
 
     def feed_forward(self, layer: Layer, x: Tensor) -> Tensor:
         return blocks.gated_ffn(layer, x, self.n_ff, "silu")

@@ -6,7 +6,7 @@ from llamacy._support.settings import Settings
 from llamacy.architectures import lfm2
 from llamacy.modeling.conversion import Metadata
 from llamacy.modeling.experts import SIGMOID, Experts
-from llamacy.modeling.tracer import Layer
+from llamacy.modeling.layer import Layer
 from llamacy.tensor import Tensor
 
 

@@ -6,12 +6,12 @@ from llamacy._support.settings import Settings
 from llamacy.architectures import lfm2
 from llamacy.modeling import blocks
 from llamacy.modeling.conversion import Metadata, layer_types
+from llamacy.modeling.layer import Layer
 from llamacy.modeling.recurrent import short_conv
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.rope_conversion import convert_two_ropes
-from llamacy.modeling.tracer import Layer, Tracer
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
-from llamacy.tensor.graph import apply
 
 _KINDS = ("sliding_attention", "conv", "full_attention", "conv")
 
@@ -69,10 +69,8 @@ class Lfm3(lfm2.Lfm2):
             normed = layer.rms_norm("attn_norm", x, self.eps)
             if self.attends[layer.index]:
                 window = self.windows[layer.index]
-                heads = self.attention(layer, normed, local_rope if window else global_rope, window)
-                if layer.has("attn_gate.weight"):
-                    gates = layer.linear("attn_gate", normed, self.heads.n_q)  # [n_tokens, n_q]
-                    heads = blocks.scale_parts(heads, apply("sigmoid", x=gates))
+                rope = local_rope if window else global_rope
+                heads = self.attention(layer, normed, rope, window)
                 mixed = layer.linear("attn_output", layer.wanted(heads), self.n_embd)
             else:
                 mixed = short_conv(layer, normed, self.n_taps)

@@ -14,8 +14,9 @@ from llamacy.modeling.conversion import (
     require_unclamped_steps,
     respelled,
 )
+from llamacy.modeling.layer import Layer
 from llamacy.modeling.recurrent import StateSpace
-from llamacy.modeling.tracer import Layer, Tracer
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 
 _KINDS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}

@@ -7,7 +7,7 @@ from llamacy.architectures import nemotron_h
 from llamacy.modeling import blocks
 from llamacy.modeling.conversion import Metadata
 from llamacy.modeling.experts import Experts
-from llamacy.modeling.tracer import Layer
+from llamacy.modeling.layer import Layer
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply
 

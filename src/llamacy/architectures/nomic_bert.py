@@ -1,8 +1,8 @@
 """nomic-bert: BERT with RoPE and gated feed-forward layers."""
 
 from llamacy._support.settings import Settings
+from llamacy.architectures.bert import Bert
 from llamacy.modeling import blocks
-from llamacy.modeling.architecture import Encoder
 from llamacy.modeling.conversion import (
     Conversion,
     Metadata,
@@ -57,7 +57,7 @@ _NAMES = {
 }
 
 
-class NomicBert(Encoder):
+class NomicBert(Bert):
     name = "nomic-bert"
     conversion = Conversion(
         model_types=("nomic_bert",),
@@ -70,9 +70,6 @@ class NomicBert(Encoder):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self.heads = blocks.Heads.read(settings)
-        self.n_ff = settings.integer("feed_forward_length")
-        self.eps = blocks.layer_norm_epsilon(settings)
         self.rope = Rope.read(settings, self.heads.size)
 
     def encoder(self, t: Tracer) -> Tensor:
@@ -82,6 +79,7 @@ class NomicBert(Encoder):
         for layer in t.layers(self.n_layer):
             q, k, v = blocks.qkv(layer, x, self.heads)  # [n_tokens, n_q * head size]
             heads = layer.attention(q, k, v, self.heads.size, rope=rope)
+            x, heads = layer.wanted(x), layer.wanted(heads)
             x = x + layer.mark("attn", layer.linear("attn_output", heads, self.n_embd))
             x = layer.layer_norm("attn_output_norm", x, self.eps)
 

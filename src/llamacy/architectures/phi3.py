@@ -63,7 +63,7 @@ class Phi3(Decoder):
             normed = layer.rms_norm("ffn_norm", x, self.eps)
             both = layer.linear("ffn_up", normed, 2 * self.n_ff)
             gate, up = split(both, self.n_ff, self.n_ff)  # [n_tokens, n_ff]
-            fed = layer.linear("ffn_down", lt.silu(gate) * up, self.n_embd)
+            fed = blocks.ffn_down(layer, lt.silu(gate) * up, self.n_embd)
             x = layer.output(x + layer.mark("ffn", fed))
         return x
 

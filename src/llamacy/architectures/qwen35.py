@@ -23,11 +23,12 @@ from llamacy.modeling.conversion import (
     convert_state_space,
     layer_types,
 )
+from llamacy.modeling.layer import Layer, RopeTable
 from llamacy.modeling.recurrent import StateSpace
 from llamacy.modeling.rope import Rope
 from llamacy.modeling.rope_conversion import convert_rope
 from llamacy.modeling.scope import columns
-from llamacy.modeling.tracer import Layer, RopeTable, Tracer
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply
 
@@ -225,9 +226,8 @@ class Qwen35(Decoder):
         q, gate = (columns(both, first, size, 2 * size) for first in (0, size))
         q = layer.rms_norm("attn_q_norm", q, self.eps, width=size)
         k = layer.rms_norm("attn_k_norm", k, self.eps, width=size)
-        heads = layer.attention(q, k, v, size, rope=rope)  # [n_tokens, n_q * head size]
-        gated = apply("sigmoid", x=layer.wanted(gate)) * layer.wanted(heads)
-        return layer.linear("attn_output", gated, self.n_embd)
+        heads = layer.attention(q, k, v, size, rope=rope, gates=gate)  # [n_tokens, n_q * size]
+        return layer.linear("attn_output", heads, self.n_embd)
 
     def feed_forward(self, layer: Layer, x: Tensor) -> Tensor:
         return blocks.gated_ffn(layer, x, self.n_ff, "silu")

@@ -7,7 +7,7 @@ from llamacy.architectures import qwen35
 from llamacy.modeling import blocks
 from llamacy.modeling.conversion import Metadata, respelled
 from llamacy.modeling.experts import Experts
-from llamacy.modeling.tracer import Layer
+from llamacy.modeling.layer import Layer
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply
 

@@ -1,16 +1,11 @@
 """T5 and Flan-T5: an encoder, and a decoder that attends to its output."""
 
-import functools
 import math
-
-import numpy as np
+from collections.abc import Collection
 
 from llamacy import _native
-from llamacy import tensor as lt
-from llamacy._support.exact import log
 from llamacy._support.settings import Settings
-from llamacy.errors import ModelFileError
-from llamacy.modeling import blocks
+from llamacy.modeling import blocks, relative_bias
 from llamacy.modeling.architecture import Decoder, Encoder
 from llamacy.modeling.conversion import (
     Conversion,
@@ -18,8 +13,9 @@ from llamacy.modeling.conversion import (
     convert_dimensions,
     respelled,
 )
+from llamacy.modeling.layer import Layer
 from llamacy.modeling.scope import scaled
-from llamacy.modeling.tracer import Layer, Tracer
+from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
 
 MAX_DISTANCE = 1 << 14
@@ -88,19 +84,10 @@ _NAMES = {
 }
 
 
-@functools.lru_cache(maxsize=8)
-def _buckets(count: int, reach: int) -> list[int]:
-    """Returns the bucket of each distance up to `reach`, rounded as transformers rounds it.
-
-    Half of the buckets hold one distance each, and the others grow logarithmically.
-    """
-    exact, f32 = count // 2, np.float32
-    if not 0 < exact < reach:
-        raise ModelFileError(f"{count} buckets cannot cover distances up to {reach}")
-    shares = (
-        f32(log(float(f32(n) / exact))) / f32(log(reach / exact)) for n in range(exact, reach + 1)
-    )
-    return [*range(exact), *(min(exact + int(s * f32(count - exact)), count - 1) for s in shares)]
+def absent(settings: Settings, weights: Collection[str]) -> list[str]:
+    """A gated layer has wi_0 and wi_1 in place of wi. The two stacks' embeddings are `shared`."""
+    ending = ".wi" if "enc.blk.0.ffn_gate.weight" in weights else ".wi_1"
+    return [name for name in _NAMES if name.endswith((ending, ".embed_tokens"))]
 
 
 class T5(Encoder, Decoder):
@@ -110,6 +97,7 @@ class T5(Encoder, Decoder):
         inert=r"is_gated_act|output_past",
         settings=convert_settings,
         names=_NAMES,
+        absent=absent,
         defaults={"n_positions": 512, "tie_word_embeddings": True},
     )
 
@@ -127,19 +115,11 @@ class T5(Encoder, Decoder):
         key = "scale_decoder_outputs"
         self.scales_outputs = settings.flag(key, False) if key in settings else None
 
-    def _position_bias(self, t: Tracer, stack: str) -> Tensor:
-        """Returns `[2 * reach + 1, n_q]`, by the key's distance from the query."""
-        table = Layer(t, 0, stack).weight("attn_rel_b.weight", self.n_buckets, self.heads.n_q)
-        # The encoder gives half of the buckets to the future, which the decoder never sees.
-        half = self.n_buckets // 2
-        past = _buckets(half if stack == "enc." else self.n_buckets, self.reach)
-        future = [half + bucket if stack == "enc." else 0 for bucket in past[1:]]
-        return lt.take_rows(table, t.graph.constant([*past[::-1], *future]))
-
     def _stack(self, t: Tracer, stack: str, n_layer: int) -> Tensor:
         size = self.heads.size
         x = t.mark("embed", t.token_embeddings())  # [n_tokens, n_embd]
-        bias = self._position_bias(t, stack)
+        table = Layer(t, 0, stack).weight("attn_rel_b.weight", self.n_buckets, self.heads.n_q)
+        bias = relative_bias.by_distance(table, self.reach, both_ways=stack == "enc.")
         for layer in t.layers(n_layer, stack):
             normed = layer.rms_norm("attn_norm", x, self.eps)
             q, k, v = blocks.qkv(layer, normed, self.heads)  # [n_tokens, n_q * head size]

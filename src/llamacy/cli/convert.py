@@ -16,6 +16,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", help="the GGUF file to write")
     parser.add_argument("-q", "--quantize", help=f"{', '.join(FILE_TYPES)} (default: exact)")
     parser.add_argument("--revision", help="a branch or commit of a hub model")
+    parser.add_argument(
+        "--keep-head",
+        action="store_true",
+        help="keep an encoder's head for masked tokens, though llama.cpp then refuses the file",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> None:
@@ -23,6 +28,6 @@ def execute(arguments: argparse.Namespace) -> None:
     source = locate(arguments.source, arguments.revision, None)
     if output in {path.resolve() for path in files_of(source)}:
         raise ValueError("the output would replace the source")
-    convert(source, output, quantize, None)
+    convert(source, output, quantize, None, for_llama_cpp=not arguments.keep_head)
     with GGUFFile(output) as file:
         warn_of_model_file(arguments.source, file.metadata)

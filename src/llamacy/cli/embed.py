@@ -19,8 +19,9 @@ from llamacy.cli.options import (
 )
 from llamacy.cli.table_job import Failure, TableJob, add_table_options
 from llamacy.context import Context
-from llamacy.tasks.embedding import chosen_prompt, embedding_size, texts_to_embed
+from llamacy.tasks.embedding import embedding_size, texts_to_embed
 from llamacy.tasks.jobs import ManyInputs
+from llamacy.tasks.texts import chosen_prompt
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 

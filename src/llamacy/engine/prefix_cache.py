@@ -9,7 +9,7 @@ from llamacy._support.arguments import Ids
 from llamacy.engine.prefix_tree import PrefixTree
 from llamacy.engine.request import NO_IDS
 from llamacy.runtime.batch import Output
-from llamacy.runtime.executor import Executor, Step
+from llamacy.runtime.executor import NOT_REPRODUCIBLE, Executor, Step
 
 
 class Origin(NamedTuple):
@@ -214,6 +214,8 @@ class PrefixCache:
             assert self._entries[entry.seq_id] is entry, "an entry is under the wrong id"
             assert origin == entry.origin, "an entry is in the wrong tree"
             assert np.array_equal(tokens, entry.tokens), "an entry is under the wrong tokens"
+            if origin.adapter_hash == NOT_REPRODUCIBLE:
+                continue  # The context does not vouch for patched tokens.
             held_origin, held = self._read(entry.seq_id)
             expected = running.get(entry, tokens)[: entry.n_cached]
             assert np.array_equal(held, expected), "a sequence holds other tokens"

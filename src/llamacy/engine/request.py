@@ -1,14 +1,16 @@
-"""The two kinds of work that the scheduler runs: decoding a sequence, and pooling a text."""
+"""The two kinds of work that the scheduler runs: decoding a sequence, and reading a whole text."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from llamacy import _native
 from llamacy._support.arguments import Floats, Ids
 from llamacy._support.resource import Resource
+from llamacy.engine.probe import Probe
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.runtime.adapters import Adapters
 
@@ -46,18 +48,47 @@ class Request(ABC):
         """Whether it has its whole result."""
 
 
-class PoolingRequest(Request):
-    """A text to encode whole, with no cache. `pooled` gets its vector."""
+class Reading(NamedTuple):
+    """What becomes of a text's hidden states and activations. The texts of a step share one."""
 
-    def __init__(self, tokens: Ids, pooling: str, token_types: Ids | None = None) -> None:
-        self.tokens = tokens
-        self.pooling = pooling
-        self.token_types = token_types
-        self.pooled: Floats | None = None
+    mean: bool = False  # whether the hidden states are averaged into one row
+    head: str = ""  # what they then go through, if anything; see `Definition.trace_head`
+    reduce: Callable[[Floats], NDArray[Any]] | None = None  # shortens each row of the head's
+    capture: tuple[str, ...] = ()
+    pool: str | None = None  # "mean" or "last", for one row of each activation
+
+
+class TextRequest(Request):
+    """A text to encode whole, with no cache. It gets `values` and `activations`.
+
+    Args:
+        tokens: Its token ids, `[n_tokens]`.
+        rows: The rising indices of the tokens whose hidden states are read.
+        reading: What becomes of those.
+        token_types: Each token's segment, if it has two.
+        targets: For the head "scores", the token that each row predicts.
+    """
+
+    def __init__(
+        self,
+        tokens: Ids,
+        rows: ArrayLike,
+        reading: Reading,
+        token_types: Ids | None = None,
+        targets: Ids = NO_IDS,
+    ) -> None:
+        self.tokens, self.rows, self.reading = tokens, np.asarray(rows, np.intp), reading
+        self.token_types, self.targets = token_types, targets
+        self.values: NDArray[Any] | None = None
+        self.activations: dict[str, Floats] = {}
 
     @property
     def done(self) -> bool:
-        return self.pooled is not None
+        return self.values is not None
+
+    def input_ids(self) -> Ids:
+        """Returns the ids to encode."""
+        return self.tokens
 
 
 class DecodingRequest(Request):
@@ -74,6 +105,7 @@ class DecodingRequest(Request):
     n_history = 0  # the tokens that a chat's next turn is sure to start with, if that is known
     worth_caching = True  # whether to keep its sequence once it is done
     drafting: Drafting | None = None
+    probe: Probe | None = None
     last_seq_id = 0
     max_tokens = 0  # the most that it generates
     n_generated = 0

@@ -14,11 +14,12 @@ from llamacy.engine.drafts import Drafter
 from llamacy.engine.mailbox import Ticket
 from llamacy.engine.plan import Backlog, Budget, Pace, pack_ranges, plan_step
 from llamacy.engine.prefix_cache import Entry, Match, Origin, PrefixCache
+from llamacy.engine.probing import Run, Turns, changes_of, keep_prompts_whole, record
 from llamacy.engine.request import NO_IDS, DecodingRequest, Draw
 from llamacy.engine.step_costs import MAX_ROWS
 from llamacy.runtime.adapters import AdapterMixer, Adapters
 from llamacy.runtime.batch import BatchArrays, Mask, Output
-from llamacy.runtime.executor import Executor, Step
+from llamacy.runtime.executor import NOT_REPRODUCIBLE, Executor, Step
 
 # The most requests' adapters in one step. Each is computed for every row.
 MAX_ADAPTERS = 16
@@ -94,6 +95,7 @@ class RunningBatch:
         self._executor, self._limits = executor, limits
         self._mixer = AdapterMixer()
         self._drafter = Drafter(executor)
+        self._turns = Turns()
         self._free_tokens = self._free_snapshots = 0  # what the cache has left for drafts
         # Recurrent state does not grow with the tokens, so it has a limit of its own.
         self._recurrent_limit = available_memory() // 4 if executor.recurrent_bytes else 0
@@ -118,8 +120,12 @@ class RunningBatch:
         """
         request = ticket.request
         adapters = shared.plus(request.adapters)
-        origin = Origin(adapters.hash, request.encoder_input.tobytes())
-        match = self.cache.match(origin, request.tokens[: request.first_wanted])
+        is_patched = request.probe and request.probe.patch.by_name
+        origin = Origin(
+            NOT_REPRODUCIBLE if is_patched else adapters.hash, request.encoder_input.tobytes()
+        )
+        reusable = request.tokens[: request.first_wanted]
+        match = None if request.probe else self.cache.match(origin, reusable)
         if match and not match.ready:
             holder = next(member for member in self.members if member.entry is match.entry)
             holder.checkpoints.add(match.length)
@@ -137,7 +143,7 @@ class RunningBatch:
         """Ends a request's run. Its sequence stays in the cache until the room is needed."""
         self.members.remove(member)
         self._drafter.forget(member.request)
-        if member.request.worth_caching:
+        if member.request.worth_caching and member.entry.origin.adapter_hash != NOT_REPRODUCIBLE:
             self.cache.release(member.entry, member.request.tokens)
         else:
             self.cache.evict(member.entry)
@@ -206,14 +212,16 @@ class RunningBatch:
         """Decodes the members' next tokens. Wrong drafts stay in the cache, to be dropped."""
         budget = self._budget()
         self._encode(budget.n_tokens, cancelled)
-        backlogs = [_backlog(member) for member in self.members]
+        members = self._turns.next_of(self.members)
+        backlogs = [_backlog(member) for member in members]
         n_replies = sum(backlog.n_tokens == 1 for backlog in backlogs)
         # A step with a prompt in it has arithmetic enough to hide its reading.
         only_replies = n_replies == len(backlogs) <= budget.n_tokens
-        drafts = self._drafts(budget, cancelled) if only_replies else {}
+        drafts = self._drafts(members, budget, cancelled) if only_replies else {}
+        plan = keep_prompts_whole(members, backlogs, plan_step(backlogs, budget))
         parts = [
             _Part(member, taken, drafts.get(member.request, NO_IDS))
-            for member, taken in zip(self.members, plan_step(backlogs, budget), strict=True)
+            for member, taken in zip(members, plan, strict=True)
             if taken.n_tokens
         ]
         started = time.perf_counter()
@@ -237,13 +245,15 @@ class RunningBatch:
             row = end
         return results
 
-    def _drafts(self, budget: Budget, cancelled: Callable[[], bool]) -> dict[DecodingRequest, Ids]:
-        room = min(min(MAX_ROWS, budget.n_tokens) - len(self.members), self._free_tokens)
+    def _drafts(
+        self, members: list[Member], budget: Budget, cancelled: Callable[[], bool]
+    ) -> dict[DecodingRequest, Ids]:
+        room = min(min(MAX_ROWS, budget.n_tokens) - len(members), self._free_tokens)
         if self._executor.recurrent_bytes:
             room = min(room, self._free_snapshots)
-        if room <= 0:
+        if room <= 0 or members[0].request.probe:
             return {}
-        return self._drafter.plan([member.request for member in self.members], room, cancelled)
+        return self._drafter.plan([member.request for member in members], room, cancelled)
 
     def _encode(self, max_tokens: int, cancelled: Callable[[], bool]) -> None:
         """Runs an encoder-decoder model's encoder for the members that have just joined."""
@@ -276,7 +286,15 @@ class RunningBatch:
             batch, [part.member.adapters for part in parts], [part.n_tokens for part in parts]
         )
         hidden = self._drafter.needs_hidden(member.request for member in self.members)
-        return self.cache.run(Step(batch, cancelled=cancelled, adapters=adapters, hidden=hidden))
+        step = Step(batch, cancelled=cancelled, adapters=adapters, hidden=hidden or None)
+        if not (probe := parts[0].member.request.probe):
+            return self.cache.run(step)
+        probed = [
+            Run(part.member.request, part.member.entry.n_cached, part.n_tokens) for part in parts
+        ]
+        output = self.cache.run(step._replace(capture=probe.kind[0], patch=changes_of(probed)))
+        record(probed, output.activations)
+        return output
 
     def with_tokens(self, results: list[Result], cancelled: Callable[[], bool]) -> list[Result]:
         """Draws a token for each result whose request samples, all in one native call."""

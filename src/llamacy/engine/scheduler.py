@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from llamacy.engine import pooling
+from llamacy.engine import texts
 from llamacy.engine.mailbox import Mailbox, Ticket
-from llamacy.engine.request import DecodingRequest, PoolingRequest, Request
+from llamacy.engine.request import DecodingRequest, Request, TextRequest
 from llamacy.engine.running import Limits, Member, Result, RunningBatch
 from llamacy.errors import AbortedError
 from llamacy.runtime.adapters import Adapters
@@ -47,14 +47,14 @@ class Scheduler:
         self._arrivals: deque[tuple[Ticket[Request], Mailbox]] = deque()
         self._mailboxes: dict[Ticket[Any], Mailbox] = {}
         self._to_decode: list[Ticket[DecodingRequest]] = []  # by rank
-        self._to_pool: list[Ticket[PoolingRequest]] = []  # by rank
+        self._to_read: list[Ticket[TextRequest]] = []  # by rank
         self._computing: list[Ticket[Any]] = []  # those in the native call, or in one that failed
-        self._n_pooling = 0
+        self._n_reading = 0
         self._adapter_hash = executor.adapters.hash
         self._present_rank = 0
         self._any_cancelled = False
         self._is_full = False  # whether the cache has no room until a request leaves
-        self._pooled_last = False
+        self._read_last = False
         self._consistent = False
         self._consuming: DecodingRequest | None = None
         self._to_wake: set[Mailbox] = set()
@@ -75,12 +75,12 @@ class Scheduler:
 
     @property
     def n_running(self) -> int:
-        return len(self._batch.members) + self._n_pooling
+        return len(self._batch.members) + self._n_reading
 
     @property
     def n_waiting(self) -> int:
-        queued = len(self._arrivals) + len(self._to_decode) + len(self._to_pool)
-        return max(0, queued - self._n_pooling)
+        queued = len(self._arrivals) + len(self._to_decode) + len(self._to_read)
+        return max(0, queued - self._n_reading)
 
     @property
     def n_cache_tokens(self) -> int:
@@ -98,18 +98,18 @@ class Scheduler:
                 self._adapter_hash = adapters.hash
             self._take_arrivals()
             self._drop_cancelled()
-            if self._to_pool and not self._pooled_last:
-                self._pool()
-                self._pooled_last = bool(self._batch.members or self._to_decode)
+            if self._to_read and not self._read_last:
+                self._read()
+                self._read_last = bool(self._batch.members or self._to_decode)
             else:
-                self._pooled_last = False
+                self._read_last = False
                 self._decode(adapters)
             self._computing, self._consistent = [], True
         except AbortedError:
             if not self._all_cancelled():
                 raise
         finally:
-            self._n_pooling = 0
+            self._n_reading = 0
             self._wake()
 
     def fail(self, error: Exception, *, waiting_too: bool) -> None:
@@ -137,7 +137,7 @@ class Scheduler:
         if not self._consistent or self._batch.cache.stale:
             return  # The next step rebuilds them.
         members = self._batch.members
-        placed = [*(member.ticket for member in members), *self._to_decode, *self._to_pool]
+        placed = [*(member.ticket for member in members), *self._to_decode, *self._to_read]
         assert len(placed) == len(self._mailboxes), "a request is in two places, or in none"
         assert set(placed) == self._mailboxes.keys(), "a request has no mailbox"
         self._batch.cache.check({member.entry: member.request.tokens for member in members})
@@ -155,7 +155,7 @@ class Scheduler:
     def _empty_queues(self) -> None:
         self._consistent = False
         self._batch.clear()
-        self._to_decode, self._to_pool, self._computing = [], [], []
+        self._to_decode, self._to_read, self._computing = [], [], []
 
     def _rebuild(self) -> None:
         """Sends every request back to its queue. It will find in the cache whatever is left."""
@@ -173,8 +173,8 @@ class Scheduler:
 
     def _enqueue(self, ticket: Ticket[Any]) -> None:
         queue: list[Any] = self._to_decode
-        if isinstance(ticket.request, PoolingRequest):
-            queue = self._to_pool
+        if isinstance(ticket.request, TextRequest):
+            queue = self._to_read
         bisect.insort(queue, ticket, key=_RANK)
 
     def _take_arrivals(self) -> None:
@@ -191,7 +191,7 @@ class Scheduler:
         self._any_cancelled = self._is_full = False
         kept = self._mailboxes = {t: box for t, box in self._mailboxes.items() if not box.cancelled}
         self._to_decode = [ticket for ticket in self._to_decode if ticket in kept]
-        self._to_pool = [ticket for ticket in self._to_pool if ticket in kept]
+        self._to_read = [ticket for ticket in self._to_read if ticket in kept]
         for member in [member for member in self._batch.members if member.ticket not in kept]:
             self._batch.leave(member)
 
@@ -293,21 +293,21 @@ class Scheduler:
             self._to_wake.add(mailbox := self._mailboxes[member.ticket])
             mailbox.progressed = True
 
-    # ---- Pooling ----
+    # ---- Whole texts ----
 
-    def _pool(self) -> None:
+    def _read(self) -> None:
         batch = self._batch
-        max_tokens = batch.pace.n_prompt_tokens if batch.is_streaming else pooling.STEP_TOKENS
-        waiting = (ticket.request for ticket in self._to_pool)
-        texts = pooling.next_texts(self._executor, waiting, max_tokens)
-        tickets = self._computing = self._to_pool[: len(texts)]
-        self._n_pooling, started = len(texts), time.perf_counter()
-        pooling.pool_texts(self._executor, batch.cache, texts, self._all_cancelled)
+        max_tokens = batch.pace.n_prompt_tokens if batch.is_streaming else texts.STEP_TOKENS
+        waiting = (ticket.request for ticket in self._to_read)
+        chosen = texts.next_texts(self._executor, waiting, max_tokens)
+        tickets = self._computing = self._to_read[: len(chosen)]
+        self._n_reading, started = len(chosen), time.perf_counter()
+        texts.read_texts(self._executor, batch.cache, chosen, self._all_cancelled)
         if batch.is_streaming:
-            n_tokens = sum(len(text.tokens) for text in texts)
+            n_tokens = sum(len(text.tokens) for text in chosen)
             batch.pace.record(n_tokens, time.perf_counter() - started)
-        del self._to_pool[: len(texts)]
-        self._n_pooling, self._present_rank = 0, max(self._present_rank, tickets[-1].rank)
+        del self._to_read[: len(chosen)]
+        self._n_reading, self._present_rank = 0, max(self._present_rank, tickets[-1].rank)
         for ticket in tickets:
             self._count(ticket.request, len(ticket.request.tokens), 0)
             self._return(ticket)

@@ -1,6 +1,5 @@
 """Converting a Hugging Face folder, or another GGUF file, to GGUF."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -10,8 +9,9 @@ import numpy as np
 
 from llamacy._support.progress import Progress, Report, reporting
 from llamacy._support.settings import Settings
+from llamacy._support.warn import warn
 from llamacy.errors import ModelFileError, UnsupportedError
-from llamacy.formats import hf_folder, ollama
+from llamacy.formats import hf_folder, hf_heads, ollama
 from llamacy.formats.accounting import UNAPPLIED_KEY, Ledger
 from llamacy.formats.generation_config import sampling_metadata
 from llamacy.formats.hf_config import read_config
@@ -100,6 +100,8 @@ def _read_tensors(ledger: Ledger, family: type[Architecture], config: Settings) 
     has_bytes = "quantization_config" in config
     for stored in stored_tensors(files, conversion.left_out, has_bytes).values():
         name = conversion.gguf_name(stored.name, settings)
+        if "pooler." in stored.name and name in tensors:
+            continue  # RoBERTa's classifier has a layer of its own in the pooler's place.
         if not stored.shape or 0 in stored.shape:
             raise ModelFileError(f"{stored.name} cannot have shape {stored.shape}")
         tensors[name] = LazyTensor(stored.type, stored.shape, stored.read).changed(
@@ -109,31 +111,32 @@ def _read_tensors(ledger: Ledger, family: type[Architecture], config: Settings) 
     return tensors
 
 
-def _keep_only_a_whole_classifier(ledger: Ledger, inputs: LazyTensors, config: Settings) -> None:
-    """Leaves out a head that is not a classifier of whole texts, and a pooler that serves none."""
-    other = re.search(
-        r"\w+For(TokenClassification|MultipleChoice)", str(config.raw("architectures"))
-    )
-    if other or not {"cls.weight", "cls.output.weight"} <= inputs.keys():
-        if "cls.output.weight" in inputs:
-            ledger.note(f"the head of {other[0] if other else 'a classifier that has no pooler'}")
-        for name in [name for name in inputs if name.startswith("cls.")]:
-            del inputs[name]
-
-
-def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report) -> None:
+def _convert_folder(
+    folder: Path, path: Path, wanted: str | None, report: Report, for_llama_cpp: bool
+) -> None:
     ledger = Ledger(folder)
     architecture, config = read_config(ledger)
     conversion = architecture.conversion
     if (folder / hf_folder.ADAPTER).exists():
         ledger.note(f"the adapter of {hf_folder.ADAPTER} (LoRA.load opens that)")
-    of_sentences, dense_layers = sentence_parts(ledger, architecture.name)
+    of_sentences, dense_layers, scored_tokens = sentence_parts(ledger, architecture.name)
     settings = conversion.settings(config)
     derived = {key: settings.pop(key) for key in list(settings) if key.endswith(".weight")}
     inputs = {name: LazyTensor("f32", array.shape, array.copy) for name, array in derived.items()}
     inputs |= _read_tensors(ledger, architecture, config)
     conversion.adjust(inputs, config)
-    _keep_only_a_whole_classifier(ledger, inputs, config)
+    of_head = hf_heads.convert_classifier(ledger, architecture, inputs, config)
+    if scored_tokens:
+        of_head = hf_heads.classifier_of_tokens(inputs, scored_tokens, architecture.name)
+    if not issubclass(architecture, Decoder):
+        has_head = "mlm.dense.weight" in inputs and not of_sentences
+        if drops_head := has_head and for_llama_cpp and architecture.name != "mpnet":
+            warn(
+                "the head for masked tokens is left out, since llama.cpp refuses a file "
+                "with it; --keep-head keeps it"
+            )
+        if drops_head or not has_head:
+            hf_heads.drop(inputs, *hf_heads.MASK_HEAD)
     halve_gates(inputs)
     conversion.amend(inputs, settings)
     if left := [name for name, tensor in inputs.items() if tensor.type == "u8"]:
@@ -141,7 +144,7 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
     if config.flag("tie_word_embeddings", False):
         _tie_head(inputs)
     elif issubclass(architecture, Decoder) and "output.weight" not in inputs:
-        if not of_sentences:
+        if not (of_sentences or of_head):
             raise ModelFileError("the head's weight is missing, and tie_word_embeddings is not set")
         settings["lacks_head"] = True
     # In Gemma 4, "vision" lets only the tokens of an image see each other.
@@ -152,6 +155,7 @@ def _convert_folder(folder: Path, path: Path, wanted: str | None, report: Report
         "general.architecture": architecture.name,
         **{f"{architecture.name}.{key}": value for key, value in settings.items()},
         **of_sentences,
+        **of_head,
         **sampling_metadata(ledger),
         **tokenizer_metadata(ledger, config),
         UNAPPLIED_KEY: [each.encode(errors="replace").decode() for each in ledger.unapplied()],
@@ -180,13 +184,21 @@ def _convert_gguf(original: Path, path: Path, wanted: str | None, report: Report
         write_model(path, shards.typed_metadata(), inputs, wanted, report, shards.read)
 
 
-def convert(original: Path, path: Path, wanted: str | None, progress: Progress) -> None:
+def convert(
+    original: Path,
+    path: Path,
+    wanted: str | None,
+    progress: Progress,
+    *,
+    for_llama_cpp: bool = False,
+) -> None:
     """Converts `original`, a Hugging Face folder or a GGUF file, to the GGUF file `path`.
 
-    `wanted` is one of FILE_TYPES, or None to keep the weights exact.
+    `wanted` is one of FILE_TYPES, or None to keep the weights exact. `for_llama_cpp` leaves out a
+    head that would keep llama.cpp from opening the file.
     """
     with reporting(progress, "Converting", "B") as report:
         if original.is_dir():
-            _convert_folder(original, path, wanted, report)
+            _convert_folder(original, path, wanted, report, for_llama_cpp)
         else:
             _convert_gguf(original, path, wanted, report)

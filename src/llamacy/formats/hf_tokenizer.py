@@ -184,6 +184,14 @@ def _chat_templates(ledger: Ledger) -> dict[str, Any]:
     return found | {"chat_templates": list(texts)}
 
 
+def _offset_trimming(processor: dict[str, Any]) -> dict[str, Any]:
+    """Returns the metadata that says whether a token's offsets leave out its spaces."""
+    for step in processor.get("processors", [processor]):
+        if step.get("trim_offsets"):
+            return {"llamacy.trim_offsets": "but first" if step["add_prefix_space"] else "all"}
+    return {}
+
+
 def tokenizer_metadata(ledger: Ledger, config: Settings) -> dict[str, Any]:
     """Returns a folder's tokenizer as GGUF metadata.
 
@@ -201,6 +209,7 @@ def tokenizer_metadata(ledger: Ledger, config: Settings) -> dict[str, Any]:
         values["ggml.scores"] = _scores(description, n_vocab)
     elif values["ggml.model"] == "gpt2" and read_tokenizer_config(ledger).raw("add_prefix_space"):
         ledger.note("add_prefix_space in tokenizer_config.json")
+    values |= _offset_trimming(description["post_processor"] or {})
     values |= _special_ids(ledger, tokenizer, named, config)
     values |= _added_bos_and_eos(tokenizer, values) | _chat_templates(ledger)
     return {f"tokenizer.{key}": value for key, value in values.items()}

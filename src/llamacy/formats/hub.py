@@ -45,8 +45,10 @@ def _is_complete(folder: Path) -> bool:
     has_rest = all((folder / name).exists() for name in ("tokenizer.json", last))
     dense = [m for m in hf_folder.modules(folder) if hf_folder.module_kind(m) == "Dense"]
     inner = [hf_folder.module_folder(folder, module) for module in dense]
-    has_dense = all(path.exists() for each in inner for path in hf_folder.weight_files(each))
-    return has_dense and (has_rest or download_marker(folder).exists())
+    needed = [path for each in inner for path in hf_folder.weight_files(each)]
+    scorers = [m for m in hf_folder.modules(folder) if hf_folder.module_kind(m) == "LogitScore"]
+    needed += [hf_folder.module_folder(folder, module) / hf_folder.CONFIG for module in scorers]
+    return all(path.exists() for path in needed) and (has_rest or download_marker(folder).exists())
 
 
 def _first_weights(names: set[str], inner: str = "") -> list[str]:

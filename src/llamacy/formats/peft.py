@@ -1,22 +1,20 @@
-"""Reading and writing PEFT's folders of LoRA adapters."""
+"""Reading PEFT's folders of LoRA adapters."""
 
-import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from llamacy._support.arguments import Floats
-from llamacy._support.files import replacing
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.formats.accounting import Ledger, warn_of
 from llamacy.formats.adapter_files import Factors, checked_pair
 from llamacy.formats.hf_weights import stored_tensors
-from llamacy.modeling.conversion import Conversion, gate_and_up, take_half
+from llamacy.modeling.conversion import gate_and_up, take_half
 from llamacy.modeling.definition import Definition
 from llamacy.modeling.weights import EMBEDDINGS, HEAD, Weights
 
@@ -37,7 +35,7 @@ _UNSUPPORTED = (
 )  # fmt: skip
 # Other initialisations change the base model's weights, so the adapter does not fit the original.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-_STEM = "base_model.model."
+STEM = "base_model.model."
 _FACTOR_NAME = re.compile(r"(.+)\.lora_(embedding_)?([AB])(\.weight)?")
 
 
@@ -82,7 +80,7 @@ def _read_tensors(
     found: dict[str, dict[str, Floats]] = defaultdict(dict)
     others = {}
     for name, stored in stored_tensors(paths[:1], rf"base_model\.model\.({ignored})").items():
-        values, name = stored.read().astype(np.float32), name.removeprefix(_STEM)
+        values, name = stored.read().astype(np.float32), name.removeprefix(STEM)
         if match := _FACTOR_NAME.fullmatch(name):
             found[match[1]][match[3].lower()] = values.T if match[2] and match[3] == "A" else values
         else:
@@ -116,7 +114,7 @@ def _replacing(weights: Weights, name: str, saved: Floats, is_copy: bool) -> Fac
     return Factors(left, right.T, 1) if name == EMBEDDINGS else Factors(right, left, 1)
 
 
-def _summed(name: str, first: Factors, second: Factors) -> Factors:
+def summed(name: str, first: Factors, second: Factors) -> Factors:
     (a, b), (other_a, other_b) = first.folded(), second.folded()
     try:
         a = np.concatenate([a, other_a], axis=int(name == EMBEDDINGS))
@@ -146,7 +144,7 @@ def _add_whole_matrices(
             whole.setdefault(HEAD if name == EMBEDDINGS else EMBEDDINGS, whole[name])
     for name, (values, is_copy) in whole.items():
         if change := _replacing(model.weights, name, values, is_copy):
-            factors[name] = _summed(name, factors[name], change) if name in factors else change
+            factors[name] = summed(name, factors[name], change) if name in factors else change
 
 
 def _targeted_parameter(config: Settings, module: str, modules: Collection[str]) -> str | None:
@@ -206,7 +204,9 @@ def read_peft(folder: Path, model: Definition) -> dict[str, Factors]:
     _check_options(config)
     conversion = model.architecture.conversion
     n_experts = settings.integer("expert_count", 0, least=0)
-    found, others = _read_tensors(folder, conversion.ignored)
+    # An encoder that was opened without its head for masks has no use for an adapter's.
+    unused = "" if model.decodes or model.fills_masks else r"|(cls|lm_head)\..*"
+    found, others = _read_tensors(folder, conversion.ignored + unused)
     factors: dict[str, Factors] = {}
     for module, matrices in found.items():
         a, b = checked_pair(module, matrices)
@@ -224,58 +224,3 @@ def read_peft(folder: Path, model: Definition) -> dict[str, Factors]:
     _add_whole_matrices(factors, others, model, config)
     warn_of(folder, ledger.unapplied())
     return _stack_experts(factors, n_experts)
-
-
-def _unordered(values: Floats, order: Callable[[Floats], Floats]) -> Floats:
-    """Undoes a reordering of rows."""
-    moved = order(np.arange(len(values), dtype=np.float32)[:, None])
-    return values[np.argsort(moved[:, 0])]
-
-
-def _with_joined_gates(factors: dict[str, Factors], n_ff: int) -> dict[str, Factors]:
-    """Gives each gate and its up one pair of factors, for a model that has them as one module."""
-    joined = {name: pair for name, pair in factors.items() if not re.search("ffn_(gate|up)", name)}
-    for name in sorted(factors.keys() - joined.keys()):
-        (a, b), both = factors[name].folded(), re.sub("ffn_(gate|up)", "ffn_gate_up", name)
-        padding = (0, n_ff) if "ffn_gate" in name else (n_ff, 0)
-        half = Factors(a, np.pad(b, (padding, (0, 0))), 1)
-        joined[both] = _summed(both, joined[both], half) if both in joined else half
-    return joined
-
-
-def write_peft(
-    folder: Path, factors: dict[str, Factors], conversion: Conversion, settings: Settings
-) -> None:
-    """Writes a PEFT folder, given the factors by the name of their weight."""
-    from safetensors.numpy import save
-
-    if conversion.module_name("blk.0.ffn_gate_up.weight", settings):
-        factors = _with_joined_gates(factors, settings.integer("feed_forward_length"))
-    tensors: dict[str, Floats] = {}
-    ranks, alphas = {}, {}
-    for name, (a, b, scale) in factors.items():
-        module = conversion.module_name(name, settings) if b.ndim == 2 else None
-        if module is None or "ffn_gate_inp." in name:
-            raise UnsupportedError(f"llamacy cannot write an adapter on {name} for PEFT")
-        ranks[module], alphas[module] = b.shape[1], scale * b.shape[1]
-        if name == EMBEDDINGS:
-            tensors |= {f"{module}.lora_embedding_A": a.T, f"{module}.lora_embedding_B": b}
-            continue
-        b = _unordered(b, lambda x: conversion.order_rows(name, x, settings))  # noqa: B023
-        a = _unordered(a.T, lambda x: conversion.order_columns(name, x.T, settings).T).T  # noqa: B023
-        tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-    rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "target_modules": list(ranks),
-        "r": rank,
-        "lora_alpha": alpha,
-        "rank_pattern": {f"^{module}": own for module, own in ranks.items() if own != rank},
-        "alpha_pattern": {f"^{module}": own for module, own in alphas.items() if own != alpha},
-    }
-    folder.mkdir(exist_ok=True)
-    with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
-        config_path.write_text(json.dumps(config, indent=2))
-        stored = {_STEM + name: np.ascontiguousarray(values) for name, values in tensors.items()}
-        weights_path.write_bytes(save(stored, {"format": "pt"}))

@@ -1,6 +1,6 @@
 """What a sentence-transformers folder adds to a model: pooling, Dense layers, prompts and sizes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
@@ -12,8 +12,10 @@ from llamacy.modeling.conversion import LazyTensor, LazyTensors
 from llamacy.modeling.definition import DENSE_ACTIVATIONS
 
 LENGTH_KEY = "tokenizer.llamacy.truncation_length"
-# The keys under this are `dimensions`, `prompts.NAME`, `default_prompt` and `pools_prompt`.
+# The keys under this are `dimensions`, `prompts.NAME`, `default_prompt`, `pools_prompt`, and for a
+# reranker that has a chat template, `adds_generation_prompt`.
 EMBEDDING = "llamacy.embedding"
+USES_TEMPLATE = f"{EMBEDDING}.adds_generation_prompt"
 
 # GGUF's `pooling_type`, by the folder's new and old spellings.
 _POOLINGS = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}
@@ -73,30 +75,51 @@ def _prompts_and_size(ledger: Ledger) -> dict[str, Any]:
     return {f"{EMBEDDING}.{key}": value for key, value in found.items()}
 
 
-def _length(ledger: Ledger) -> dict[str, Any]:
+def _length(ledger: Ledger, is_reranker: bool) -> dict[str, Any]:
     options = ledger.read("sentence_bert_config.json", r"unpad_inputs|modality_config(\..*)?")
+    found: dict[str, Any] = {}
     if "message" in options.section("modality_config").values:
-        raise UnsupportedError(
-            "the modality_config of sentence_bert_config.json puts each text through the chat "
-            "template, which llamacy's embed() does not"
-        )
-    options.require("transformer_task", "feature-extraction", "sequence-classification")
-    options.require("module_output_name", "token_embeddings", "scores")
+        if not is_reranker:
+            raise UnsupportedError(
+                "the modality_config of sentence_bert_config.json puts each text through the chat "
+                "template, which llamacy's embed() does not"
+            )
+        for_template = options.section("processing_kwargs").section("chat_template")
+        found[USES_TEMPLATE] = for_template.flag("add_generation_prompt", False)
+    tasks = ("feature-extraction", "sequence-classification", "text-generation")
+    options.require("transformer_task", *tasks)
+    options.require("module_output_name", "token_embeddings", "scores", "causal_logits")
     options.ignore_values({"processing_kwargs": {}})
     tokenizer = read_tokenizer_config(ledger)
     options.require("do_lower_case", False, bool(tokenizer.values.get("do_lower_case")))
     length = options.raw("max_seq_length") or tokenizer.raw("model_max_length")
-    return {LENGTH_KEY: length} if type(length) is int and 0 < length < 2**31 else {}
+    return found | ({LENGTH_KEY: length} if type(length) is int and 0 < length < 2**31 else {})
 
 
-def sentence_parts(ledger: Ledger, architecture: str) -> tuple[dict[str, Any], LazyTensors]:
-    """Returns the GGUF metadata and tensors of a folder's modules, if it has modules.json."""
+def _scored_tokens(ledger: Ledger, module: Settings) -> list[int]:
+    """Returns the token whose logit is a reranker's score, and any whose logit is taken off."""
+    name = hf_folder.module_folder(ledger.folder, module).name
+    config = ledger.read(f"{name}/config.json", required=True)
+    config.require("module_input_name", "causal_logits")
+    keys = ["true_token_id"] + ["false_token_id"] * ("false_token_id" in config)
+    return [config.integer(key, least=0) for key in keys]
+
+
+class SentenceParts(NamedTuple):
+    metadata: dict[str, Any]
+    tensors: LazyTensors
+    scored_tokens: list[int]
+
+
+def sentence_parts(ledger: Ledger, architecture: str) -> SentenceParts:
+    """Returns what a folder's modules add to its GGUF file, if it has modules.json."""
     if not (ledger.folder / hf_folder.MODULES).exists():
-        return {}, {}
+        return SentenceParts({}, {}, [])
     metadata: dict[str, Any] = {}
     tensors: LazyTensors = {}
     activations: list[str] = []
     kinds: list[str] = []
+    scored_tokens: list[int] = []
     for index, module in enumerate(hf_folder.modules(ledger.folder)):
         ledger.track(f"module {index} of {hf_folder.MODULES}", module, "idx|name|path")
         kind = hf_folder.module_kind(module)
@@ -104,16 +127,20 @@ def sentence_parts(ledger: Ledger, architecture: str) -> tuple[dict[str, Any], L
             metadata |= _pooling(ledger, module, architecture)
         elif kind == "Dense" and "Pooling" in kinds and "Normalize" not in kinds:
             activations.append(_dense(ledger, module, len(activations), tensors))
+        elif kind == "LogitScore" and kinds == ["Transformer"]:
+            scored_tokens = _scored_tokens(ledger, module)
         elif kind == "Normalize" and module.text("path", ""):
             _module_config(ledger, module, "", False)
         elif kind not in ("Transformer", "Normalize"):
             raise UnsupportedError(
                 f"the sentence-transformers module {kind} is not supported here; "
-                "llamacy has Transformer, Pooling, Dense and Normalize, in that order"
+                "llamacy has Transformer, Pooling, Dense and Normalize, in that order, "
+                "or Transformer and LogitScore"
             )
         kinds.append(kind)
     if any(len(tensor.shape) not in (1, 2) or 0 in tensor.shape for tensor in tensors.values()):
         raise ModelFileError("a Dense module must have a matrix, and perhaps a vector")
     if activations:
         metadata[DENSE_ACTIVATIONS] = activations
-    return metadata | _prompts_and_size(ledger) | _length(ledger), tensors
+    metadata |= _prompts_and_size(ledger) | _length(ledger, "Pooling" not in kinds)
+    return SentenceParts(metadata, tensors, scored_tokens)

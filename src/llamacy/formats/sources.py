@@ -20,7 +20,7 @@ from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.gguf.shards import Shards
 
 # Increase this whenever a conversion's result changes, so that older cached files are not used.
-_CONVERTER_VERSION = 3
+_CONVERTER_VERSION = 4
 _HUB_NAME = re.compile(
     r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?<!\.bin)(?<!\.safetensors)(:[\w.-]+)?", re.ASCII | re.I
 )

@@ -20,7 +20,7 @@ FILE_TYPES = {
 
 # These matrices are small, and quantising them would do the most harm.
 _KEPT_IN_FLOAT32 = re.compile(
-    r"(position_embd|token_types|cls|dense|.*ffn_gate_inp(_shexp)?|.*attn_rel_b)\."
+    r"(position_embd|token_types|cls|dense(_\d)?|.*ffn_gate_inp(_shexp)?|.*attn_rel_b)\."
     r"|.*\.(ssm_(conv1d\.|norm\.|a$|d$)|shortconv\.conv\.|bias$)"
 )
 # The type to try next when a row is not a whole number of blocks. The last resort is f16.

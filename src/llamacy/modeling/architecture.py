@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from llamacy import _native
 from llamacy._support.settings import Settings
+from llamacy.errors import UnsupportedError
 from llamacy.modeling.conversion import Conversion
 from llamacy.modeling.tracer import Tracer
 from llamacy.tensor import Tensor
-from llamacy.tensor.graph import apply
 
 
 class Architecture:
@@ -20,6 +20,9 @@ class Architecture:
 
     name: ClassVar[str]  # GGUF's `general.architecture`, and the module's name with _ for -
     conversion: ClassVar[Conversion]
+    classifier_pooling = "cls"  # which of a text's hidden states a classifier of texts reads
+    # The tokens between the two texts of a pair, or None if the kind of vocabulary tells.
+    n_separators: int | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.n_embd = settings.integer("embedding_length")
@@ -27,9 +30,15 @@ class Architecture:
         self.n_layer = settings.integer("block_count", most=_native.MAX_LAYERS)
         self.n_ctx_train = settings.integer("context_length")
 
+    def classifier(self, t: Tracer, x: Tensor) -> Tensor:
+        """Traces the way from hidden states to scores, `[n, n_labels]`."""
+        return t.linear("cls.output", x, t.rows_of("cls.output.weight"))
+
 
 class Decoder(Architecture, ABC):
     """A family that predicts the next token."""
+
+    classifier_pooling = "last"
 
     @abstractmethod
     def decoder(self, t: Tracer) -> Tensor:
@@ -59,10 +68,6 @@ class Encoder(Architecture, ABC):
     def encoder(self, t: Tracer) -> Tensor:
         """Traces the way from the tokens to their hidden states, `[n_tokens, n_embd]`."""
 
-    def classifier(self, t: Tracer, x: Tensor) -> Tensor:
-        """Traces the way from hidden states to scores, `[n_tokens, n_labels]`."""
-        if t.has("cls.weight"):
-            x = apply("tanh", x=t.linear("cls", x, t.rows_of("cls.weight")))
-        if t.has("cls.output.weight"):
-            x = t.linear("cls.output", x, t.rows_of("cls.output.weight"))
-        return x
+    def mask_head(self, t: Tracer, x: Tensor) -> Tensor:
+        """Traces the way from hidden states to the logits of masked tokens, `[n, n_vocab]`."""
+        raise UnsupportedError(f"a {self.name} model has no head for masked tokens")

@@ -9,8 +9,8 @@ from llamacy import _native
 from llamacy._support.arguments import INT32_MAX
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
+from llamacy.modeling.layer import Layer
 from llamacy.modeling.scope import scaled
-from llamacy.modeling.tracer import Layer
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply
 
@@ -48,6 +48,11 @@ def sliding_windows(
         return [width if windowed else 0 for windowed in settings.numbers(key, n_layer)]
     period = settings.integer(key, period, least=0) or n_layer + 1
     return [width if (layer + 1) % period else 0 for layer in range(n_layer)]
+
+
+def each_way(width: int) -> int:
+    """Turns the whole width of an encoder's window into the `window` of `Layer.attention`."""
+    return width // 2 + 1 if width else 0
 
 
 class Heads(NamedTuple):
@@ -96,14 +101,20 @@ def ffn(layer: Layer, x: Tensor, n_ff: int, activation: str, suffix: str = "") -
     "sigmoid".
     """
     hidden = apply(activation, x=layer.linear(f"ffn_up{suffix}", x, n_ff))  # [n_tokens, n_ff]
-    return layer.linear(f"ffn_down{suffix}", hidden, x.shape[1])
+    return ffn_down(layer, hidden, x.shape[1], suffix)
 
 
 def gated_ffn(layer: Layer, x: Tensor, n_ff: int, activation: str, suffix: str = "") -> Tensor:
     """Returns `ffn_down(activation(ffn_gate(x)) * ffn_up(x))`, and is otherwise as `ffn`."""
     gate = apply(activation, x=layer.linear(f"ffn_gate{suffix}", x, n_ff))  # [n_tokens, n_ff]
     hidden = gate * layer.linear(f"ffn_up{suffix}", x, n_ff)
-    return layer.linear(f"ffn_down{suffix}", hidden, x.shape[1])
+    return ffn_down(layer, hidden, x.shape[1], suffix)
+
+
+def ffn_down(layer: Layer, hidden: Tensor, width: int, suffix: str = "") -> Tensor:
+    """Ends a feed-forward layer. Its neurons are "ffn.hidden", unless it is a shared expert."""
+    hidden = hidden if suffix else layer.mark("ffn.hidden", hidden)
+    return layer.linear(f"ffn_down{suffix}", hidden, width)
 
 
 def scale_parts(x: Tensor, factors: Tensor) -> Tensor:

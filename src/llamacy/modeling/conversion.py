@@ -54,6 +54,7 @@ DECODER_NAMES = {
     "model.norm": "output_norm",
     "lm_head": "output",
 }
+_CLASSIFIER_NAMES = {"classifier": "cls.output", "score": "cls.output"}
 # Checkpoints have each expert's matrices apart, or else stacked as transformers holds them.
 EXPERT_NAMES = {
     "model.layers.{}.mlp.gate": "blk.{}.ffn_gate_inp",
@@ -105,9 +106,9 @@ class Conversion:
     # The values of the settings that config.json may leave out.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # For writing adapters: what transformers has before the modules' names, but for the head's, and
-    # the `names` that a model with this metadata lacks.
+    # the `names` that a model with this metadata and these GGUF tensors lacks.
     stem: str = ""
-    absent: Callable[[Settings], Collection[str]] = lambda settings: ()
+    absent: Callable[[Settings, Collection[str]], Collection[str]] = lambda settings, weights: ()
     # A regular expression for the family's own keys of config.json that change nothing.
     inert: str = ""
     # Regular expressions: a start of tensors' names to strip, and whole names to leave out.
@@ -131,19 +132,29 @@ class Conversion:
         """Returns the GGUF name of a checkpoint's tensor, given the architecture's metadata."""
         return self.rename(self._usual_name(name), settings)
 
-    def module_name(self, name: str, settings: Settings) -> str | None:
-        """Returns transformers' newest name for the module that has a GGUF weight."""
-        absent = self.absent(settings)
-        by_gguf_name = {ours: theirs for theirs, ours in self.names.items() if theirs not in absent}
-        module = _renamed(by_gguf_name, name.removesuffix(".weight"))
-        return module and (module if name == "output.weight" else self.stem + module)
+    def module_names(self, name: str, settings: Settings, weights: Collection[str]) -> list[str]:
+        """Returns transformers' names for the module that has a GGUF weight, the newest last.
+
+        `weights` are the names of the model's tensors. A stack of experts is named as a parameter.
+        """
+        absent = self.absent(settings, weights)
+        known = [*self.names.items(), *self.parameters.items()]
+        found = (
+            _renamed(
+                {ours.removesuffix(".weight").removesuffix(".transposed"): theirs},
+                name.removesuffix(".weight"),
+            )
+            for theirs, ours in known
+            if theirs not in absent
+        )
+        return [each if name == "output.weight" else self.stem + each for each in found if each]
 
     def _usual_name(self, name: str) -> str:
         own_name = re.sub(f"^{self.prefix}", "", name)
         if whole := _renamed(self.parameters, own_name):
             return whole
         module, _, suffix = own_name.rpartition(".")
-        if renamed := _renamed(self.names, module):
+        if renamed := _renamed(self.names, module) or _renamed(_CLASSIFIER_NAMES, module):
             return renamed + "." + {"gamma": "weight", "beta": "bias"}.get(suffix, suffix)
         raise UnsupportedError(f"the tensor {name} has no place in this architecture")
 

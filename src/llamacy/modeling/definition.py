@@ -1,7 +1,7 @@
 """An architecture with one file's settings and weights, and the graphs traced from it."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.gguf.shards import Shards
 from llamacy.modeling.architecture import Architecture, Decoder, Encoder
+from llamacy.modeling.classifier import read_classifier
 from llamacy.modeling.offload import Offload
 from llamacy.modeling.tracer import Declarations, Tracer
 from llamacy.modeling.variant import GraphCache, Variant
@@ -28,7 +29,11 @@ _INERT = {
     *("vocab_size", "tensor_data_layout", "classifier.output_labels", "expert_used_count"),
     *("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length"),
+    *("dense_2_feat_in", "dense_2_feat_out", "dense_3_feat_in", "dense_3_feat_out"),
 }
+
+# The shape of one token's part of each activation. An attention pattern has -1 for its keys.
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 class MtpHead(NamedTuple):
@@ -36,6 +41,15 @@ class MtpHead(NamedTuple):
 
     graph: Graph  # from the input "hidden" to the outputs "own_hidden" and "logits"
     declared: Declarations
+
+
+def _dense_layers(metadata: Settings, shards: Shards) -> dict[str, str]:
+    """Returns the activation of each Dense layer by its name. llama.cpp's have none."""
+    if DENSE_ACTIVATIONS in metadata:
+        return {f"dense.{i}": each for i, each in enumerate(metadata.texts(DENSE_ACTIVATIONS))}
+    return {
+        name: "identity" for name in ("dense_2", "dense_3") if f"{name}.weight" in shards.tensors
+    }
 
 
 class Definition:
@@ -65,7 +79,9 @@ class Definition:
         self.decodes = is_decoder and not settings.flag("lacks_head", False)
         self.encodes = isinstance(architecture, Encoder) or not self.decodes
         self.is_encoder_decoder = self.encodes and self.decodes
-        self.ranks = not is_decoder and any(name.startswith("cls.") for name in shards.tensors)
+        self.classifier = read_classifier(metadata, settings, self.weights)
+        self.ranks = bool(self.classifier and not self.classifier.per_token)
+        self.fills_masks = not is_decoder and "mlm.dense.weight" in shards.tensors
         usual_pooling = POOLINGS.index("rank" if self.ranks else "none")
         pooling = settings.integer("pooling_type", usual_pooling, least=0, most=len(POOLINGS) - 1)
         self.pooling = POOLINGS[pooling]
@@ -76,11 +92,10 @@ class Definition:
             self.decoder_start_id = settings.integer(
                 "decoder_start_token_id", bos, least=0, most=self.declared.n_vocab - 1
             )
-        has_dense = DENSE_ACTIVATIONS in metadata
-        self.dense_activations = metadata.texts(DENSE_ACTIVATIONS) if has_dense else ()
+        self.dense_layers = _dense_layers(metadata, shards)
         self.n_embedding = architecture.n_embd  # the length of a text's vector, after those
         self.mtp: MtpHead | None = None
-        self.activation_names: dict[bool, tuple[str, ...]] = {}  # by whether it is encoding
+        self._activations: dict[bool, Shapes] = {}  # by whether it is encoding
         try:
             self._survey()
         except BaseException:
@@ -92,12 +107,15 @@ class Definition:
         self.mtp = self._trace_mtp_head() if self.decodes else None
         variants = [Variant()] if self.decodes else []
         if self.encodes:
-            variants.append(Variant(encoding=True, pooled=True, ranked=self.ranks))
+            variants.append(Variant(encoding=True, embeddings=True))
         for variant in variants:
             tracer = self._tracer(variant)
             self.graphs.put(variant, tracer.graph)
             self._trace_outputs(tracer)
-            self.activation_names[variant.encoding] = tuple(tracer.activations)
+            self._activations[variant.encoding] = tracer.shapes
+        for head, is_there in (("labels", self.classifier), ("logits", self.fills_masks)):
+            if is_there:
+                self.graphs.get(Variant(head=head), self.trace)
         self.projection = self._trace_projection()
         if unused := self.weights.entries.keys() - self.weights.constants.keys():
             raise UnsupportedError(
@@ -118,17 +136,17 @@ class Definition:
 
     def _trace_projection(self) -> Graph | None:
         """Returns the graph of any Dense layers, from the input "pooled" to "projected"."""
-        if not self.dense_activations:
+        if not self.dense_layers:
             return None
         t = self._tracer(Variant())
         x = t.input("pooled", ("tokens", self.architecture.n_embd))
-        for index, activation in enumerate(self.dense_activations):
+        for name, activation in self.dense_layers.items():
             if activation not in {"identity", *ACTIVATION_OPS}:
                 raise UnsupportedError(f"the activation {activation!r:.40} is not supported")
-            self.n_embedding = t.rows_of(f"dense.{index}.weight")
-            x = t.on_host.linear(f"dense.{index}", x, self.n_embedding)
+            self.n_embedding = t.rows_of(f"{name}.weight")
+            x = t.on_host.linear(name, x, self.n_embedding)
             x = x if activation == "identity" else apply(activation, x=x)
-            del self.declared.adaptable[f"dense.{index}.weight"]
+            del self.declared.adaptable[f"{name}.weight"]
         t.graph.output("projected", x)
         return t.graph
 
@@ -143,12 +161,16 @@ class Definition:
             ):
                 raise UnsupportedError(f"llamacy does not apply the setting {key} = {value!r:.60}")
 
+    def activations(self, encoding: bool) -> Shapes:
+        """Returns the names of the activations, in order, each with the shape of a token's part."""
+        return self._activations.get(encoding) or self._activations[not encoding]
+
     def decoder(self) -> Decoder:
         """Returns the architecture, or raises if the model gives no logits."""
         if not self.decodes or not isinstance(self.architecture, Decoder):
             raise UnsupportedError(
-                f"this {self.architecture.name} model gives no logits; "
-                "it serves embed() and rerank()"
+                f"this {self.architecture.name} model gives no logits for a next token; "
+                "it serves embed(), and with a head rerank(), classify() or fill_mask()"
             )
         return self.architecture
 
@@ -166,10 +188,7 @@ class Definition:
 
     def _trace_outputs(self, t: Tracer) -> None:
         variant, graph, hidden = t.variant, t.graph, self.trace_hidden(t)
-        if variant.ranked:
-            assert isinstance(self.architecture, Encoder)
-            graph.output("hidden", self.architecture.classifier(t, hidden))
-        elif variant.pooled:
+        if variant.pooled:
             graph.output("hidden", hidden)
         hidden = t.wanted_rows(hidden)
         if variant.embeddings:
@@ -179,8 +198,28 @@ class Definition:
         for name in variant.capture:
             graph.output(name, t.activations[name])
 
+    def trace_head(self, t: Tracer) -> None:
+        """Traces the way from the input "hidden" to the output of the variant's head.
+
+        That is "labels", the classifier's scores; "logits"; or "scores", which is the
+        log-probability of each of the input "targets" and the entropy.
+        """
+        architecture, head = self.architecture, t.variant.head
+        t.on_device = self.weights.offload.device is not None
+        x = t.input("hidden", ("tokens", architecture.n_embd))
+        if head == "labels":
+            x = architecture.classifier(t, x)
+        elif self.fills_masks and isinstance(architecture, Encoder):
+            x = architecture.mask_head(t, x)
+        else:
+            x = self.decoder().head(t, x)
+        if head == "scores":
+            x = apply("token_scores", logits=x, labels=t.indices("targets"))
+        t.graph.output(head, x)
+
     def trace(self, variant: Variant) -> Graph:
-        self._trace_outputs(tracer := self._tracer(variant))
+        tracer = self._tracer(variant)
+        (self.trace_head if variant.head else self._trace_outputs)(tracer)
         return tracer.graph
 
     @cached_property

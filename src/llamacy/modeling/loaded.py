@@ -37,6 +37,10 @@ class LoadedModel:
     def fingerprint(self) -> str:
         """Hashes the weights and the settings. Saved state holds this, so it must not change."""
         definition, weights = self.definition, self.weights
+        # Models opened without these heads in the first release, and have the same hash with them.
+        left_out: tuple[str, ...] = ("mlm.", "output.") if definition.fills_masks else ()
+        if definition.classifier and definition.classifier.per_token:
+            left_out += ("cls.",)
         lines = [
             f"{key} {np.asarray(value).tolist()!a}"
             for key, value in self.metadata.items()
@@ -44,6 +48,7 @@ class LoadedModel:
         ] + [
             f"{name} {entry.kind.id} {entry.shape} {weights.checksums[name]}"
             for name, entry in weights.entries.items()
+            if not name.startswith(left_out)
         ]
         lines += ["long_rope"] * definition.declared.long_rope
         return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()

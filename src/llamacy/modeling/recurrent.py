@@ -6,8 +6,8 @@ from llamacy import _native
 from llamacy import tensor as lt
 from llamacy._support.settings import Settings
 from llamacy.errors import ModelFileError
+from llamacy.modeling.layer import Layer
 from llamacy.modeling.scope import split
-from llamacy.modeling.tracer import Layer
 from llamacy.tensor import Tensor
 from llamacy.tensor.graph import apply
 

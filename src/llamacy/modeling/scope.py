@@ -1,9 +1,10 @@
 """Taking weights during a trace, and the products and norms that use them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from llamacy import tensor as lt
 from llamacy.tensor import Tensor
@@ -12,6 +13,9 @@ from llamacy.tensor.program import numbered
 
 if TYPE_CHECKING:
     from llamacy.modeling.tracer import Tracer
+
+# Multiplies activations by a weight.
+Product: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 
 class Adaptable(NamedTuple):
@@ -31,12 +35,9 @@ class Choices(NamedTuple):
     experts: Tensor
     n_experts: int
 
-    def product(self, x: Tensor, stack: Tensor, **optional: Tensor | None) -> Tensor:
-        """Returns each chosen expert's `x @ matrix.T`, side by side, with any scales and bias."""
-        width = int(stack.shape[0] or 0) // self.n_experts
-        return apply(
-            "expert_matmul", x=x, experts=self.experts, weight=stack, width=width, **optional
-        )
+    def width_of(self, stack: Tensor) -> int:
+        """Returns the outputs of each expert's matrix in a stack."""
+        return int(stack.shape[0] or 0) // self.n_experts
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
@@ -104,7 +105,7 @@ class Scope:
     ) -> Tensor:
         tracer, name = self.tracer, f"{self.prefix}{name}.weight"
         tracer.declared.adaptable[name] = matrix
-        product = choices.product if choices else tracer.product
+        product: Product = partial(tracer.expert_product, choices) if choices else tracer.product
         return tracer.adapted(name, y, lambda a: product(x, a), product)
 
     def _has_scale(self, name: str, count: int) -> bool:
@@ -153,7 +154,7 @@ class Scope:
         # The scales of the last product join the experts' shares.
         if self._has_scale(name, choices.n_experts) and name != "ffn_down_exps":
             scales = self.vector(f"{name}.scale", choices.n_experts)
-        y = choices.product(x, stack, bias=bias, scales=scales)
+        y = self.tracer.expert_product(choices, x, stack, bias, scales)
         return self._adapted(name, Adaptable(f"{self.prefix}{name}.weight", shape), x, y, choices)
 
     def expert_gate_and_up(self, x: Tensor, choices: Choices, width: int) -> list[Tensor]:
@@ -178,7 +179,8 @@ class Scope:
         """Applies an RMS norm that has no weight, to each part of a row that has this `width`."""
         return lt.rms_norm(x, self.tracer.ones(width), eps=eps)
 
-    def layer_norm(self, name: str, x: Tensor, eps: float) -> Tensor:
-        """Applies the layer norm NAME, which has a weight and a bias, to each row."""
-        weight, bias = (self.weight(f"{name}.{part}", x.shape[1]) for part in ("weight", "bias"))
-        return lt.layer_norm(x, weight, bias, eps=eps)
+    def layer_norm(self, name: str, x: Tensor, eps: float, *, biased: bool = True) -> Tensor:
+        """Applies the layer norm NAME to each row. Unless it is `biased`, its bias is optional."""
+        weight = self.weight(f"{name}.weight", x.shape[1])
+        bias = (self.weight if biased else self.optional)(f"{name}.bias", x.shape[1])
+        return apply("layer_norm", x=x, weight=weight, bias=bias, epsilon=eps)

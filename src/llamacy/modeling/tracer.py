@@ -4,10 +4,9 @@ A forward pass takes its weights and its state from a Tracer and from that trace
 one declares it, so the same code says what a file must hold and what a context must keep.
 """
 
-import math
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias, cast
+from typing import cast
 
 import numpy as np
 
@@ -16,17 +15,15 @@ from llamacy import tensor as lt
 from llamacy._support.resource import handle_of
 from llamacy._support.settings import Settings
 from llamacy.errors import UnsupportedError
+from llamacy.modeling.layer import Keys, Layer, RopeTable
 from llamacy.modeling.rope import Rope
-from llamacy.modeling.scope import Adaptable, Scope, columns, scaled
-from llamacy.modeling.state import GroupKey, Slot, StateLayout
-from llamacy.modeling.variant import Variant, control_input, patch_inputs, rows_input, scale_input
+from llamacy.modeling.scope import Adaptable, Choices, Product, Scope, columns, scaled
+from llamacy.modeling.state import StateLayout
+from llamacy.modeling.variant import Variant, rows_input, scale_input
 from llamacy.modeling.weights import EMBEDDINGS, HEAD, Weights
 from llamacy.tensor import Tensor
-from llamacy.tensor.graph import apply, apply_all
+from llamacy.tensor.graph import apply
 from llamacy.tensor.program import Constant
-
-# Multiplies activations by a weight.
-Product: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 
 class Declarations:
@@ -39,32 +36,10 @@ class Declarations:
         self.n_vocab = weights.shape(EMBEDDINGS)[0]
         self.state = StateLayout()
         self.adaptable: dict[str, Adaptable] = {}  # by the name that a LoRA has for it
+        self.taken: set[str] = set()  # the tensors that a trace has used
         self.n_positions: int | None = None  # the limit on positions, if the model has one
         self.n_token_types = 0
         self.has_rope = False
-
-
-class RopeTable(NamedTuple):
-    """A RoPE with its cosines and sines for each token, `[n_tokens, 2 * n_pairs]`."""
-
-    rope: Rope
-    divisors: str | None  # the tensor that divides its frequencies
-    tensor: Tensor
-
-    def rotate(self, x: Tensor, head_size: int) -> Tensor:
-        interleaved = self.rope.interleaved
-        return apply("rope", x=x, table=self.tensor, head_size=head_size, interleaved=interleaved)
-
-
-class _Keys(NamedTuple):
-    """What a layer's attention wrote, for a later layer that reads the same."""
-
-    k: Tensor
-    v: Tensor
-    key: GroupKey
-    rope: RopeTable | None
-    layer: int
-    on_device: bool
 
 
 class Tracer(Scope):
@@ -78,7 +53,8 @@ class Tracer(Scope):
         self.variant = variant
         self.graph = lt.Graph()
         self.activations: dict[str, Tensor] = {}
-        self.keys: dict[int, _Keys] = {}  # by layer
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of one token's part of each activation
+        self.keys: dict[int, Keys] = {}  # by layer
         self._inputs: dict[str, Tensor] = {}
         self._wanted: dict[int, Tensor] = {}  # by the value that they are rows of
         self._ones: dict[int, Tensor] = {}  # by width
@@ -153,12 +129,12 @@ class Tracer(Scope):
             declared.n_positions = declared.settings.integer("rope.scaling.original_context_length")
         return long if declared.long_rope else short
 
-    def layers(self, count: int, stack: str = "", n_caching: int = 0) -> Iterator["Layer"]:
+    def layers(self, count: int, stack: str = "", n_caching: int = 0) -> Iterator[Layer]:
         """Gives each layer in turn. `stack` is what its tensors' names have before "blk.".
 
         With `n_caching`, only so many keep state, and the rest serve only the tokens' own outputs.
         """
-        if not n_caching or self.declared.weights.offload.device:
+        if not n_caching or self.declared.weights.offload.device or self.variant.encoding:
             n_caching = count
         first_to_drop_rows = max(n_caching - 1, self._layers_that_need_all_rows(count))
         for index in range(count):
@@ -169,7 +145,7 @@ class Tracer(Scope):
     def _layers_that_need_all_rows(self, n_layer: int) -> int:
         variant = self.variant
         watched = " ".join(variant.capture + variant.patch)
-        if variant.pooled or variant.encoding or "final_norm" in watched:
+        if variant.pooled or "final_norm" in watched:
             return n_layer
         return max((int(index) + 1 for index in re.findall(r"layer\.(\d+)", watched)), default=0)
 
@@ -179,13 +155,15 @@ class Tracer(Scope):
             if (index := re.match(r"blk\.(\d{1,9})\.", name)) and int(index[1]) >= first:
                 self.on_host.ignore(name)
 
-    def mark(self, name: str, x: Tensor) -> Tensor:
-        """Names an activation, so that users can capture and patch it. Use the result."""
+    def mark(self, name: str, x: Tensor, part_size: int = 0) -> Tensor:
+        """Names an activation, so that users can capture and patch it. Use the result.
+
+        With `part_size`, they see each row as parts of that size, such as heads.
+        """
         if name in self.variant.patch and name not in self.activations:
-            rows, flags = patch_inputs(name)
-            replacement = self.input(rows, ("tokens", x.shape[1]))
-            x = apply("replace_rows", x=x, replacement=replacement, flags=self.indices(flags))
+            x = apply("patch", x=x, index=self.variant.patch.index(name))
         self.activations[name] = x
+        self.shapes[name] = (x.shape[1] // part_size, part_size) if part_size else (x.shape[1],)
         return x
 
     def logits(self, x: Tensor) -> Tensor:
@@ -223,10 +201,23 @@ class Tracer(Scope):
     def take_weight(
         self, name: str, shape: tuple[int, ...], on_device: bool, flat: bool = False
     ) -> Tensor:
+        self.declared.taken.add(name)
         return self._adopt(self.declared.weights.declare(name, shape, on_device, flat))
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         return apply("matmul", x=x, weight_0=weight)
+
+    def expert_product(
+        self,
+        choices: Choices,
+        x: Tensor,
+        stack: Tensor,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Tensor:
+        """Returns each chosen expert's `x @ matrix.T * scale + bias`, side by side."""
+        operands = {"experts": choices.experts, "weight": stack, "bias": bias, "scales": scales}
+        return apply("expert_matmul", x=x, **operands, width=choices.width_of(stack))
 
     def adapted(
         self, name: str, y: Tensor, down: Callable[[Tensor], Tensor], up: Product
@@ -248,139 +239,3 @@ class Tracer(Scope):
                     changed = apply("replace_rows", x=y, replacement=changed, flags=flags)
                 y = changed
         return y
-
-
-class Layer(Scope):
-    """One layer of a trace. Its weights are those under "blk.N."."""
-
-    def __init__(
-        self, tracer: Tracer, index: int, stack: str = "", *, drops_rows: bool = False
-    ) -> None:
-        super().__init__(f"{stack}blk.{index}.", tracer.declared.weights.offload.has_layer(index))
-        self.index = index
-        self._tracer = tracer
-        self._drops_rows = drops_rows
-        self._n_states = 0
-
-    @property
-    def tracer(self) -> Tracer:
-        return self._tracer
-
-    def mark(self, part: str, x: Tensor) -> Tensor:
-        """Names the activation "layer.N.PART": what "attn" or "ffn" adds to the residual stream."""
-        return self.tracer.mark(f"layer.{self.index}.{part}", x)
-
-    def output(self, x: Tensor) -> Tensor:
-        """Ends the layer: adds any control vector, and names the activation "layer.N.out"."""
-        if self.index in self.tracer.variant.steered_layers:
-            x = x + self.tracer.input(control_input(self.index), (x.shape[1],))
-        return self.mark("out", x)
-
-    def wanted(self, x: Tensor) -> Tensor:
-        """Drops the rows that get no output, if no later layer keeps state. That speeds up prompts.
-
-        Call it after attention, on every tensor that is used later. It never changes a result.
-        """
-        return self.tracer.wanted_rows(x) if self._drops_rows else x
-
-    def recurrent_state(self, size: int) -> Slot:
-        """Declares `size` floats that the layer keeps for each sequence, on the host."""
-        if size > _native.MAX_DIMENSION:
-            raise UnsupportedError(f"a layer's recurrent state has {size} values; that is too many")
-        # Two states of one layer may have the same size, so each gets a number of its own.
-        self._n_states += 1
-        key = GroupKey("recurrent", slot_size=size)
-        return self.tracer.declared.state.declare(key, 2 * self.index + self._n_states, False)
-
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        head_size: int,
-        *,
-        rope: RopeTable | None = None,
-        window: int = 0,
-        scale: float | None = None,
-        cap: float = 0,
-        bias: Tensor | None = None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        """Caches this layer's keys and values, and attends over each token's sequence.
-
-        Args:
-            q: `[n_tokens, n_head * head_size]`, which is also the shape of the result.
-            k: `[n_tokens, n_kv_head * head_size]`.
-            v: The same shape as `k`.
-            head_size: The dimensions of one head.
-            rope: What rotates q and k, from `Tracer.rope_table`.
-            window: A token sees so many positions, its own included; 0 is all of them.
-            scale: The factor on the scores; by default `1 / sqrt(head_size)`.
-            cap: Unless it is 0, a scaled score becomes `cap * tanh(score / cap)`.
-            bias: Added to the scores, by relative position; see csrc/graph/schema.def.
-            sinks: A score for each head, `[n_head]`, that joins the softmax and has no value.
-        """
-        # Devices have no kernel for sinks.
-        on_device = self.on_device and sinks is None
-        if sinks is None:
-            self.tracer.declared.weights.offload.check_head_size(head_size)
-        key = GroupKey(
-            "windowed" if window else "paged", k.shape[1] // head_size, head_size, window
-        )
-        if rope:
-            self.tracer.declared.has_rope = True
-            key = key._replace(rope=rope.rope, divisors=rope.divisors)
-        keys = self.tracer.keys[self.index] = _Keys(k, v, key, rope, self.index, on_device)
-        return self._attend(q, keys, scale, cap, bias=bias, sinks=sinks)
-
-    def shared_attention(
-        self, q: Tensor, owner: int, *, scale: float | None = None, cap: float = 0
-    ) -> Tensor:
-        """Attends over the keys and values of the earlier layer `owner`, and caches none.
-
-        The head size, the RoPE and the window are that layer's. The rest is as in `attention`.
-        """
-        return self._attend(q, self.tracer.keys[owner], scale, cap)
-
-    def _attend(
-        self, q: Tensor, keys: _Keys, scale: float | None, cap: float, **operands: Tensor | None
-    ) -> Tensor:
-        declared, key = self.tracer.declared, keys.key
-        # Any model may be asked to run with no cache, so it always needs the scratch.
-        slot = declared.state.declare_scratch(key.n_heads, key.head_size, keys.on_device)
-        if not self.tracer.variant.encoding:
-            slot = declared.state.declare(key, keys.layer, keys.on_device)
-        # Other layers overwrite the scratch, so there a layer that shares keys writes them again.
-        writes = keys.layer == self.index or self.tracer.variant.encoding
-        heads = {"q": q, "k": keys.k} if writes else {"q": q}
-        wanted = q.shape[0] == "wanted"
-        if rope := keys.rope:
-            if wanted:
-                rope = rope._replace(tensor=self.tracer.wanted_rows(rope.tensor))
-            heads = {name: rope.rotate(x, key.head_size) for name, x in heads.items()}
-        return apply(
-            "attention",
-            **heads,
-            v=keys.v if writes else None,
-            **operands,
-            **slot._asdict(),
-            head_size=key.head_size,
-            window=key.window,
-            scale=scale or 1 / math.sqrt(key.head_size),
-            cap=cap,
-            wanted=wanted,
-        )
-
-    def _encoder_output(self, n_kv_head: int, head_size: int) -> Slot:
-        key = GroupKey("encoder output", n_kv_head, head_size)
-        return self.tracer.declared.state.declare(key, self.index, self.on_device)
-
-    def store_encoder_output(self, k: Tensor, v: Tensor, head_size: int) -> None:
-        """In an encoder's trace, keeps keys and values for this decoder layer's cross-attention."""
-        slot = self._encoder_output(k.shape[1] // head_size, head_size)
-        apply_all("store_kv", k=k, v=v, **slot._asdict(), head_size=head_size)
-
-    def cross_attention(self, q: Tensor, n_kv_head: int, head_size: int, scale: float) -> Tensor:
-        """Attends over what `store_encoder_output` kept for this layer."""
-        slot = self._encoder_output(n_kv_head, head_size)
-        return apply("attention", q=q, **slot._asdict(), head_size=head_size, scale=scale)

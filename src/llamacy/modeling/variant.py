@@ -39,9 +39,10 @@ class Variant(NamedTuple):
     encoding: bool = False  # with no cache and no logits
     from_embeddings: bool = False
     embeddings: bool = False
-    pooled: bool = False
-    ranked: bool = False
+    pooled: bool = False  # with the hidden states of all the tokens
+    head: str = ""  # if it is only a head, which one; see `Definition.trace_head`
     capture: tuple[str, ...] = ()
+    n_keys: int = 0  # the room in a captured attention pattern
     patch: tuple[str, ...] = ()
     steered_layers: tuple[int, ...] = ()
     loras: tuple[LoRAWeights, ...] = ()
@@ -101,7 +102,3 @@ def rows_input(lora: int, symbol: int | str) -> str:
 
 def control_input(layer: int) -> str:
     return f"control {layer}"
-
-
-def patch_inputs(name: str) -> tuple[str, str]:
-    return f"patch {name}", f"patched {name}"

@@ -162,7 +162,7 @@ class Output:
         embeddings: Their final hidden states, `[n_wanted, n_embd]`; or None from a decoder without
             `output_embeddings`.
         pooled: Each sequence's pooled vector, by sequence id, if the context pools.
-        activations: Each captured activation by name, `[n_tokens, n_embd]`.
+        activations: Each captured activation by name, with a row for each token.
     """
 
     def __init__(

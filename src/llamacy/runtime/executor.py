@@ -11,14 +11,21 @@ import numpy as np
 
 from llamacy import _native
 from llamacy._support import arguments
-from llamacy._support.arguments import Floats
+from llamacy._support.arguments import Floats, Ids
 from llamacy._support.resource import Closeable, check_open, handle_of
 from llamacy.errors import UnsupportedError
 from llamacy.gguf import types
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.modeling.tracer import Declarations
 from llamacy.modeling.variant import GraphCache, Variant
-from llamacy.runtime.activations import Patch, captured_names, patch_arrays, pool
+from llamacy.runtime.activations import (
+    NO_CHANGES,
+    Changes,
+    is_pattern,
+    native_patch,
+    pool,
+    room_for_keys,
+)
 from llamacy.runtime.adapters import Adapters, RowAdapters
 from llamacy.runtime.batch import BatchArrays, Output
 from llamacy.runtime.params import ContextParams
@@ -40,17 +47,18 @@ class Step(NamedTuple):
 
     With `encoding` the batch goes through the encoder. A decoder can be run that way too, and then
     caches nothing. The step stops early once `cancelled()` is true. `adapters` take the place of
-    the context's own. With `hidden` the output has embeddings, whatever the context's options.
+    the context's own. Unless it is None, `hidden` says whether the output has embeddings.
+    `capture` and `patch` have been checked.
     """
 
     batch: BatchArrays
     encoding: bool = False
     pooling: str = "none"
-    capture: str | Iterable[str] = ()
-    patch: Patch | None = None
+    capture: tuple[str, ...] = ()
+    patch: Changes = NO_CHANGES
     cancelled: Callable[[], bool] = never
     adapters: Adapters | RowAdapters | None = None
-    hidden: bool = False
+    hidden: bool | None = None
 
 
 class Executor:
@@ -152,7 +160,6 @@ class Executor:
             encoding=encoding,
             embeddings=encoding or self.params.output_embeddings,
             pooled=pooling != "none",
-            ranked=pooling == "rank",
             steered_layers=tuple(adapters.control) if steered else (),
             loras=adapters.active_loras,
             loras_by_row=isinstance(adapters, RowAdapters),
@@ -164,7 +171,11 @@ class Executor:
         return graphs.get(variant, self.definition.trace)
 
     def new_call(
-        self, n_tokens: int, n_aborts: int | None = None, cancelled: Callable[[], bool] = never
+        self,
+        n_tokens: int,
+        n_aborts: int | None = None,
+        cancelled: Callable[[], bool] = never,
+        patch: Callable[[int, bytearray], bytearray] | None = None,
     ) -> _native.Call:
         """Returns a native call, with the threads for `n_tokens` tokens and a check for stopping.
 
@@ -182,7 +193,7 @@ class Executor:
             threads = handle_of(shared), shared.n_threads
         else:
             threads = self._pool, self.params.n_threads_batch if several else self.params.n_threads
-        return _native.Call(*threads, should_stop, callback is not None, bool(self.profiles))
+        return _native.Call(*threads, should_stop, callback is not None, bool(self.profiles), patch)
 
     def _forward(
         self,
@@ -191,6 +202,7 @@ class Executor:
         encoding: bool,
         adapter_hash: int,
         call: _native.Call,
+        whole: bool = False,
     ) -> _native.Forward:
         if self.recurrent_bytes and not self.params.causal_attn:
             raise UnsupportedError("recurrent layers see only earlier tokens, so need causal_attn")
@@ -202,6 +214,7 @@ class Executor:
             self.params.causal_attn and not (encoding and self.definition.is_encoder_decoder),
             adapter_hash,
             call,
+            whole,
         )
 
     def plain_forward(self, n_tokens: int) -> _native.Forward:
@@ -221,10 +234,11 @@ class Executor:
         encoding: bool,
         adapter_hash: int = NOT_REPRODUCIBLE,
         native: _native.Context | None = None,
+        whole: bool = False,
     ) -> None:
         """Runs a traced graph over a batch, given its other inputs by name, into `outputs`."""
         (native or self.native).step(
-            self._forward(graph, inputs, encoding, adapter_hash, call),
+            self._forward(graph, inputs, encoding, adapter_hash, call, whole),
             batch.tokens,
             batch.seq_ids,
             batch.positions,
@@ -243,29 +257,32 @@ class Executor:
         check_open(self, "Context")
         self._check_batch(batch)
         adapters, n_tokens = step.adapters or self.adapters, len(batch.seq_ids)
-        names = self._activation_names(step.encoding)
-        inputs = adapters.inputs
-        if step.patch is not None:
-            width = self.definition.architecture.n_embd
-            inputs = inputs | patch_arrays(step.patch, names, n_tokens, width)
+        n_keys = self._n_keys(step) if any(map(is_pattern, step.capture)) else 0
         variant = self.variant(
             adapters,
             step.encoding,
             step.pooling,
             from_embeddings=batch.embeddings is not None,
-            capture=captured_names(step.capture, names),
-            patch=tuple(sorted(step.patch or ())),
+            capture=step.capture,
+            n_keys=n_keys and room_for_keys(n_keys),
+            patch=tuple(step.patch.by_name),
         )
-        if step.hidden:
-            variant = variant._replace(embeddings=True)
-        call = self.new_call(n_tokens, n_aborts, step.cancelled)
+        if step.hidden is not None:
+            variant = variant._replace(embeddings=step.hidden)
+        shapes = self.definition.activations(step.encoding)
+        patch = native_patch(step.patch, shapes) if variant.patch else None
+        call = self.new_call(n_tokens, n_aborts, step.cancelled, patch)
         # Rows whose adapters differ have their hashes in the batch.
         adapter_hash = NOT_REPRODUCIBLE
-        if isinstance(adapters, Adapters) and not step.patch:
+        if variant.patch:
+            batch = batch._replace(adapter_hashes=None)
+        elif isinstance(adapters, Adapters):
             adapter_hash = adapters.hash
         try:
-            results = self._run_variant(variant, batch, inputs, adapter_hash, call)
-            output = _output(step, variant, results)
+            results = self._run_variant(
+                variant, batch, adapters.inputs, adapter_hash, call, whole=step.patch.whole
+            )
+            output = self._output(step, results, n_keys)
             n_drafts = 0 if batch.drafts is None else int(np.count_nonzero(batch.drafts))
             self._record_timing(n_tokens - n_drafts, call, started)
             return output
@@ -275,20 +292,68 @@ class Executor:
                 self.native.retract()
             raise
 
+    def _n_keys(self, step: Step) -> int:
+        """Returns the length that the longest of a step's sequences will have."""
+        seq_ids, counts = np.unique(step.batch.seq_ids, return_counts=True)
+        if not step.encoding:
+            # A sequence has 8 bytes a token.
+            counts += [len(self.native.sequence(seq_id)[0]) // 8 for seq_id in seq_ids.tolist()]
+        return int(counts.max())
+
+    def _output(self, step: Step, results: dict[str, Floats], n_keys: int) -> Output:
+        shapes, n_tokens = self.definition.activations(step.encoding), len(step.batch.seq_ids)
+        activations = {
+            name: results[name].reshape(n_tokens, *shapes[name]) for name in step.capture
+        }
+        for name in filter(is_pattern, step.capture):
+            activations[name] = np.ascontiguousarray(activations[name][:, :, :n_keys])
+        pooled = {}
+        if step.pooling == "rank":
+            pooling = self.definition.architecture.classifier_pooling
+            rows = pool(results["hidden"], step.batch.seq_ids, pooling)
+            pooled = dict(
+                zip(rows, self.run_head("labels", np.stack(list(rows.values()))), strict=True)
+            )
+        elif step.pooling != "none":
+            pooled = pool(results["hidden"], step.batch.seq_ids, step.pooling)
+        wanted = step.batch.wanted
+        logits = np.empty((wanted.sum(), 0), np.float32) if step.encoding else results["logits"]
+        return Output(wanted, logits, results.get("output_embeddings"), pooled, activations)
+
+    def run_head(
+        self,
+        head: str,
+        hidden: Floats,
+        targets: Ids | None = None,
+        cancelled: Callable[[], bool] = never,
+    ) -> Floats:
+        """Takes hidden states, `[n, n_embd]`, through a head of `Definition.trace_head`."""
+        adapters = self.adapters
+        builder = handle_of(self._graph(Variant(head=head, loras=adapters.active_loras)))
+        inputs: dict[str, Any] = adapters.inputs | {"hidden": hidden, "targets": targets}
+        outputs = builder.empty_outputs([len(hidden)])
+        call = self.new_call(len(hidden), cancelled=cancelled)
+        handle_of(self.scheduler).run(
+            builder.lowered(self.model.weights.offload.device),
+            [len(hidden)],
+            [inputs[name] for name in builder.program.inputs],
+            outputs.values(),
+            call,
+        )
+        for profile in self.profiles:
+            profile.add(call)
+        return outputs[head]
+
     def warm_up(self) -> None:
         """Runs one token through each stage of the model, in a temporary native context."""
         self.check_idle()
-        adapters = self.adapters
-        native = self.new_native(self.definition.declared, replace(self.params, n_ctx=2))
+        adapters, definition = self.adapters, self.definition
+        native = self.new_native(definition.declared, replace(self.params, n_ctx=2))
         batch = BatchArrays.joining([(0, np.zeros(1, np.int32), 1)])
-        for encoding in sorted(self.definition.activation_names, reverse=True):
+        for encoding in [True] * definition.encodes + [False] * definition.decodes:
             variant = self.variant(adapters, encoding, self.effective_pooling(encoding))
             call = self.new_call(n_tokens=2)
             self._run_variant(variant, batch, adapters.inputs, NOT_REPRODUCIBLE, call, native)
-
-    def _activation_names(self, encoding: bool) -> tuple[str, ...]:
-        names = self.definition.activation_names
-        return names.get(encoding) or names[False]
 
     def _check_batch(self, batch: BatchArrays) -> None:
         architecture, n_types = self.definition.architecture, self.definition.declared.n_token_types
@@ -309,6 +374,8 @@ class Executor:
         adapter_hash: int,
         call: _native.Call,
         native: _native.Context | None = None,
+        *,
+        whole: bool = False,
     ) -> dict[str, Floats]:
         graph, n_tokens = self._graph(variant), len(batch.seq_ids)
         if variant.from_embeddings:
@@ -330,6 +397,7 @@ class Executor:
             encoding=variant.encoding,
             adapter_hash=adapter_hash,
             native=native,
+            whole=whole,
         )
         return results
 
@@ -349,13 +417,3 @@ def row_counts(n_tokens: int, n_wanted: int) -> list[int]:
     """Returns the values of a model graph's symbolic row counts, in the engine's order."""
     counts = {"tokens": n_tokens, "wanted": n_wanted}
     return [counts[symbol] for symbol in _native.MODEL_SYMBOLS]
-
-
-def _output(step: Step, variant: Variant, results: dict[str, Floats]) -> Output:
-    return Output(
-        step.batch.wanted,
-        results["output_embeddings"][:, :0].copy() if step.encoding else results["logits"],
-        results.get("output_embeddings"),
-        pool(results["hidden"], step.batch.seq_ids, step.pooling) if variant.pooled else {},
-        {name: results[name] for name in variant.capture},
-    )

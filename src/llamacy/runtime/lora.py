@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import re
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -10,16 +9,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llamacy._support import arguments
-from llamacy._support.arguments import PathLike
+from llamacy._support.arguments import Floats, PathLike
 from llamacy._support.cpu import new_pool
-from llamacy._support.parameters import Parameters, matching
+from llamacy._support.parameters import Parameters
 from llamacy._support.resource import Resource, handle_of, open_handle
 from llamacy._support.warn import warn
 from llamacy.errors import ClosedError, ModelFileError, UnsupportedError
 from llamacy.gguf import types
 from llamacy.gguf.file import naming
 from llamacy.model import Model
-from llamacy.modeling.architecture import Encoder
+from llamacy.modeling.architecture import Decoder
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.modeling.variant import LoRAWeights, LowRank
 from llamacy.modeling.weights import EMBEDDINGS
@@ -28,8 +27,6 @@ from llamacy.tensor.quantized import packed_shape
 
 if TYPE_CHECKING:
     from llamacy.formats.adapter_files import Factors
-
-_DEFAULT_TARGETS = re.compile(r".*blk\.\d+\.(cross_)?(attn|ffn)_(?!gate_inp|.*_exps).*")
 
 
 def _shapes(name: str, shape: tuple[int, ...], rank: int) -> tuple[tuple[int, ...], ...]:
@@ -102,6 +99,7 @@ class Adapter:
         self._snapshots: dict[object, LoRAWeights] = {}  # by device and number of CPU layers
         self.scales = {name: factors[name].scale for name in sorted(factors)}
         self.architecture, self.settings = model.definition.architecture, model.definition.settings
+        self.weight_names = frozenset(model.weights.entries)
         self.model_fingerprint = model.fingerprint
         # A context knows the adapter by this key, because it must not keep the adapter alive.
         self.key = object()
@@ -190,24 +188,21 @@ class LoRA(Resource[Adapter]):
             model: The model to adapt.
             rank: The inner dimension of each pair of matrices.
             alpha: Sets the scale: the adapter adds `alpha / rank * B @ A` to each weight.
-            targets: Globs over the GGUF names of the weights to adapt. By default they are all the
-                attention and feed-forward matrices, but for those of experts.
+            targets: The weights to adapt: globs over their GGUF names, or names of modules as
+                PEFT takes them, such as "q_proj" or "all-linear". By default they are all the
+                attention, recurrent and feed-forward matrices, but for those of experts.
             seed: The seed of the random A matrices.
         """
         from llamacy.formats.adapter_files import Factors, lora_scale
+        from llamacy.formats.targets import chosen_targets
 
         loaded = _loaded(model)
         rank = arguments.integer("rank", rank, 1, 4096)
         seed = arguments.integer("seed", seed, 0, 2**32 - 1)
         scale = lora_scale(arguments.number("alpha", alpha, 1e-9, 1e9), rank)
-        entries, factors = loaded.weights.entries, {}
-        names = [name for name in entries if name in loaded.definition.declared.adaptable]
-        if targets is None:
-            names = [name for name in names if _DEFAULT_TARGETS.fullmatch(name)]
-        else:
-            names = matching("targets", targets, names)
-        for name in names:
-            a_shape, b_shape = _shapes(name, entries[name].shape, rank)
+        adaptable, factors = loaded.definition.declared.adaptable, {}
+        for name in chosen_targets(loaded.definition, targets):
+            a_shape, b_shape = _shapes(name, adaptable[name].shape, rank)
             random = np.random.RandomState([seed, zlib.crc32(name.encode())])
             divisor = 1 if name == EMBEDDINGS else math.sqrt(a_shape[-1])
             a = (2 * random.random_sample(a_shape) - 1) / divisor
@@ -224,14 +219,24 @@ class LoRA(Resource[Adapter]):
         write_lora(path, self._handle.architecture.name, self._handle.factors())
 
     def save_peft(self, folder: PathLike) -> None:
-        """Writes the adapter into `folder`, for PEFT to load onto transformers' causal model."""
-        from llamacy.formats.peft import write_peft
+        """Writes the adapter into `folder`, for PEFT to load onto transformers' language model."""
+        from llamacy.formats.peft_writer import write_peft
 
         adapter = self._handle
-        if isinstance(adapter.architecture, Encoder):
-            raise UnsupportedError("save_peft is for the adapters of decoder-only models")
-        conversion = adapter.architecture.conversion
-        write_peft(arguments.path(folder), adapter.factors(), conversion, adapter.settings)
+        if not isinstance(adapter.architecture, Decoder):
+            raise UnsupportedError("save_peft is for the adapters of models that generate text")
+        write_peft(
+            arguments.path(folder),
+            adapter.factors(),
+            adapter.architecture,
+            adapter.settings,
+            adapter.weight_names,
+        )
+
+    @property
+    def weights(self) -> dict[str, Floats]:
+        """Copies of the matrices, named as in `Trainer.gradients`: "blk.0.attn_q.weight.lora_a"."""
+        return {name: array.copy() for name, array in self._handle.parameters().items()}
 
     def _describe(self) -> str:
         factors = self._handle.factors()

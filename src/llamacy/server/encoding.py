@@ -8,7 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from llamacy._support.arguments import Floats
-from llamacy.engine.request import PoolingRequest
+from llamacy.engine.request import TextRequest
 from llamacy.server.bodies import EmbeddingRequest, RerankRequest
 from llamacy.server.served import Served
 from llamacy.server.wire import Json, json_response
@@ -22,7 +22,7 @@ def _encode_all(prepare: Callable[[], ManyInputs[Floats]]) -> Task[tuple[list[An
     many = prepare()
     jobs = many.checked()
     requests = (each for _, job in jobs if isinstance(job, Job) for each in job.requests())
-    n_tokens = sum(len(each.tokens) for each in requests if isinstance(each, PoolingRequest))
+    n_tokens = sum(len(each.tokens) for each in requests if isinstance(each, TextRequest))
     rows = [None] * len(jobs)
     yield from gather(many.run([job] for job in jobs), jobs, rows, False, "Encoding", "text")
     return rows, {"prompt_tokens": n_tokens, "total_tokens": n_tokens}

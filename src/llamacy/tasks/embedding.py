@@ -1,68 +1,37 @@
 """Embedding texts, and reranking documents against a query."""
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from llamacy._support import arguments
-from llamacy._support.arguments import Floats, Ids, IdsLike
+from llamacy._support.arguments import Floats, IdsLike
 from llamacy._support.progress import Progress
 from llamacy._support.resource import handle_of
 from llamacy._support.settings import Settings
 from llamacy._support.warn import warn
 from llamacy.context import Context
-from llamacy.engine.request import PoolingRequest
-from llamacy.errors import ContextFullError, UnsupportedError
-from llamacy.formats.sentence_folder import EMBEDDING, LENGTH_KEY
+from llamacy.engine.request import TextRequest
+from llamacy.errors import UnsupportedError
+from llamacy.formats.sentence_folder import EMBEDDING
 from llamacy.model import Model
-from llamacy.tasks import inputs
-from llamacy.tasks.jobs import Job, ManyInputs, gather
+from llamacy.tasks.jobs import ManyInputs
+from llamacy.tasks.pairs import Pairs
+from llamacy.tasks.texts import (
+    OneText,
+    chosen_prompt,
+    classified,
+    classifier_of,
+    fitted_ids,
+    max_tokens,
+    pooled,
+    values_of,
+)
+from llamacy.tasks.texts import TooLongError as TooLongError  # Released pickles name it here.
 from llamacy.tasks.waiting import Task, finish
-from llamacy.tasks.workspace import Target, max_sequence_length, model_of
+from llamacy.tasks.workspace import Target, model_of
 from llamacy.tensor import Scheduler
-from llamacy.tokenizer import vocabulary_of
-
-
-class TooLongError(ContextFullError, ValueError):
-    """A text has more tokens than the model takes.
-
-    It is also a ValueError, since the caller could have chosen to truncate the text.
-    """
-
-
-def _max_tokens(m: Target, truncate: bool) -> int:
-    """Returns the most tokens of one text; with `truncate`, within sentence-transformers' limit."""
-    limit = max_sequence_length(m)
-    if isinstance(m, Context):
-        limit = min(limit, m.n_batch or limit)
-    if arguments.flag("truncate", truncate):
-        limit = min(limit, Settings(model_of(m).metadata).integer(LENGTH_KEY, limit))
-    return limit
-
-
-def _too_long(length: int, limit: int) -> TooLongError:
-    return TooLongError(
-        f"it has {length} tokens, and the most is {limit}; truncate=True would cut it",
-        length,
-        limit,
-    )
-
-
-class _Text(Job[Floats]):
-    def __init__(self, request: PoolingRequest, finish: Callable[[Floats], Floats]) -> None:
-        self._request, self._finish = request, finish
-
-    def requests(self) -> list[PoolingRequest]:
-        return [copy.copy(self._request)]
-
-    def result(self, requests: Sequence[PoolingRequest]) -> Floats:
-        assert requests[0].pooled is not None
-        return self._finish(requests[0].pooled)
-
-    def is_finite(self, result: Floats) -> bool:
-        return bool(np.isfinite(result).all())
 
 
 def embedding_size(model: Model, dimensions: int | None = None) -> int:
@@ -71,23 +40,6 @@ def embedding_size(model: Model, dimensions: int | None = None) -> int:
     if dimensions is not None:
         return arguments.integer("dimensions", dimensions, 1, most)
     return min(most, Settings(model.metadata).under(EMBEDDING).integer("dimensions", most))
-
-
-def chosen_prompt(model: Model, prompt: str | None, name: str | None) -> str:
-    settings, prefix = Settings(model.metadata).under(EMBEDDING), f"{EMBEDDING}.prompts."
-    if prompt is not None and name is not None:
-        raise ValueError("give prompt or prompt_name, not both")
-    if name is not None:
-        names = [key.removeprefix(prefix) for key in model.metadata if key.startswith(prefix)]
-        if name not in names:
-            raise ValueError(f"the model has no prompt named {name!r}; it has {names}")
-        prompt = settings.text(f"prompts.{name}")
-    prompt = settings.text("default_prompt", "") if prompt is None else prompt
-    if not isinstance(prompt, str):
-        raise TypeError(f"prompt must be a str, not {type(prompt).__name__}")
-    if prompt and not settings.flag("pools_prompt", True):
-        raise UnsupportedError("the model's include_prompt is false; llamacy pools every token")
-    return prompt
 
 
 def _finisher(model: Model, size: int, normalize: bool) -> Callable[[Floats], Floats]:
@@ -122,37 +74,29 @@ def texts_to_embed(
     parse_special: bool = False,
     errors: str = "raise",
 ) -> ManyInputs[Floats]:
-    model, limit = model_of(m), _max_tokens(m, truncate)
-    usual_limit, prompt = _max_tokens(m, True), chosen_prompt(model, prompt, prompt_name)
+    model, limit = model_of(m), max_tokens(m, truncate)
+    usual_limit, prompt = max_tokens(m, True), chosen_prompt(model, prompt, prompt_name)
+    if prompt and not Settings(model.metadata).under(EMBEDDING).flag("pools_prompt", True):
+        raise UnsupportedError("the model's include_prompt is false; llamacy pools every token")
     size = embedding_size(model, dimensions)
     finish = _finisher(model, size, arguments.flag("normalize", normalize))
     pooling = m.pooling if isinstance(m, Context) else handle_of(model).definition.pooling
     if pooling == "rank":
         raise UnsupportedError(
-            "this model is a classifier, for rerank(); "
+            "this model is a classifier, for rerank() or classify(); "
             "to embed with it, give a Context with another pooling"
         )
 
-    def encode(text: Any) -> Ids:
+    def prepare(index: int, text: Any) -> OneText[Floats]:
         text = prompt + text if isinstance(text, str) else text
-        enough = limit + 1 if truncate else None
-        ids = inputs.token_ids(model, text, parse_special=parse_special, enough=enough)
-        if len(ids) <= limit:
-            if len(ids) > usual_limit:
-                warn(
-                    f"a text has more than the {usual_limit} tokens at which sentence-transformers "
-                    "cuts it, so its vector differs; pass truncate=True to cut it there"
-                )
-            return ids
-        if not truncate:
-            raise _too_long(len(ids), limit)
-        if isinstance(text, str) and vocabulary_of(model.tokenizer).add_eos:
-            # The truncated text still ends with its EOS token.
-            ids[limit - 1] = ids[-1]
-        return ids[:limit].copy()
-
-    def prepare(index: int, text: Any) -> _Text:
-        return _Text(PoolingRequest(encode(text), "mean" if pooling == "none" else pooling), finish)
+        ids = fitted_ids(model, text, limit, truncate, parse_special)
+        if len(ids) > usual_limit:
+            warn(
+                f"a text has more than the {usual_limit} tokens at which sentence-transformers "
+                "cuts it, so its vector differs; pass truncate=True to cut it there"
+            )
+        request = pooled(ids, "mean" if pooling == "none" else pooling)
+        return OneText(request, lambda done: finish(values_of(done)[0]))
 
     return ManyInputs(m, texts, prepare, "text", errors)
 
@@ -163,11 +107,8 @@ def embed_task(
     many = texts_to_embed(m, texts, **options)
     if arguments.flag("as_completed", as_completed):
         return many.as_completed(progress, "Encoding")
-    jobs = many.checked()
-    shape = len(jobs), embedding_size(model_of(m), options.get("dimensions"))
-    rows = [None] * len(jobs) if many.returns_errors else np.empty(shape, np.float32)
-    yield from gather(many.run([job] for job in jobs), jobs, rows, progress, "Encoding", "text")
-    return rows[0] if many.is_single else rows
+    size = embedding_size(model_of(m), options.get("dimensions"))
+    return (yield from many.results(progress, "Encoding", size))
 
 
 @overload
@@ -254,48 +195,30 @@ def embed(
     )
 
 
-def _check_reranker(model: Model) -> None:
-    entries = handle_of(model).weights.entries
-    if not handle_of(model).definition.ranks:
-        raise UnsupportedError("rerank needs a classifier head, which this model lacks")
-    if (n_labels := (entries.get("cls.output.weight") or entries["cls.weight"]).shape[0]) != 1:
-        raise UnsupportedError(f"rerank needs a classifier with one output, not {n_labels}")
-    if "cls.weight" not in entries:
-        warn(
-            "this file has no pooler, which llama.cpp's converter drops, so its scores differ "
-            "from the original model's; open the Hugging Face model instead"
-        )
-
-
 def documents_to_rank(
-    m: Target, query: str, documents: Any, *, truncate: bool = False, parse_special: bool = False
+    m: Target,
+    query: str,
+    documents: Any,
+    *,
+    truncate: bool = False,
+    prompt: str | None = None,
+    parse_special: bool = False,
 ) -> ManyInputs[Floats]:
-    model, limit = model_of(m), _max_tokens(m, truncate)
-    _check_reranker(model)
-    vocabulary = vocabulary_of(model.tokenizer)
-    if vocabulary.bos is None or vocabulary.eos is None:
-        raise UnsupportedError("rerank needs a vocabulary with tokens that begin and end a text")
-    # BERT marks the document with token type 1, and RoBERTa with a second separator.
-    is_bert = vocabulary.family == "bert"
-    separators = [vocabulary.eos] * (1 if is_bert else 2)
-    query_ids = inputs.text_ids(model, query, parse_special)
-    text_budget = limit - 2 - len(separators)
+    model = model_of(m)
+    labels = classifier_of(model, "rerank", per_token=False).labels
+    # A language model that reranks has the logits of its two answers, as in llama.cpp's files.
+    if len(labels) != 1 and labels != ("yes", "no"):
+        raise UnsupportedError(f"rerank needs a classifier with one output, not {len(labels)}")
+    if not isinstance(query, str):
+        raise TypeError(f"text must be a str, not {type(query).__name__}")
+    pairs = Pairs(model, max_tokens(m, truncate), truncate, parse_special, prompt)
 
-    def prepare(index: int, document: str) -> _Text:
-        """Joins the query and a document."""
-        enough = limit + len(query_ids) if truncate else None
-        first, second = query_ids, inputs.text_ids(model, document, parse_special, enough=enough)
-        if (length := len(first) + len(second)) > text_budget:
-            if not truncate or text_budget < 2:
-                raise _too_long(length + limit - text_budget, limit)
-            shorter = min(len(first), len(second), text_budget // 2)
-            kept = shorter if len(first) <= len(second) else text_budget - shorter
-            first, second = first[:kept], second[: text_budget - kept]
-        ids = np.array([vocabulary.bos, *first, *separators, *second, vocabulary.eos], np.int32)
-        token_types = np.zeros(len(ids), np.int32)
-        if is_bert and handle_of(model).definition.declared.n_token_types > 1:
-            token_types[len(first) + 2 :] = 1
-        return _Text(PoolingRequest(ids, "rank", token_types), np.copy)
+    def score(done: TextRequest) -> Floats:
+        scores = values_of(done)[0]
+        return np.asarray(scores[:1] - scores[1:].sum(), np.float32)
+
+    def prepare(index: int, document: str) -> OneText[Floats]:
+        return OneText(classified(model, *pairs.encode(query, document)), score)
 
     return ManyInputs(m, documents, prepare, "document", "raise")
 
@@ -306,6 +229,7 @@ def rerank(
     documents: str | Iterable[str],
     *,
     truncate: bool = False,
+    prompt: str | None = None,
     parse_special: bool = False,
     progress: Progress = None,
 ) -> Floats:
@@ -317,12 +241,14 @@ def rerank(
         documents: A text, or an iterable of texts.
         truncate: Whether to cut a query and a document that are too long together, the longer of
             the two first. Otherwise they raise the same error as in `embed`.
+        prompt: An instruction in place of the model's default one. It is the system message of a
+            reranker that has a chat template, such as Qwen3's, and otherwise goes before the query.
         parse_special: Whether the spelling of a special token in a text becomes that token.
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
-    many = documents_to_rank(m, query, documents, truncate=truncate, parse_special=parse_special)
-    jobs = many.checked()
-    scores = np.empty((len(jobs), 1), np.float32)
-    finish(gather(many.run([job] for job in jobs), jobs, scores, progress, "Encoding", "text"))
+    many = documents_to_rank(
+        m, query, documents, truncate=truncate, prompt=prompt, parse_special=parse_special
+    )
+    scores: Floats = finish(many.results(progress, "Encoding", 1))
     return scores.reshape(-1)

@@ -11,6 +11,7 @@ from llamacy.chat.messages import Messages, prepare_chat
 from llamacy.chat.options import ChatOptions
 from llamacy.chat.tools import Tools, prepare_tools
 from llamacy.engine.prefix_tree import common_prefix_length
+from llamacy.runtime.activations import Patch
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks import inputs
 from llamacy.tasks.drafting import Draft
@@ -34,6 +35,8 @@ class _Options(TypedDict, total=False):
     regex: str | None
     lora: LoRA | None
     draft: Draft
+    capture: str | Iterable[str]
+    patch: Patch | None
     parse_special: bool
     progress: Progress
 
@@ -195,6 +198,8 @@ def generate(
     n: int | None = None,
     lora: LoRA | None = None,
     draft: Draft = "auto",
+    capture: str | Iterable[str] = (),
+    patch: Patch | None = None,
     stream: bool = False,
     as_completed: bool = False,
     errors: str = "raise",
@@ -222,6 +227,10 @@ def generate(
         lora: An adapter for this call alone. It adds to any that a context has.
         draft: How tokens are guessed ahead, which speeds a reply up and never changes it: "auto",
             from the text so far and any MTP head; a small Model, with that too; or None, for off.
+        capture: The names of activations, or globs over them, for `Completion.activations`.
+        patch: By an activation's name, a function that returns the array's replacement. It is given
+            the prompt's rows, and then each later token's. Or `{index: vector}`, for the rows of
+            those tokens; a negative index counts from the end of the prompt.
         stream: Whether to return a Stream of pieces of text, which takes only one input.
         as_completed: Whether to return an iterator, also async, of `(index, result)` in the order
             in which they finish. It reads the inputs only as it needs them.
@@ -243,6 +252,8 @@ def generate(
             n=n,
             lora=lora,
             draft=draft,
+            capture=capture,
+            patch=patch,
             stream=stream,
             as_completed=as_completed,
             errors=errors,
@@ -310,6 +321,8 @@ def chat(
     n: int | None = None,
     lora: LoRA | None = None,
     draft: Draft = "auto",
+    capture: str | Iterable[str] = (),
+    patch: Patch | None = None,
     stream: bool = False,
     as_completed: bool = False,
     errors: str = "raise",
@@ -347,6 +360,10 @@ def chat(
         lora: An adapter for this call alone. It adds to any that a context has.
         draft: How tokens are guessed ahead, which speeds a reply up and never changes it: "auto",
             from the text so far and any MTP head; a small Model, with that too; or None, for off.
+        capture: The names of activations, or globs over them, for `Completion.activations`.
+        patch: By an activation's name, a function that returns the array's replacement. It is given
+            the prompt's rows, and then each later token's. Or `{index: vector}`, for the rows of
+            those tokens; a negative index counts from the end of the prompt.
         stream: Whether to return a Stream of pieces of text, which takes only one input.
         as_completed: Whether to return an iterator, also async, of `(index, result)` in the order
             in which they finish. It reads the inputs only as it needs them.
@@ -379,6 +396,8 @@ def chat(
             n=n,
             lora=lora,
             draft=draft,
+            capture=capture,
+            patch=patch,
             stream=stream,
             as_completed=as_completed,
             errors=errors,

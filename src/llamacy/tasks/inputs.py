@@ -116,9 +116,17 @@ def text_ids(model: Model, text: str, parse_special: bool, **options: Any) -> Id
     ids = codec.encode(text, parse, **options)
     # A text that was not read to its end has had at most this much of it read.
     read = len(ids) * codec.vocabulary.longest if options.get("enough") else len(text)
-    if not parse and (found := codec.any_special.search(text, 0, read)):
-        warn_of_spelling(found[0])
+    if not parse:
+        _warn_of_special(model, text, read, options.get("parse_masks", False))
     return ids
+
+
+def _warn_of_special(model: Model, text: str, n_read: int, but_masks: bool = False) -> None:
+    codec = codec_of(model.tokenizer)
+    for found in codec.any_special.finditer(text, 0, n_read):
+        if not but_masks or found[0] != codec.vocabulary.mask:
+            warn_of_spelling(found[0])
+            return
 
 
 def chat_ids(model: Model, messages: Any, options: ChatOptions) -> Ids:
@@ -127,6 +135,43 @@ def chat_ids(model: Model, messages: Any, options: ChatOptions) -> Ids:
     if spelled:
         warn_of_spelling(spelled)
     return codec_of(model.tokenizer).encode(text, True, unescape)
+
+
+def is_chat(value: Any) -> bool:
+    """Returns whether one input is a list of messages."""
+    is_list = isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return is_list and len(value) > 0 and (isinstance(value[0], Mapping) or is_message(value[0]))
+
+
+def _repeats_bos(model: Model, ids: Ids) -> bool:
+    """Says whether a text spells its own BOS, so that the added one is a duplicate."""
+    vocabulary = vocabulary_of(model.tokenizer)
+    return vocabulary.add_bos and len(ids) > 1 and bool(ids[1] == vocabulary.bos)
+
+
+def ids_and_offsets(model: Model, value: Any, parse_special: bool) -> tuple[Ids, Ids | None]:
+    """Returns the ids of a text, a chat or ids, and for a text each token's offsets."""
+    if not isinstance(value, str):
+        return whole_ids(model, value, parse_special), None
+    ids, offsets = model.tokenizer.encode_with_offsets(value, parse_special=parse_special)
+    if not parse_special:
+        _warn_of_special(model, value, len(value))
+    first = int(_repeats_bos(model, ids))
+    return token_ids(model, ids[first:]), offsets[first:]
+
+
+def whole_ids(
+    model: Model,
+    value: Any,
+    parse_special: bool,
+    *,
+    opens_reply: bool = False,
+    enough: int | None = None,
+) -> Ids:
+    """Is `token_ids`, but takes a chat too. With `opens_reply` that ends where a reply starts."""
+    if is_chat(value):
+        value = chat_ids(model, value, ChatOptions(opens_reply, parse_special=parse_special))
+    return token_ids(model, value, parse_special=parse_special, enough=enough)
 
 
 def token_ids(
@@ -148,14 +193,11 @@ def token_ids(
         enough: If given, a text is read only until it has more tokens than this.
     """
     if isinstance(value, str):
-        tokenizer, joins = model.tokenizer, continuing and model.decoder_start_id is None
+        joins = continuing and model.decoder_start_id is None
         ids = text_ids(
             model, value, parse_special, continuing=joins, add_special=not continuing, enough=enough
         )
-        added_bos = not continuing and vocabulary_of(tokenizer).add_bos
-        if added_bos and len(ids) > 1 and ids[1] == tokenizer.bos_id:
-            # The text spells its own BOS, so the added one would be a duplicate.
-            ids = ids[1:]
+        ids = ids[1:] if not continuing and _repeats_bos(model, ids) else ids
     elif isinstance(value, bytes | Mapping | numbers.Number):
         raise TypeError(f"expected text or token ids, not {value!r:.40}")
     else:

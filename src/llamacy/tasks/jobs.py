@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from operator import length_hint
 from typing import Any, Generic, TypeAlias, TypeVar
 
+import numpy as np
+
 from llamacy._support import arguments
 from llamacy._support.progress import Progress, reporting
 from llamacy._support.warn import warn
@@ -244,6 +246,17 @@ class ManyInputs(Generic[_Result]):
 
     def run(self, groups: Iterable[Group[_Result]]) -> Steps[Indexed[_Result], None]:
         return as_finished(self._m, groups, self._name, self._errors)
+
+    def results(self, progress: Progress, label: str, width: int | None = None) -> Task[Any]:
+        """Runs every input, and returns the one result or all of them.
+
+        Results that are float32 rows of this `width` come as a matrix, unless errors are returned.
+        """
+        jobs = self.checked()
+        as_list = width is None or self.returns_errors
+        into = [None] * len(jobs) if as_list else np.empty((len(jobs), width or 0), np.float32)
+        yield from gather(self.run([job] for job in jobs), jobs, into, progress, label, self._what)
+        return into[0] if self.is_single else into
 
     def as_completed(self, progress: Progress, label: str) -> Pending[Indexed[_Result]]:
         """Returns an iterator that reads the inputs as it needs them."""

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from llamacy._support import arguments
-from llamacy._support.arguments import Ids
+from llamacy._support.arguments import INT32_MAX, Ids
 from llamacy._support.progress import Progress, reporting, silent
+from llamacy._support.resource import handle_of
+from llamacy.context import Context
 from llamacy.engine.call import Call
+from llamacy.engine.probe import Probe
 from llamacy.engine.request import NO_ADAPTERS, DecodingRequest
 from llamacy.model import Model
+from llamacy.runtime.activations import Patch, captured_names, checked_patch
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks.drafting import Draft, checked_draft
 from llamacy.tasks.engine import Engine
@@ -53,12 +58,18 @@ class _Prompt(Job[Completion | list[Completion]]):
     """A prompt with a seed for each of its replies."""
 
     def __init__(
-        self, settings: ReplySettings, prompt: Encoded, seeds: list[int], as_list: bool
+        self,
+        settings: ReplySettings,
+        prompt: Encoded,
+        seeds: list[int],
+        as_list: bool,
+        probe: Callable[[], Probe | None],
     ) -> None:
+        self._probe = probe
         self._settings, self._prompt, self._seeds, self._as_list = settings, prompt, seeds, as_list
 
     def requests(self) -> list[Reply]:
-        return [Reply(self._settings, *self._prompt, seed) for seed in self._seeds]
+        return [Reply(self._settings, *self._prompt, seed, self._probe()) for seed in self._seeds]
 
     def result(self, requests: Sequence[Reply]) -> Completion | list[Completion]:
         completions = [reply.completion() for reply in requests]
@@ -70,6 +81,35 @@ def _constraint(model: Model, json_schema: Any, regex: Any) -> "Constraint":
     from llamacy.tasks.constraint import Constraint
 
     return Constraint.of_answer(model, json_schema, regex)
+
+
+def _probes(
+    m: Target, capture: str | Iterable[str], patch: Patch | None
+) -> Callable[[int], Callable[[], Probe | None]]:
+    """Checks `capture` and `patch`. Given a prompt's length, the result makes its probes."""
+    definition = handle_of(model_of(m)).definition
+    shapes = definition.activations(False)
+    captured = {name: shapes[name] for name in captured_names(capture, shapes)}
+    checked_patch(
+        patch, shapes, lambda index: arguments.integer("a patch's index", index, -INT32_MAX)
+    )
+
+    def of_prompt(n_tokens: int) -> Callable[[], Probe | None]:
+        n_given = 1 if definition.is_encoder_decoder else n_tokens
+        changes = checked_patch(patch, shapes, partial(_patched_index, n_given))
+        if changes.whole and isinstance(m, Context) and n_given > (m.n_batch or n_given):
+            raise ValueError(
+                f"a patch needs the {n_given} tokens whole, and n_batch is {m.n_batch}"
+            )
+        return lambda: Probe(captured, changes, n_given) if captured or changes.by_name else None
+
+    return of_prompt
+
+
+def _patched_index(n_prompt_tokens: int, index: int) -> int:
+    if index < -n_prompt_tokens:
+        raise ValueError(f"the patch's index {index} is before all its {n_prompt_tokens} tokens")
+    return index + n_prompt_tokens if index < 0 else index
 
 
 def prompts_to_answer(
@@ -87,6 +127,8 @@ def prompts_to_answer(
     n: int | None = None,
     lora: LoRA | None = None,
     draft: Draft = "auto",
+    capture: str | Iterable[str] = (),
+    patch: Patch | None = None,
     errors: str = "raise",
     rules: "ChatRules | None" = None,
 ) -> ManyInputs[Any]:
@@ -121,11 +163,13 @@ def prompts_to_answer(
         drafting=checked_draft(model, draft),
         pydantic_class=json_schema if is_pydantic(json_schema) else None,
     )
+    probes = _probes(m, capture, patch)
 
     def prepare(index: int, prompt: Any) -> _Prompt:
         encoded = encode(prompt)
         check_prompt(len(encoded.ids), m)
-        return _Prompt(settings, encoded, reply_seeds(sampling, index, n_replies), n is not None)
+        seeds, probe = reply_seeds(sampling, index, n_replies), probes(len(encoded.ids))
+        return _Prompt(settings, encoded, seeds, n is not None, probe)
 
     n_seeds = (len(sampling.seed), "seeds") if isinstance(sampling.seed, Sequence) else None
     return ManyInputs(m, prompts, prepare, "prompt", errors, n_seeds)

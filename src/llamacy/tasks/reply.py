@@ -8,6 +8,7 @@ import numpy as np
 from llamacy._support.arguments import Floats, Ids
 from llamacy._support.warn import warn
 from llamacy.chat.parts import Parsed
+from llamacy.engine.probe import Probe
 from llamacy.engine.request import DecodingRequest, Drafting, Draw
 from llamacy.runtime.adapters import Adapters
 from llamacy.tasks.reply_text import ReplyText
@@ -60,12 +61,14 @@ class Reply(DecodingRequest):
     `pieces` has its text so far, and `scores` any log-probabilities, an end token's included.
     """
 
-    def __init__(self, settings: ReplySettings, prompt: Ids, n_history: int, seed: int) -> None:
+    def __init__(
+        self, settings: ReplySettings, prompt: Ids, n_history: int, seed: int, probe: Probe | None
+    ) -> None:
         start = settings.decoder_start_id
         tokens = prompt if start is None else np.array([start], np.int32)
         super().__init__(tokens, 0, None if start is None else prompt)
         self.adapters, self.n_history = settings.adapters, n_history
-        self.drafting = settings.drafting
+        self.drafting, self.probe = None if probe else settings.drafting, probe
         self.max_tokens = min(settings.max_tokens, settings.max_length - len(tokens))
         self.prompt, self._n_given = prompt, len(tokens)
         self._settings, self._seed = settings, seed
@@ -163,4 +166,6 @@ class Reply(DecodingRequest):
         if reason == "stop" and pydantic_class:
             _warn_unless_valid(pydantic_class, parts.content)
         completion = Completion(text, tokens, len(self.prompt), reason, self._seed, **logprobs)
-        return with_parts(completion, parts, pydantic_class)
+        return with_parts(
+            completion, parts, pydantic_class, self.probe.activations() if self.probe else {}
+        )

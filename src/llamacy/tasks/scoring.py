@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 from llamacy._support import arguments
 from llamacy._support.arguments import Floats, Ids, IdsLike
+from llamacy._support.exact import softmax
 from llamacy._support.progress import Progress
+from llamacy.chat.messages import Messages
 from llamacy.engine.plan import pack_ranges
 from llamacy.engine.request import DecodingRequest
 from llamacy.tasks import inputs
@@ -101,6 +103,11 @@ class _Totals(_Continuations[NDArray[np.float64]]):
         return bool(np.isfinite(result).all())
 
 
+class _Choices(_Totals):
+    def result(self, requests: Sequence[ScoringRequest]) -> NDArray[np.float64]:
+        return softmax(super().result(requests))
+
+
 def _in_groups(jobs: Sequence[Indexed[Job[_Result]]]) -> Iterator[Group[_Result]]:
     """Sorts the jobs, so that prompts which share a prefix are in the same group."""
 
@@ -132,7 +139,7 @@ def score_ids(
 @overload
 def score(
     m: Target,
-    prompts: str | IdsLike | Iterable[Any],
+    prompts: str | IdsLike | Messages | Iterable[Any],
     continuations: str | IdsLike | Iterable[Any],
     *,
     parse_special: bool = False,
@@ -143,7 +150,7 @@ def score(
 @overload
 def score(
     m: Target,
-    prompts: str | IdsLike | Iterable[Any],
+    prompts: str | IdsLike | Messages | Iterable[Any],
     continuations: str | IdsLike | Iterable[Any],
     *,
     parse_special: bool = False,
@@ -153,7 +160,7 @@ def score(
 ) -> Any: ...
 def score(
     m: Target,
-    prompts: str | IdsLike | Iterable[Any],
+    prompts: str | IdsLike | Messages | Iterable[Any],
     continuations: str | IdsLike | Iterable[Any],
     *,
     parse_special: bool = False,
@@ -168,7 +175,8 @@ def score(
     Args:
         m: A Model; an Engine, to keep the cache between calls; or a Context, to choose adapters
             too. A context's cached prefixes are reused, and any of its sequences may be changed.
-        prompts: A text or its token ids, or an iterable of those.
+        prompts: A text, its token ids, or a list of messages, which goes through the chat template
+            up to the start of the reply; or an iterable of those.
         continuations: Texts or token ids that follow every prompt; or one list of them for each
             prompt, all of one length. A text is tokenised by itself, with no BOS, EOS or added
             space, so the space before a word belongs in the continuation.
@@ -180,6 +188,38 @@ def score(
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
+    return _score(m, prompts, continuations, _Totals, parse_special, as_completed, errors, progress)
+
+
+def choose(
+    m: Target,
+    prompts: str | IdsLike | Messages | Iterable[Any],
+    choices: Iterable[Any],
+    *,
+    parse_special: bool = False,
+    as_completed: bool = False,
+    errors: str = "raise",
+    progress: Progress = None,
+) -> Any:
+    """Returns the probability of each choice after each prompt, which is the softmax of `score`.
+
+    The result is float64 `[n_prompts, n_choices]`, or `[n_choices]` for one prompt. `choices` are
+    the `continuations` of `score`, and `m`, `prompts`, `parse_special`, `as_completed`, `errors`
+    and `progress` are as there.
+    """
+    return _score(m, prompts, choices, _Choices, parse_special, as_completed, errors, progress)
+
+
+def _score(
+    m: Target,
+    prompts: Any,
+    continuations: Any,
+    job: type[_Totals],
+    parse_special: bool,
+    as_completed: bool,
+    errors: str,
+    progress: Progress,
+) -> Any:
     model = model_of(m)
     check_decodes(m)
 
@@ -212,14 +252,14 @@ def score(
         raise ValueError(f"give one list of continuations, or {len(rows)} lists of one length")
 
     def prepare(index: int, prompt: Any) -> _Totals:
-        ids = inputs.token_ids(model, prompt, parse_special=parse_special)
+        ids = inputs.whole_ids(model, prompt, parse_special, opens_reply=True)
         if isinstance(row := rows[0 if is_shared else index], Exception):
             raise row
         longest = max(map(len, row))
         length = len(ids) + longest if model.decoder_start_id is None else max(len(ids), longest)
         check_fits("the prompt with its longest continuation", length, m)
         check_prompt(len(ids), m)
-        return _Totals(model.decoder_start_id, ids, row)
+        return job(model.decoder_start_id, ids, row)
 
     expected = None if is_shared else (len(rows), "lists of continuations")
     many = ManyInputs(m, prompts, prepare, "prompt", errors, expected)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 class _Hidden:
     """What a Completion knows besides its fields. As slots, these make no column in a table."""
 
-    __slots__ = ("_parts", "_pydantic_class")
+    __slots__ = ("_activations", "_parts", "_pydantic_class")
+    _activations: dict[str, Floats]
     _parts: Parsed
     _pydantic_class: Any
 
@@ -95,8 +96,17 @@ class Completion(_Hidden):
             return pydantic_class.model_validate_json(self.content)
         return json.loads(self.content)
 
+    @property
+    def activations(self) -> dict[str, Floats]:
+        """What `capture` asked for, by name, with a row for each token that was decoded.
+
+        Those are the prompt's and the reply's. A token's row is from the pass that predicted the
+        next, so the reply's last token has one only if an end token followed it.
+        """
+        return getattr(self, "_activations", {})
+
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_parts": tuple(self._parsed)}
+        state = {**vars(self), "_parts": tuple(self._parsed), "_activations": self.activations}
         # A class that is local to a function cannot be pickled, and `parsed` is then plain JSON.
         with suppress(AttributeError, pickle.PicklingError):
             pickle.dumps(self._pydantic_class)
@@ -109,7 +119,10 @@ class Completion(_Hidden):
             object.__setattr__(self, name, value)
 
 
-def with_parts(completion: Completion, parts: Parsed, pydantic_class: Any) -> Completion:
+def with_parts(
+    completion: Completion, parts: Parsed, pydantic_class: Any, activations: dict[str, Floats]
+) -> Completion:
+    object.__setattr__(completion, "_activations", activations)
     object.__setattr__(completion, "_parts", parts)
     object.__setattr__(completion, "_pydantic_class", pydantic_class)
     return completion

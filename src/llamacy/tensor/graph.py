@@ -121,7 +121,9 @@ class Graph(Resource[Builder]):
                     "a gradient is with respect to a float32 input or result, not a constant"
                 )
         if seed is None:
-            seed = apply("scale", x=y, factor=0) + self.constant(np.ones(shape.cols))
+            # tanh makes any infinity finite, so that its product with 0 is 0.
+            zeros = apply("scale", x=apply("tanh", x=y), factor=0)
+            seed = zeros + self.constant(np.ones(shape.cols))
         if builder.shape(_value_in(self, seed)) != shape:
             raise ValueError(f"the seed must be float32 of shape {y.shape}, not {seed.shape}")
         return [

@@ -1,7 +1,6 @@
 """The inside of a Tokenizer: finding added tokens in a text, and encoding what is between."""
 
 import array
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
@@ -13,8 +12,9 @@ from llamacy._support.patterns import any_of
 from llamacy._support.settings import Settings
 from llamacy.tokenizer import pipelines
 from llamacy.tokenizer.added_tokens import AddedTokens
+from llamacy.tokenizer.offsets import Span, moved, without_spaces
 from llamacy.tokenizer.pieces import piece_ranges
-from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
+from llamacy.tokenizer.vocabulary import SPACE, Vocabulary
 
 # Whether a text may be cut is judged from this many characters each side, and an added token more.
 _REACH = 128
@@ -64,10 +64,18 @@ class Codec:
     def any_special(self) -> re.Pattern[str]:
         return any_of(self.vocabulary.special)
 
-    def _normalize(self, text: str, continuing: bool = False) -> str:
+    @cached_property
+    def _raw_and_mask_tokens(self) -> AddedTokens:
+        special = self.vocabulary.special
+        mask = {token: special[token] for token in special if token == self.vocabulary.mask}
+        return AddedTokens(self._user_defined(normalized=False) | mask, self.vocabulary.flags)
+
+    def _spaced(self, text: str, continuing: bool) -> str:
         """SentencePiece puts a space before each text that does not continue another."""
-        has_space = self._space_prefix == "sentencepiece" and not continuing
-        return self._pipeline.normalize(" " + text if has_space else text)
+        return " " + text if self._space_prefix == "sentencepiece" and not continuing else text
+
+    def _normalize(self, text: str) -> str:
+        return self._pipeline.normalize(self._spaced(text, False))
 
     def _prefixed(self, text: str, first: bool) -> str:
         """Puts a space before a normalised text, by Hugging Face's newer schemes.
@@ -78,21 +86,62 @@ class Codec:
         return SPACE + text if wanted and not text.startswith(SPACE) else text
 
     def _encode_piece(
-        self, added: AddedTokens, unescape: Callable[[str], str], piece: str, continuing: bool
+        self,
+        added: AddedTokens,
+        unescape: Callable[[str], str],
+        piece: str,
+        continuing: bool,
+        spans: list[Span] | None = None,
     ) -> list[int]:
+        """Returns a piece's ids, and appends to any `spans` the range that each has in it."""
         ids: list[int] = []
-        for part, token in itertools.zip_longest(*added.split(piece)):
-            if part:
-                normalized = self._normalize(unescape(part), continuing and not ids)
-                for text, inner in itertools.zip_longest(
-                    *self._normalized_tokens.split(normalized)
-                ):
-                    if text and (ids or not continuing):
-                        text = self._prefixed(text, not ids)
-                    ids += self._pipeline.encode(text) if text else ()
-                    ids += () if inner is None else (inner,)
-            ids += () if token is None else (token,)
+        for start, end, token in added.cut(piece):
+            if token is not None:
+                ids.append(token)
+                if spans is not None:
+                    spans.append((start, end))
+                continue
+            text = self._spaced(unescape(piece[start:end]), continuing and not ids)
+            own: list[Span] | None = None if spans is None else []
+            self._encode_normalized(self._pipeline.normalize(text), continuing, ids, own)
+            if spans is not None and own:
+                origins = self._pipeline.origins(text)
+                in_text = [(origins[first][0], origins[last - 1][1]) for first, last in own]
+                spans += moved(in_text, len(text) - (end - start), start)
         return ids
+
+    def _encode_normalized(
+        self, normalized: str, continuing: bool, ids: list[int], spans: list[Span] | None
+    ) -> None:
+        for start, end, token in self._normalized_tokens.cut(normalized):
+            text = normalized[start:end]
+            if token is None and (ids or not continuing):
+                text = self._prefixed(text, not ids)
+            ids += self._pipeline.encode(text) if token is None else (token,)
+            if spans is not None:
+                own = self._pipeline.spans(text) if token is None else [(0, len(text))]
+                spans += moved(own, len(text) - (end - start), start)
+
+    def encode_with_offsets(
+        self, text: str, parse_special: bool, add_special: bool
+    ) -> tuple[Ids, Ids]:
+        """Returns a text's ids, and the range of characters that each has, `[n, 2]`."""
+        v, ids, offsets = self.vocabulary, array.array("i"), array.array("i")
+        added = self._raw_and_special_tokens if parse_special else self._raw_tokens
+        trimming = v.llamacy_settings.text("trim_offsets", "")
+        for start, piece in self._pieces(text, partial(self._encode_piece, added, str)):
+            spans: list[Span] = []
+            own = self._encode_piece(added, str, piece, start > 0, spans)
+            spans = moved(spans, 0, start)
+            if trimming:
+                spans = without_spaces(v, text, own, spans, keeps_first=trimming == "but first")
+            ids.fromlist(own)
+            offsets.fromlist([offset for span in spans for offset in span])
+        before = [v.bos] if add_special and v.add_bos else []
+        after = [v.eos] if add_special and v.add_eos else []
+        ranges = np.frombuffer(offsets, np.int32).reshape(-1, 2)
+        joined = np.concatenate([np.array(each, np.int32) for each in (before, ids, after)])
+        return joined, np.pad(ranges, ((len(before), len(after)), (0, 0)))
 
     @cached_property
     def _all_tokens(self) -> str:
@@ -107,12 +156,22 @@ class Codec:
         left, right = (side.encode(errors="replace").decode() for side in (left, right))
         return encode(left + right, True) == encode(left, True) + encode(right, True)
 
+    def _pieces(
+        self, text: str, encode: Callable[[str, bool], list[int]]
+    ) -> Iterator[tuple[int, str]]:
+        """Yields the pieces that a text is encoded in, each with its start."""
+        reach = _REACH + self.vocabulary.longest_added
+        for start, end in piece_ranges(text, reach, partial(self._may_cut, encode)):
+            _check_surrogates(piece := text[start:end], start)
+            yield start, piece
+
     def encode_in_pieces(
         self,
         text: str,
         parse_special: bool,
         unescape: Callable[[str], str] = str,
         continuing: bool = False,
+        parse_masks: bool = False,
     ) -> Iterator[list[int]]:
         """Yields the ids of a text, with no BOS or EOS, and reads no further than it is asked.
 
@@ -122,12 +181,12 @@ class Codec:
             unescape: Applied to each piece of text between added tokens, before it is encoded.
             continuing: Whether the text continues another, and so does not get the space that
                 SentencePiece puts before a new one.
+            parse_masks: Whether the mask token is found, even if the other special ones are not.
         """
-        added = self._raw_and_special_tokens if parse_special else self._raw_tokens
+        added = self._raw_and_mask_tokens if parse_masks else self._raw_tokens
+        added = self._raw_and_special_tokens if parse_special else added
         encode = partial(self._encode_piece, added, unescape)
-        reach = _REACH + self.vocabulary.longest_added
-        for start, end in piece_ranges(text, reach, partial(self._may_cut, encode)):
-            _check_surrogates(piece := text[start:end], start)
+        for start, piece in self._pieces(text, encode):
             yield encode(piece, continuing or start > 0)
 
     def encode(
@@ -139,6 +198,7 @@ class Codec:
         continuing: bool = False,
         add_special: bool = False,
         enough: int | None = None,
+        parse_masks: bool = False,
     ) -> Ids:
         """Joins the ids of `encode_in_pieces`, within any BOS and EOS if `add_special`.
 
@@ -147,7 +207,7 @@ class Codec:
         v, ids = self.vocabulary, array.array("i")
         if add_special and v.add_bos and v.bos is not None:
             ids.append(v.bos)
-        for piece in self.encode_in_pieces(text, parse_special, unescape, continuing):
+        for piece in self.encode_in_pieces(text, parse_special, unescape, continuing, parse_masks):
             ids.fromlist(piece)
             if enough is not None and len(ids) > enough:
                 break
@@ -178,9 +238,4 @@ class Codec:
         """Decodes the ids of a WordPiece vocabulary to text."""
         from tokenizers.decoders import WordPiece
 
-        def spelling(index: int) -> str:
-            token = self.vocabulary.tokens[index]
-            continues = self.vocabulary.kinds[index] == TokenType.NORMAL and token[:1] != SPACE
-            return "##" + token if continues else token.removeprefix(SPACE)
-
-        return str(WordPiece().decode([spelling(index) for index in ids]))
+        return str(WordPiece().decode(list(map(self.vocabulary.spelling, ids))))

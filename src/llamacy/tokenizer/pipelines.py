@@ -8,20 +8,32 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from llamacy._support.warn import warn
 from llamacy.errors import ModelFileError, UnsupportedError
 from llamacy.tokenizer.bpe import build_encoder
+from llamacy.tokenizer.offsets import Span, spans_of_pieces
 from llamacy.tokenizer.pre_tokenizers import NFC, PRE_TOKENIZERS, Step
 from llamacy.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
 
 
-class Pipeline(NamedTuple):
-    """A text is normalised and then encoded. Some added tokens are found between the two."""
+def _in_place(text: str) -> list[Span]:
+    return [(index, index + 1) for index in range(len(text))]
 
-    normalize: Callable[[str], str]
+
+class Pipeline(NamedTuple):
+    """A text is normalised and then encoded. Some added tokens are found between the two.
+
+    `spans` gives the range of each token that `encode` does, and `origins` the range in a text of
+    each character that `normalize` makes of it.
+    """
+
     encode: Callable[[str], list[int]]
+    spans: Callable[[str], list[Span]]
+    normalize: Callable[[str], str] = str
+    origins: Callable[[str], list[Span]] = _in_place
 
 
 _INCONSISTENT = "the vocabulary is inconsistent"
@@ -54,16 +66,27 @@ def _library_tokenizer(normalizers: Iterable[Step], steps: list[Step]) -> Any:
         return Tokenizer.from_str(json.dumps(description))
 
 
-def _normalizer(steps: Sequence[Step]) -> Callable[[str], str]:
+def _with_normalizer(pipeline: Pipeline, steps: Sequence[Step]) -> Pipeline:
     if not steps:
-        return str
-    normalizer = _library_tokenizer(steps, []).normalizer
+        return pipeline
+    from tokenizers import PreTokenizedString
+
+    by_character = {"type": "Split", "pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated"}
+    library = _library_tokenizer(steps, [by_character | {"invert": False}])
+    normalizer = library.normalizer
 
     def normalize(text: str) -> str:
         with as_model_file_error(_INCONSISTENT):
             return str(normalizer.normalize_str(text))
 
-    return normalize
+    def origins(text: str) -> list[Span]:
+        characters = PreTokenizedString(text)
+        with as_model_file_error(_INCONSISTENT):
+            characters.normalize(normalizer.normalize)
+            library.pre_tokenizer.pre_tokenize(characters)
+        return [span for _, span, _ in characters.get_splits("original", "char")]
+
+    return pipeline._replace(normalize=normalize, origins=origins)
 
 
 def _library_pipeline(normalizers: Sequence[Step], steps: list[Step], model: Step) -> Pipeline:
@@ -78,7 +101,10 @@ def _library_pipeline(normalizers: Sequence[Step], steps: list[Step], model: Ste
         with as_model_file_error(_INCONSISTENT):
             return list(tokenizer.encode(text).ids)
 
-    return Pipeline(_normalizer(normalizers), encode)
+    def spans(text: str) -> list[Span]:
+        return list(tokenizer.encode(text).offsets)
+
+    return _with_normalizer(Pipeline(encode, spans), normalizers)
 
 
 def _byte_level(vocabulary: Vocabulary) -> Pipeline:
@@ -99,21 +125,40 @@ def _byte_level(vocabulary: Vocabulary) -> Pipeline:
     # Most of any text is a few thousand short words, so their ids are worth caching.
     cached = functools.lru_cache(1 << 14)(encoder.encode)
 
+    def encode_word(word: str) -> list[int]:
+        return cached(word) if len(word) < 64 else encoder.encode(word)
+
     def encode(text: str) -> list[int]:
         words = PreTokenizedString(text)
         steps.pre_tokenizer.pre_tokenize(words)
         ids: list[int] = []
         # The offsets go unused, so this asks for the kind that is cheapest to compute.
         for word, _, _ in words.get_splits("normalized", "byte"):
-            ids += cached(word) if len(word) < 64 else encoder.encode(word)
+            ids += encode_word(word)
         return ids
 
-    return Pipeline(_normalizer([NFC] if composes else known.normalizers), encode)
+    def spans(text: str) -> list[Span]:
+        words = PreTokenizedString(text)
+        steps.pre_tokenizer.pre_tokenize(words)
+        found: list[Span] = []
+        for word, (start, end), _ in words.get_splits("original", "char"):
+            # A word is spelled with a letter for each byte, and so are its tokens.
+            character_at = [i for i in range(start, end) for _ in text[i].encode()]
+            lengths = (len(vocabulary.tokens[token]) for token in encode_word(word))
+            for first, last in pairwise(accumulate(lengths, initial=0)):
+                found.append((character_at[first], character_at[last - 1] + 1))
+        return found
+
+    return _with_normalizer(Pipeline(encode, spans), [NFC] if composes else known.normalizers)
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Pipeline:
     encoder = build_encoder(vocabulary)
-    return Pipeline(lambda text: text.replace(" ", SPACE), encoder.encode)
+    return Pipeline(
+        encoder.encode,
+        lambda text: spans_of_pieces(vocabulary, text, encoder.encode(text)),
+        lambda text: text.replace(" ", SPACE),
+    )
 
 
 def _wordpiece(vocabulary: Vocabulary) -> Pipeline:

@@ -62,6 +62,38 @@ class Tokenizer:
         parse_special = arguments.flag("parse_special", parse_special)
         return self._codec.encode(text, parse_special, add_special=bool(add_special))
 
+    def encode_with_offsets(
+        self, text: str, *, add_special: bool = True, parse_special: bool = False
+    ) -> tuple[Ids, Ids]:
+        """Returns what `encode` does, and each token's start and end in `text`, int32 `[n, 2]`.
+
+        They count characters, as transformers' `offset_mapping` does. Tokens that share a character
+        each have all of it, and an added BOS or EOS has (0, 0). `add_special` and `parse_special`
+        are as in `encode`.
+        """
+        if not isinstance(text, str):
+            raise TypeError(f"text must be a str, not {type(text).__name__}")
+        parse_special = arguments.flag("parse_special", parse_special)
+        return self._codec.encode_with_offsets(text, parse_special, bool(add_special))
+
+    def token_id(self, spelling: str) -> int:
+        """Returns the id of the one token that has this `spelling`, or raises KeyError.
+
+        That is its spelling in the vocabulary, such as "Ġthe" or "##ing", or else its text, " the".
+        """
+        if not isinstance(spelling, str):
+            raise TypeError(f"a spelling must be a str, not {type(spelling).__name__}")
+        if (index := self._vocabulary.ids.get(spelling)) is not None:
+            return index
+        ids = self._codec.encode_literally(spelling.encode(errors="replace").decode())
+        if len(ids) != 1 or self.token_bytes(ids[0]).decode(errors="replace") != spelling:
+            raise KeyError(f"no one token is spelled {spelling!r:.60}")
+        return ids[0]
+
+    def __len__(self) -> int:
+        """Returns the number of tokens, which may count some that only pad a model's embeddings."""
+        return len(self._vocabulary.tokens)
+
     def encode_chat(
         self,
         messages: Messages,

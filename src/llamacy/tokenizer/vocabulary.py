@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -152,6 +153,25 @@ class Vocabulary:
     def of_kind(self, *kinds: TokenType) -> dict[str, int]:
         """Returns the id of each token that has one of these types, by its spelling."""
         return {self.tokens[i]: i for i in np.flatnonzero(np.isin(self.kinds, kinds)).tolist()}
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        """The id of each token, by the spelling that transformers has for it."""
+        return {self.spelling(index): index for index in range(len(self.tokens))} | self.special
+
+    def spelling(self, index: int) -> str:
+        token = self.tokens[index]
+        if self.family != "bert":
+            return token
+        # GGUF marks the pieces that start a word, where WordPiece marks those that continue one.
+        continues = self.kinds[index] == TokenType.NORMAL and token[:1] != SPACE
+        return "##" + token if continues else token.removeprefix(SPACE)
+
+    @cached_property
+    def mask(self) -> str | None:
+        """The spelling of the token that hides another from a masked model."""
+        names = (self.llamacy_settings.text("named.mask_token", ""), "[MASK]", "<mask>")
+        return next((name for name in names if name in self.special | self.user_defined), None)
 
     def _special_id(self, role: str) -> int | None:
         key = f"{role}_token_id"

@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamacy._support import arguments
-from llamacy._support.arguments import Ids
+from llamacy._support.arguments import Floats, Ids
 from llamacy.chat.messages import Messages, is_message, prepare_chat
 from llamacy.chat.options import ChatOptions
 from llamacy.engine.prefix_tree import common_prefix_length
 from llamacy.errors import ContextFullError
 from llamacy.model import Model
-from llamacy.tasks.inputs import chat_ids, is_single, prepare_all, text_ids, token_ids
+from llamacy.tasks.inputs import chat_ids, is_chat, is_single, prepare_all, text_ids, token_ids
 from llamacy.tokenizer import vocabulary_of
 from llamacy.training.rows import ChatRow, TextRow, read_row
 
@@ -24,13 +25,12 @@ _Encode: TypeAlias = Callable[[Messages, bool], Ids]
 
 
 class Example(NamedTuple):
-    """One item to train on, as two arrays of shape `[n_tokens]`.
-
-    `targets` is the labels shifted by one: the token that should follow each token, or IGNORED.
-    """
+    """One item to train on. It had `n_given` tokens, of which the last may have been dropped."""
 
     tokens: Ids
-    targets: Ids
+    targets: Ids  # the labels shifted by one: the token that should follow each token, or IGNORED
+    n_given: int
+    weights: Floats | None = None  # on the loss of each label
 
     @property
     def n_targets(self) -> int:
@@ -140,7 +140,7 @@ def _labelled(model: Model, item: Any, parse_special: bool) -> tuple[Ids, Ids]:
         if isinstance(row, TextRow):
             return _labelled_text(model, row, parse_special)
         return _labelled_chat(model, row, parse_special)
-    if _is_chat(item):
+    if is_chat(item):
         return _labelled_chat(model, ChatRow(list(item)), parse_special)
     if _is_pair(item):
         tokens = token_ids(model, item[0], parse_special=parse_special)
@@ -149,14 +149,9 @@ def _labelled(model: Model, item: Any, parse_special: bool) -> tuple[Ids, Ids]:
     return tokens, tokens
 
 
-def _is_chat(item: Any) -> bool:
-    is_list = isinstance(item, Sequence) or (isinstance(item, np.ndarray) and item.ndim == 1)
-    return is_list and len(item) > 0 and (isinstance(item[0], Mapping) or is_message(item[0]))
-
-
 def _is_one_item(value: Any) -> bool:
     """A list of dicts is one chat if they are messages, and otherwise many rows."""
-    return is_single(value) and not (_is_chat(value) and not is_message(value[0]))
+    return is_single(value) and not (is_chat(value) and not is_message(value[0]))
 
 
 def _example(reader: ItemReader, item: Any) -> Example:
@@ -172,7 +167,7 @@ def _example(reader: ItemReader, item: Any) -> Example:
         )
     # Tokens after the last label cannot affect the loss, so they are dropped.
     end = labelled[-1] + 1
-    return Example(tokens[:end], labels[1 : end + 1])
+    return Example(tokens[:end], labels[1 : end + 1], len(tokens))
 
 
 def dataset_examples(reader: ItemReader, dataset: Iterable[Any]) -> list[Example]:
@@ -189,9 +184,14 @@ def dataset_examples(reader: ItemReader, dataset: Iterable[Any]) -> list[Example
     return examples
 
 
+def is_one_item(tokens: Any, labels: Any) -> bool:
+    """Says whether the `tokens` and `labels` of `Trainer.step` are one item, and not a batch."""
+    return _is_one_item(tokens) or (labels is None and _is_single_pair(tokens))
+
+
 def batch_examples(reader: ItemReader, tokens: Any, labels: Any) -> list[Example]:
     """Returns the examples for the `tokens` and `labels` of `Trainer.step`: one input or many."""
-    if _is_one_item(tokens) or (labels is None and _is_single_pair(tokens)):
+    if is_one_item(tokens, labels):
         return [_example(reader, tokens if labels is None else (tokens, _label_list(labels)))]
     if labels is not None:
         tokens, labels = list(tokens), _label_list(labels)
@@ -205,6 +205,36 @@ def _label_list(labels: Any) -> list[Any]:
     if isinstance(labels, str | Mapping) or not isinstance(labels, Iterable):
         raise TypeError(f"labels must be token ids, not {type(labels).__name__}")
     return list(labels)
+
+
+def _weighted(example: Example, given: Any, name: str) -> Example:
+    weights = arguments.floats(name, given, (None,) if np.ndim(given) else ())
+    if weights.shape == (example.n_given,):
+        weights = weights[1 + np.flatnonzero(example.targets != IGNORED)]
+    if weights.size not in (1, example.n_targets):
+        raise ValueError(
+            f"{name} must be one number, or one for each of its {example.n_targets} labels or "
+            f"{example.n_given} tokens; not {weights.size}"
+        )
+    return example._replace(weights=np.broadcast_to(weights, example.n_targets))
+
+
+def with_weights(examples: list[Example], weights: Any, is_one: bool) -> list[Example]:
+    """Gives the examples the `weights` of `Trainer.step`."""
+    if weights is None:
+        return examples
+    if is_one:
+        return [_weighted(examples[0], weights, "weights")]
+    if not isinstance(weights, Iterable) or len(weights := list(weights)) != len(examples):
+        raise ValueError(f"weights must have an entry for each of the {len(examples)} items")
+    pairs = enumerate(zip(examples, weights, strict=True))
+    return [_weighted(example, own, f"the weight of item {i}") for i, (example, own) in pairs]
+
+
+def label_weights(examples: Iterable[Example]) -> NDArray[np.float64]:
+    """Returns the weight of each label of the examples, in order."""
+    each = (np.ones(e.n_targets) if e.weights is None else e.weights for e in examples)
+    return np.concatenate(list(each), dtype=np.float64)
 
 
 def pack_examples(examples: Iterable[Example], n_ctx: int) -> Iterator[list[Example]]:
@@ -226,6 +256,6 @@ def epoch_digest(examples: Iterable[Example], *settings: int) -> str:
     Checkpoints store it, so what is hashed must not change.
     """
     hashed = hashlib.sha256(repr(settings).encode())
-    for tokens, targets in examples:
+    for tokens, targets, *_ in examples:
         hashed.update(len(tokens).to_bytes(4, "little") + tokens.tobytes() + targets.tobytes())
     return hashed.hexdigest()

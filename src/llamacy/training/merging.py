@@ -23,10 +23,17 @@ def _merged(model: Model, name: str, updates: Mapping[str, Factors]) -> Floats:
     weight = model.tensor(name if name in loaded.weights.entries else EMBEDDINGS)
     for part, factors in updates.items():
         (a, b), first = factors.folded(), loaded.definition.declared.adaptable[part].first_row
-        change = lt.matmul(a, b) if name == EMBEDDINGS else lt.matmul(b, np.transpose(a))
-        if (scale := name.removesuffix("weight") + "scale") in loaded.weights.entries:
-            change /= model.tensor(scale)
-        weight[first : first + len(change)] += change
+        if name == EMBEDDINGS:
+            weight += lt.matmul(a, b)
+            continue
+        scale, count = name.removesuffix("weight") + "scale", len(b) if b.ndim == 3 else 1
+        entry = loaded.weights.entries.get(scale)
+        # The product is later multiplied by any scale. The last of a mixture has the adapter's too.
+        is_scaled = entry and entry.shape == (count,) and "ffn_down_exps" not in name
+        scales = model.tensor(scale) if is_scaled else np.ones(count, np.float32)
+        stacks = (x.reshape(count, *x.shape[-2:]) for x in (weight, a, b))
+        for matrix, own_a, own_b, own_scale in zip(*stacks, scales, strict=True):
+            matrix[first : first + len(own_b)] += lt.matmul(own_b, own_a.T) / own_scale
     return weight
 
 

@@ -7,8 +7,8 @@ from llamacy import tensor as lt
 from llamacy._support.parameters import Parameters
 from llamacy._support.resource import handle_of
 from llamacy.modeling.definition import Definition
-from llamacy.modeling.scope import scaled
-from llamacy.modeling.tracer import Product, Tracer
+from llamacy.modeling.scope import Choices, Product, scaled
+from llamacy.modeling.tracer import Tracer
 from llamacy.modeling.variant import Variant
 from llamacy.tensor import Graph, Tensor
 from llamacy.tensor.autodiff import differentiate
@@ -16,7 +16,9 @@ from llamacy.tensor.graph import apply
 from llamacy.tensor.program import ACTIVATION_OPS
 
 # Recomputing the results of these ops costs less than storing them and reading them back.
-_CHEAP_OPS = {"rms_norm", "layer_norm", "mul", "split", "copy", *ACTIVATION_OPS}
+_CHEAP_OPS = {"rms_norm", "layer_norm", "mul", "split", "copy", "take_columns", *ACTIVATION_OPS}
+# The name under which the tokens' embeddings have a gradient.
+INPUTS = "inputs"
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,13 @@ class Objective:
         with_gradients: Whether the graph has the backward pass too.
         recompute_layers: Whether to keep only each layer's output, and recompute the other
             activations in the backward pass (activation checkpointing).
+        of_inputs: Whether the gradient is that of the tokens' embeddings, and not the parameters'.
     """
 
     n_parts: int
     with_gradients: bool
     recompute_layers: bool = False
+    of_inputs: bool = False
 
 
 def part_names(part: int) -> tuple[str, str, str, str]:
@@ -48,19 +52,42 @@ class _TrainingTracer(Tracer):
         self, definition: Definition, parameters: Parameters, lora_scales: Mapping[str, float]
     ) -> None:
         super().__init__(
-            definition.declared, definition.architecture.n_embd, Variant(encoding=True)
+            definition.declared, definition.architecture.n_embd, Variant(encoding=True, pooled=True)
         )
         self._parameters, self._lora_scales = parameters, lora_scales
 
-    def parameter(self, name: str) -> Tensor:
-        return self.input(name, self._parameters[name].shape)
+    def parameter(self, name: str, flat: bool = False) -> Tensor:
+        """Returns a trained array as one row if it is `flat`, and otherwise as a matrix."""
+        array = self._parameters[name]
+        return self.input(name, (array.size,) if flat else array.reshape(-1, array.shape[-1]).shape)
 
     def take_weight(
         self, name: str, shape: tuple[int, ...], on_device: bool, flat: bool = False
     ) -> Tensor:
         if name in self._parameters:
-            return self.parameter(name)
+            return self.parameter(name, flat)
         return super().take_weight(name, shape, on_device, flat)
+
+    def token_embeddings(self, scale: float = 1) -> Tensor:
+        self.embeddings = super().token_embeddings(scale)
+        return self.embeddings
+
+    def expert_product(
+        self,
+        choices: Choices,
+        x: Tensor,
+        stack: Tensor,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+    ) -> Tensor:
+        experts, width = choices.experts, choices.width_of(stack)
+        y = apply("expert_product", x=x, experts=experts, weight=stack, width=width)
+        if scales is not None:
+            factors = apply("take_by_expert", table=scales, experts=experts, width=1)
+            y = apply("scale_parts", x=y, factors=factors)
+        if bias is not None:
+            y = y + apply("take_by_expert", table=bias, experts=experts, width=width)
+        return y
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         """Traces `x @ weight.T` without quantising `x`, so that the gradients are exact."""
@@ -74,8 +101,8 @@ class _TrainingTracer(Tracer):
         producer = handle_of(self.graph).program.nodes[-1]  # the op that computed y
         a, b = (self.parameter(f"{name}.lora_{half}") for half in "ab")
         low_rank = scaled(down(a), self._lora_scales[name])
-        if producer.op != "product":
-            return y + self.product(low_rank, b)
+        if producer.op != "product" or producer.results != (y.value,):
+            return y + up(low_rank, b)
         # Making the update a second term of y's own product saves a pass over y.
         x, weight = (Tensor(self.graph, producer.operands[factor]) for factor in ("a_0", "b_0"))
         return apply(
@@ -118,9 +145,10 @@ def trace_loss(
         t.graph.output(output, losses)
         loss_gradients[losses.value] = t.input(scales, ("wanted", 1)).value
     if objective.with_gradients:
-        variables = [t.parameter(name).value for name in parameters]
-        for name, gradient in zip(
-            parameters, differentiate(builder, loss_gradients, variables), strict=True
-        ):
+        variables = {name: t.parameter(name).value for name in parameters}
+        if objective.of_inputs:
+            variables = {INPUTS: t.embeddings.value}
+        gradients = differentiate(builder, loss_gradients, list(variables.values()))
+        for name, gradient in zip(variables, gradients, strict=True):
             builder.output(f"gradient {name}", gradient)
     return t.graph

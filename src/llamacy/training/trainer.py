@@ -28,7 +28,9 @@ from llamacy.training.examples import (
     batch_examples,
     dataset_examples,
     epoch_digest,
+    is_one_item,
     pack_examples,
+    with_weights,
 )
 from llamacy.training.loss import Loss
 from llamacy.training.merging import merged_weights, write_trained_model
@@ -42,11 +44,9 @@ def _check_trainable(model: Model) -> None:
         raise TypeError(f"a trainer needs a Model, not {type(model).__name__}")
     check_open(model)
     definition = handle_of(model).definition
-    has_experts = any("_exps." in name for name in handle_of(model).weights.entries)
-    is_recurrent = definition.declared.state.has("recurrent")
-    if definition.encodes or not definition.causal or has_experts or is_recurrent:
+    if definition.encodes or not definition.causal:
         raise UnsupportedError(
-            "llamacy trains dense causal decoders with no recurrent layers, "
+            f"llamacy trains causal decoder-only models, "
             f"and this {model.architecture} model is not one"
         )
     if handle_of(model).weights.offload.device:
@@ -61,8 +61,12 @@ def _checked_optimizer(optimizer: Optimizer) -> Optimizer:
 
 def _copy_weights(model: Model, trainable: str | Iterable[str] | None) -> Parameters:
     entries = handle_of(model).weights.entries
-    # RoPE's factors are settings that happen to be stored as tensors.
-    names = [name for name in entries if not name.startswith("rope_")]
+    # RoPE's factors are settings that happen to be stored as tensors, and the bias on the choice of
+    # experts has no gradient. Nor do the tensors that the forward pass never takes.
+    taken, untrained = handle_of(model).definition.declared.taken, ("rope_", "cls.", "dense.")
+    names = [
+        n for n in entries if n in taken and not n.startswith(untrained) and "exp_probs" not in n
+    ]
     chosen = names if trainable is None else matching("trainable", trainable, names)
     parameters = Parameters({name: entries[name].shape for name in chosen})
     for name, array in parameters.items():
@@ -76,7 +80,7 @@ class Trainer(Resource[Executor]):
     The model itself never changes. Neither `n_threads` nor `recompute` changes a bit of any result.
 
     Args:
-        model: A dense causal decoder, opened on the CPU.
+        model: A causal decoder-only model, opened on the CPU.
         lora: The adapter to train, in place. With None, the `trainable` weights are trained.
         trainable: One or more globs over GGUF names that choose the weights; by default all. It
             cannot be given with `lora`.
@@ -196,7 +200,11 @@ class Trainer(Resource[Executor]):
                     self._parameters_changed()
         return total / sum(example.n_targets for example in examples)
 
-    def step(self, tokens: Any, labels: Any = None) -> float:
+    def _examples(self, tokens: Any, labels: Any, weights: Any = None) -> list[Example]:
+        examples = batch_examples(self._reader, tokens, labels)
+        return with_weights(examples, weights, is_one_item(tokens, labels))
+
+    def step(self, tokens: Any, labels: Any = None, *, weights: Any = None) -> float:
         """Updates the weights once, and returns the mean loss from before the update.
 
         Args:
@@ -204,22 +212,44 @@ class Trainer(Resource[Executor]):
                 every token after the first is learnt, or in a chat the assistant's turns.
             labels: A label for each token, `[n_tokens]`; or for a batch, a list of those. They
                 align with the tokens and are shifted inside. A label of -100 is ignored.
+            weights: A factor of either sign on each item's loss; or for an item, an array with one
+                for each of its labels, as `logprobs` has them, or for each of its tokens. The mean
+                loss is then the weighted sum, divided by the number of labels in the batch.
         """
         check_open(self)
-        return self._update(
-            batch_examples(self._reader, tokens, labels), lambda total: self._position
-        )
+        return self._update(self._examples(tokens, labels, weights), lambda total: self._position)
 
-    def gradients(self, tokens: Any, labels: Any = None) -> dict[str, Floats]:
+    def gradients(
+        self, tokens: Any, labels: Any = None, *, weights: Any = None
+    ) -> dict[str, Floats]:
         """Returns the gradient of the mean loss for each trained weight, before clipping.
 
         The keys are GGUF names, with ".lora_a" or ".lora_b" added for an adapter, and each array
-        has its weight's shape. `tokens` and `labels` are as in `step`. No weight changes.
+        has its weight's shape. `tokens`, `labels` and `weights` are as in `step`. Nothing changes.
         """
         with self._locked():
             gradients = self._parameters.zeros()
-            self._loss.total(batch_examples(self._reader, tokens, labels), gradients)
+            self._loss.total(self._examples(tokens, labels, weights), gradients)
         return dict(gradients)
+
+    def logprobs(self, tokens: Any, labels: Any = None) -> Any:
+        """Returns the log-probabilities of an item's labels, `[n_labels]`; for a batch, a list.
+
+        They are those of the weights as trained so far. `tokens` and `labels` are as in `step`.
+        """
+        with self._locked():
+            logprobs = self._loss.logprobs(self._examples(tokens, labels))
+        return logprobs[0] if is_one_item(tokens, labels) else logprobs
+
+    def input_gradients(self, tokens: Any, labels: Any = None) -> Any:
+        """Returns the gradient of an item's loss for each token's vector, `[n_tokens, n_embd]`.
+
+        Those are the vectors that `Batch(embeddings=...)` takes in place of the tokens. `tokens`
+        and `labels` are as in `step`, and a batch gives a list, each of its item's own mean loss.
+        """
+        with self._locked():
+            gradients = list(map(self._loss.input_gradients, self._examples(tokens, labels)))
+        return gradients[0] if is_one_item(tokens, labels) else gradients
 
     def epoch(
         self,

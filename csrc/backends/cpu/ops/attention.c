@@ -401,3 +401,51 @@ void lc_cpu_attention(const lc_task *task) {
         attend(&a, &block);
     }
 }
+
+// ---- The pattern ----
+
+// Returns the pattern of one of a block's rows, [n_keys].
+static float *pattern_of(const attention *a, const query_block *block, int row) {
+    return lc_row(a->out, block->run->first_row + row / a->gqa_ratio) +
+           (int64_t)(block->head * a->gqa_ratio + row % a->gqa_ratio) * a->op->n_keys;
+}
+
+// Copies to their patterns the scores that a tile of rows has for the page that starts at `base`.
+static void keep_scores(const attention *a, const query_block *block, int64_t base, int first_row) {
+    int n_rows = lc_min(QUERY_TILE, block->n_rows - first_row);
+    score_page(a, block, head_at(block, base), first_row, n_rows, a->scores);
+    for (int r = 0; r < n_rows; r++)
+        memcpy(pattern_of(a, block, first_row + r) + base, a->scores + r * SEGMENT,
+               lc_min(LC_PAGE, a->op->n_keys - base) * sizeof(float));
+}
+
+// Turns a row's scores into its weights.
+static void normalize_pattern(const attention *a, const query_block *block, int row) {
+    const lc_kernels *kernels = a->task->kernels;
+    int64_t first = block->first[row / a->gqa_ratio], end = block->end[row / a->gqa_ratio];
+    float *pattern = pattern_of(a, block, row), *seen = pattern + first;
+    memset(pattern, 0, first * sizeof(float));
+    memset(pattern + end, 0, (a->op->n_keys - end) * sizeof(float));
+    if (a->early_scale) cap_and_bias(a, block, row, first, end - first, seen);
+    float largest = kernels->maximum(seen, end - first);
+    float total = kernels->exponentials(seen, end - first, largest, a->scale, seen);
+    if (a->sinks)
+        total += kernels->exponential(a->sinks[block->head * a->gqa_ratio + row % a->gqa_ratio] -
+                                      largest * a->scale);
+    for (int64_t i = 0; i < end - first; i++) seen[i] /= total;
+}
+
+void lc_cpu_attention_pattern(const lc_task *task) {
+    attention a;
+    set_up(&a, task);
+    for (int64_t index; lc_task_claim(task, (int64_t)a.view->n_runs * a.layout->n_heads, &index);) {
+        query_block block;
+        init_block(&a, index, &block);
+        load_queries(&a, &block);
+        int64_t end = block.end[block.run->n_rows - 1];
+        for (int64_t base = block.first[0] / LC_PAGE * LC_PAGE; base < end; base += LC_PAGE)
+            for (int row = 0; row < block.n_rows; row += QUERY_TILE)
+                keep_scores(&a, &block, base, row);
+        for (int row = 0; row < block.n_rows; row++) normalize_pattern(&a, &block, row);
+    }
+}

@@ -2,6 +2,8 @@
 //
 // Each goes through a sequence token by token, so its bits do not depend on where a batch is cut.
 // A work item is one sequence's part of the micro-batch, for one head or one range of channels.
+#include "backends/cpu/ops/recurrent.h"
+
 #include "backends/cpu/ops/multiplier.h"
 #include "state/view.h"
 
@@ -27,6 +29,18 @@ static size_t lay_out_conv(conv_scratch *s, const lc_task *task) {
 size_t lc_cpu_causal_conv_scratch(const lc_task *task) {
     conv_scratch s;
     return lay_out_conv(&s, task);
+}
+
+void lc_read_taps(const lc_kernels *kernels, lc_matrix weight, int64_t first, float *taps) {
+    if (weight.packed) {
+        lc_panel panel = lc_panel_of(lc_type_find(weight.type), weight, first / LC_PANEL);
+        kernels->dequantize(weight.type, panel.data, 0, weight.cols, taps);
+        return;
+    }
+    memset(taps, 0, weight.cols * LC_PANEL * sizeof(float));
+    kernels->transpose((lc_rows_view){taps, LC_PANEL},
+                       (lc_rows_view){lc_row(weight, first), weight.cols},
+                       lc_min(LC_PANEL, weight.rows - first), weight.cols);
 }
 
 // Convolves `count` channels from `first`. Their state is the latest inputs, [n_taps - 1][count].
@@ -62,12 +76,8 @@ void lc_cpu_causal_conv(const lc_task *task) {
     for (int64_t item; lc_task_claim(task, n_items, &item);) {
         int64_t first = item / view->n_sequences * ITEM_CHANNELS;
         int count = lc_min(ITEM_CHANNELS, weight.rows - first);
-        for (int done = 0; done < count; done += LC_PANEL) {
-            lc_panel panel =
-                lc_panel_of(lc_type_find(weight.type), weight, (first + done) / LC_PANEL);
-            task->kernels->dequantize(weight.type, panel.data, 0, weight.cols,
-                                      s.taps + done * weight.cols);
-        }
+        for (int done = 0; done < count; done += LC_PANEL)
+            lc_read_taps(task->kernels, weight, first + done, s.taps + done * weight.cols);
         lc_walk walk = lc_walk_start(view, item % view->n_sequences, op->group, op->slot,
                                      first * (weight.cols - 1), s.state);
         for (lc_stretch stretch; lc_walk_next(&walk, &stretch);)
@@ -77,34 +87,85 @@ void lc_cpu_causal_conv(const lc_task *task) {
 
 // ---- The delta rule and the selective scan ----
 
+lc_recurrent_layer lc_recurrent_layer_of(const lc_task *task, const lc_recurrence_op *op) {
+    lc_recurrent_layer layer = {
+        .kernels = task->kernels,
+        .x = lc_task_operand(task, op->x),
+        .steps = lc_task_operand(task, op->steps),
+        .rates = lc_task_operand(task, op->rates),
+        .step_bias = lc_task_operand(task, op->step_bias).data,
+        .log_decay = lc_task_operand(task, op->log_decay).data,
+        .skip = lc_task_operand(task, op->skip).data,
+        .is_delta_rule = op->rates,
+        .n_key_heads = op->n_key_heads,
+        .key_size = op->key_size,
+    };
+    layer.n_heads = layer.steps.cols;
+    layer.value_size = (layer.x.cols - 2 * (int64_t)op->n_key_heads * op->key_size) / layer.n_heads;
+    return layer;
+}
+
+lc_head_columns lc_columns_of_head(const lc_recurrent_layer *layer, int head) {
+    int64_t size = layer->key_size, all_keys = layer->n_key_heads * size;
+    int64_t values = (int64_t)head * layer->value_size;
+    if (layer->is_delta_rule) {
+        int64_t queries = head % layer->n_key_heads * size;
+        return (lc_head_columns){queries, queries + all_keys, values + 2 * all_keys};
+    }
+    int64_t keys = (int64_t)layer->n_heads * layer->value_size +
+                   head / (layer->n_heads / layer->n_key_heads) * size;
+    return (lc_head_columns){keys + all_keys, keys, values};
+}
+
+lc_gates lc_gates_of(const lc_recurrent_layer *layer, int64_t row, int head) {
+    float (*exponential)(float) = layer->kernels->exponential;
+    float x = lc_row(layer->steps, row)[head] + layer->step_bias[head];
+    float step = x < 20 ? (float)lc_log(1 + (double)exponential(x)) : x; // softplus
+    float rate =
+        layer->is_delta_rule ? 1 / (1 + exponential(-lc_row(layer->rates, row)[head])) : step;
+    return (lc_gates){step, exponential(step * layer->log_decay[head]), rate};
+}
+
+lc_rows_view lc_read_keys(const lc_recurrent_layer *layer, lc_range rows, int64_t column,
+                          float length, float *out) {
+    if (!layer->is_delta_rule)
+        return (lc_rows_view){lc_row(layer->x, rows.first) + column, layer->x.cols};
+    int size = layer->key_size;
+    for (int64_t t = 0; t < rows.end - rows.first; t++) {
+        const float *row = lc_row(layer->x, rows.first + t) + column;
+        float scale = length / sqrtf(layer->kernels->dot(row, row, size) + LC_KEY_EPSILON);
+        for (int i = 0; i < size; i++) out[t * size + i] = row[i] * scale;
+    }
+    return (lc_rows_view){out, size};
+}
+
+void lc_recur_in_panels(const lc_kernels *kernels, lc_recurrence whole) {
+    for (int first = 0; first < whole.width; first += LC_PANEL) {
+        lc_recurrence panel = whole;
+        panel.width = lc_min(LC_PANEL, whole.width - first);
+        panel.from += first * whole.depth;
+        panel.to += first * whole.depth;
+        panel.values.data += first;
+        panel.out.data += first;
+        kernels->recur(&panel);
+    }
+}
+
 typedef struct {
-    const lc_task *task;
-    const lc_recurrence_op *op;
-    bool is_delta_rule;
-    lc_matrix x, steps, rates, out;
-    int n_heads, value_size;
+    lc_recurrent_layer layer;
+    lc_matrix out;
     // This worker's scratch: [LC_MAX_QUERY_RUN][key_size] twice, and the state if none is cached.
     float *queries, *keys, *state;
 } recurrence;
 
 static size_t set_up(recurrence *r, const lc_task *task) {
-    const lc_recurrence_op *op = &task->node->recurrence;
-    *r = (recurrence){
-        .task = task,
-        .op = op,
-        .is_delta_rule = task->node->op == LC_OP_delta_rule,
-        .x = lc_task_operand(task, op->x),
-        .steps = lc_task_operand(task, op->steps),
-        .rates = lc_task_operand(task, op->rates),
-        .out = lc_task_result(task, 0),
-    };
-    r->n_heads = r->steps.cols;
-    r->value_size = r->out.cols / r->n_heads;
+    *r = (recurrence){lc_recurrent_layer_of(task, &task->node->recurrence),
+                      .out = lc_task_result(task, 0)};
     lc_bump bump = lc_task_scratch(task);
-    size_t key_bytes = op->key_size * sizeof(float);
+    size_t key_bytes = r->layer.key_size * sizeof(float);
     r->queries = lc_bump_per_worker(&bump, task->worker, LC_MAX_QUERY_RUN * key_bytes);
     r->keys = lc_bump_per_worker(&bump, task->worker, LC_MAX_QUERY_RUN * key_bytes);
-    r->state = lc_bump_per_worker(&bump, task->worker, r->value_size * key_bytes);
+    r->state = lc_bump_per_worker(&bump, task->worker, r->layer.value_size * key_bytes);
     return bump.used;
 }
 
@@ -113,89 +174,46 @@ size_t lc_cpu_recurrence_scratch(const lc_task *task) {
     return set_up(&r, task);
 }
 
-static float softplus(const lc_kernels *kernels, float x) {
-    return x < 20 ? (float)lc_log(1 + (double)kernels->exponential(x)) : x;
-}
-
-// Copies rows to `out`, each scaled to this length.
-static lc_rows_view normalized(const recurrence *r, lc_rows_view x, int n_rows, float length,
-                               float *out) {
-    int size = r->op->key_size;
-    for (int t = 0; t < n_rows; t++) {
-        const float *row = x.data + t * x.stride;
-        float scale = length / sqrtf(r->task->kernels->dot(row, row, size) + 1e-6f);
-        for (int i = 0; i < size; i++) out[t * size + i] = row[i] * scale;
-    }
-    return (lc_rows_view){out, size};
-}
-
-// Points a recurrence at one head's queries, keys and values, which the two ops arrange
-// differently.
-static void find_inputs(const recurrence *r, int head, int first_row, lc_recurrence *into) {
-    int size = r->op->key_size, n_key_heads = r->op->n_key_heads;
-    int64_t all_keys = (int64_t)n_key_heads * size, stride = r->x.cols;
-    float *row = lc_row(r->x, first_row), *values = row + (int64_t)head * r->value_size;
-    if (r->is_delta_rule) {
-        float *queries = row + head % n_key_heads * size;
-        into->queries = normalized(r, (lc_rows_view){queries, stride}, into->n_tokens,
-                                   1 / sqrtf(size), r->queries);
-        into->keys =
-            normalized(r, (lc_rows_view){queries + all_keys, stride}, into->n_tokens, 1, r->keys);
-        into->values = (lc_rows_view){values + 2 * all_keys, stride};
-    } else {
-        float *keys = row + r->out.cols + head / (r->n_heads / n_key_heads) * size;
-        into->queries = (lc_rows_view){keys + all_keys, stride};
-        into->keys = (lc_rows_view){keys, stride};
-        into->values = (lc_rows_view){values, stride};
-    }
-}
-
-// Runs one head. Its state is in panels of LC_PANEL values, each of which fits in the L1 cache.
 static void run_stretch(const recurrence *r, int head, lc_stretch stretch) {
-    const lc_kernels *kernels = r->task->kernels;
-    float bias = lc_row(lc_task_operand(r->task, r->op->step_bias), 0)[head];
-    float log_decay = lc_row(lc_task_operand(r->task, r->op->log_decay), 0)[head];
+    const lc_recurrent_layer *layer = &r->layer;
+    lc_range rows = {stretch.first_row, stretch.first_row + stretch.n_rows};
     float decays[LC_MAX_QUERY_RUN], rates[LC_MAX_QUERY_RUN];
-    for (int t = 0, row = stretch.first_row; t < stretch.n_rows; t++, row++) {
-        float step = softplus(kernels, lc_row(r->steps, row)[head] + bias);
-        decays[t] = kernels->exponential(step * log_decay);
-        rates[t] =
-            r->is_delta_rule ? 1 / (1 + kernels->exponential(-lc_row(r->rates, row)[head])) : step;
+    for (int t = 0; t < stretch.n_rows; t++) {
+        lc_gates gates = lc_gates_of(layer, rows.first + t, head);
+        decays[t] = gates.decay, rates[t] = gates.rate;
     }
-    int64_t depth = r->op->key_size;
-    if (!stretch.from) stretch.from = memset(stretch.to, 0, depth * r->value_size * sizeof(float));
+    int depth = layer->key_size, width = layer->value_size;
+    lc_head_columns columns = lc_columns_of_head(layer, head);
     lc_recurrence whole = {
-        .corrects = r->is_delta_rule,
+        .corrects = layer->is_delta_rule,
         .depth = depth,
+        .width = width,
         .n_tokens = stretch.n_rows,
+        .from = stretch.from ? stretch.from : memset(stretch.to, 0, depth * width * sizeof(float)),
+        .to = stretch.to,
         .decays = decays,
         .rates = rates,
-        .out = {lc_row(r->out, stretch.first_row) + (int64_t)head * r->value_size, r->out.cols},
+        .queries = lc_read_keys(layer, rows, columns.queries, 1 / sqrtf(depth), r->queries),
+        .keys = lc_read_keys(layer, rows, columns.keys, 1, r->keys),
+        .values = {lc_row(layer->x, rows.first) + columns.values, layer->x.cols},
+        .out = {lc_row(r->out, rows.first) + (int64_t)head * width, r->out.cols},
     };
-    find_inputs(r, head, stretch.first_row, &whole);
-    for (int first = 0; first < r->value_size; first += LC_PANEL) {
-        lc_recurrence panel = whole;
-        panel.width = lc_min(LC_PANEL, r->value_size - first);
-        panel.from = stretch.from + first * depth;
-        panel.to = stretch.to + first * depth;
-        panel.values.data += first;
-        panel.out.data += first;
-        kernels->recur(&panel);
-    }
-    const float *skip = lc_task_operand(r->task, r->op->skip).data;
-    for (int t = 0; skip && t < stretch.n_rows; t++)
-        kernels->axpby(whole.out.data + t * whole.out.stride, 1,
-                       whole.values.data + t * whole.values.stride, skip[head], r->value_size);
+    lc_recur_in_panels(layer->kernels, whole);
+    for (int t = 0; layer->skip && t < stretch.n_rows; t++)
+        layer->kernels->axpby(whole.out.data + t * whole.out.stride, 1,
+                              whole.values.data + t * whole.values.stride, layer->skip[head],
+                              width);
 }
 
 void lc_cpu_recurrence(const lc_task *task) {
     recurrence r;
     set_up(&r, task);
+    const lc_recurrence_op *op = &task->node->recurrence;
     const lc_cache_view *view = task->run->cache;
-    for (int64_t item; lc_task_claim(task, (int64_t)r.n_heads * view->n_sequences, &item);) {
+    for (int64_t item; lc_task_claim(task, (int64_t)r.layer.n_heads * view->n_sequences, &item);) {
         int64_t head = item / view->n_sequences;
-        lc_walk walk = lc_walk_start(view, item % view->n_sequences, r.op->group, r.op->slot,
-                                     head * r.op->key_size * r.value_size, r.state);
+        lc_walk walk = lc_walk_start(view, item % view->n_sequences, op->group, op->slot,
+                                     head * op->key_size * r.layer.value_size, r.state);
         for (lc_stretch stretch; lc_walk_next(&walk, &stretch);) run_stretch(&r, head, stretch);
     }
 }

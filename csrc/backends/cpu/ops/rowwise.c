@@ -26,6 +26,14 @@ void lc_cpu_replace_rows(const lc_task *task) {
                out.cols * sizeof(float));
 }
 
+void lc_cpu_patch(const lc_task *task) {
+    if (task->worker->index != 0) return;
+    lc_matrix x = lc_task_operand(task, task->node->patch.x);
+    lc_span out = {lc_task_result(task, 0).data, x.rows * x.cols * sizeof(float)};
+    memcpy(out.data, x.data, out.size);
+    if (lc_call_patch(task->run->control, task->node->patch.index, out)) lc_task_stop(task);
+}
+
 static void map_rows(const lc_task *task, lc_mapping f, int first, int second) {
     lc_matrix a = lc_task_operand(task, first), b = lc_task_operand(task, second);
     lc_matrix out = lc_task_result(task, 0);
@@ -86,7 +94,7 @@ void lc_cpu_clamped_swiglu(const lc_task *task) {
 }
 
 void lc_cpu_take_columns(const lc_task *task) {
-    const lc_take_columns_op *op = &task->node->take_columns;
+    const lc_columns_op *op = &task->node->columns;
     lc_matrix x = lc_task_operand(task, op->x), out = lc_task_result(task, 0);
     for_claimed_rows (row)
         for (int64_t part = 0; part < x.cols / op->period; part++)

@@ -10,6 +10,7 @@ enum { Q_GRADIENT, K_GRADIENT, V_GRADIENT }; // the results
 typedef struct {
     const lc_task *task;
     lc_matrix q, k, v, gradient;
+    const float *sinks;
     int head_size, n_heads, gqa_ratio; // gqa_ratio query heads share a KV head
     int64_t n_tokens, width, stride;   // the padded lengths of a head and of a row of scores
     float scale, cap;
@@ -28,6 +29,7 @@ static size_t set_up(backward *b, const lc_task *task) {
         .k = lc_task_operand(task, op->k),
         .v = lc_task_operand(task, op->v),
         .gradient = lc_task_operand(task, op->gradient),
+        .sinks = lc_task_operand(task, op->sinks).data,
         .head_size = op->head_size,
         .scale = op->scale,
         .cap = op->cap,
@@ -70,9 +72,9 @@ static void multiply(const backward *b, lc_view x, lc_view y, float *sums, int64
 }
 
 // Works in place on one row: `probs` turns from scores into probabilities, and `d_scores` from the
-// gradient of the probabilities into that of the scores.
-static void softmax_backward(const backward *b, float *restrict probs, float *restrict d_scores,
-                             int64_t count) {
+// gradient of the probabilities into that of the scores. It returns the gradient of any sink.
+static float softmax_backward(const backward *b, int head, float *restrict probs,
+                              float *restrict d_scores, int64_t count) {
     const lc_kernels *kernels = b->task->kernels;
     float scale = b->scale, cap = b->cap, *restrict cap_slopes = b->cap_slopes;
     if (cap) {
@@ -80,14 +82,16 @@ static void softmax_backward(const backward *b, float *restrict probs, float *re
         lc_map_row(kernels, (lc_mapping){LC_TANH, LC_UNARY}, probs, probs, probs, count);
         for (int64_t i = 0; i < count; i++) cap_slopes[i] = 1 - probs[i] * probs[i];
     }
-    float inverse = 1 / kernels->exponentials(probs, count, kernels->maximum(probs, count),
-                                              cap ? cap : scale, probs);
+    float largest = kernels->maximum(probs, count), factor = cap ? cap : scale;
+    float sink = b->sinks ? kernels->exponential(b->sinks[head] - largest * factor) : 0;
+    float inverse = 1 / (kernels->exponentials(probs, count, largest, factor, probs) + sink);
     float mean = kernels->dot(probs, d_scores, count) * inverse;
     for (int64_t i = 0; i < count; i++) {
         probs[i] *= inverse;
         d_scores[i] = probs[i] * (d_scores[i] - mean) * scale;
     }
     for (int64_t i = 0; cap && i < count; i++) d_scores[i] *= cap_slopes[i];
+    return inverse ? -mean * sink * inverse : 0; // An infinite sink leaves no gradient.
 }
 
 static void mask_row(float *row, lc_range seen, int64_t count) {
@@ -108,7 +112,11 @@ static void tile_backward(const backward *b, int head, lc_range queries, const l
     for (int r = 0; r < n_rows; r++) {
         lc_range own = {seen[r].first - keys.first, seen[r].end - keys.first};
         float *probs = b->probs + r * b->stride, *d_scores = b->d_scores + r * b->stride;
-        softmax_backward(b, probs + own.first, d_scores + own.first, own.end - own.first);
+        float d_sink =
+            softmax_backward(b, head, probs + own.first, d_scores + own.first, own.end - own.first);
+        if (b->sinks)
+            lc_row(lc_task_result(b->task, Q_GRADIENT), queries.first + r)[b->q.cols + head] =
+                d_sink;
         mask_row(probs, own, k.rows);
         mask_row(d_scores, own, k.rows);
     }

@@ -1,7 +1,6 @@
-// The loss, and the gradients of the ops on rows. Their loops are plain C: memory bounds them.
+// The gradients of the ops on rows. Their loops are plain C: memory bounds them.
 #include "backends/cpu/cpu.h"
 
-// A float32 sum of exponentials is kept this short, and these are then added as doubles.
 enum { CHUNK = 1024, CLAIMED_COLUMNS = 64 };
 
 static const struct {
@@ -70,6 +69,32 @@ void lc_cpu_activation_backward(const lc_task *task) {
         }
 }
 
+void lc_cpu_clamped_swiglu_backward(const lc_task *task) {
+    const lc_clamped_swiglu_backward_op *op = &task->node->clamped_swiglu_backward;
+    lc_matrix gates = lc_task_operand(task, op->gate), ups = lc_task_operand(task, op->up);
+    const float limit = op->limit, alpha = op->alpha;
+    for_claimed_rows (row)
+        for (int64_t at = 0; at < gates.cols; at += CHUNK) {
+            const float *gate = lc_row(gates, row) + at, *up = lc_row(ups, row) + at;
+            const float *gradient = lc_row(lc_task_operand(task, op->gradient), row) + at;
+            float *d_gate = lc_row(lc_task_result(task, 0), row) + at, sigmoids[CHUNK];
+            float *d_up = lc_row(lc_task_result(task, 1), row) + at;
+            int count = lc_min(CHUNK, gates.cols - at);
+            for (int i = 0; i < count; i++)
+                sigmoids[i] = (limit < gate[i] ? limit : gate[i]) * alpha;
+            lc_map_row(task->kernels, (lc_mapping){LC_SIGMOID, LC_UNARY}, sigmoids, sigmoids,
+                       sigmoids, count);
+            for (int i = 0; i < count; i++) {
+                float g = limit < gate[i] ? limit : gate[i], s = sigmoids[i];
+                float u = limit < up[i] ? limit : -limit > up[i] ? -limit : up[i];
+                // A value that was cut off has no gradient.
+                d_gate[i] =
+                    g == gate[i] ? gradient[i] * (u + 1) * s * (1 + alpha * g * (1 - s)) : 0;
+                d_up[i] = u == up[i] ? gradient[i] * g * s : 0;
+            }
+        }
+}
+
 size_t lc_cpu_norm_backward_scratch(const lc_task *task) {
     lc_bump bump = {0};
     lc_bump_per_worker(&bump, task->worker,
@@ -102,13 +127,43 @@ void lc_cpu_norm_backward(const lc_task *task) {
 }
 
 void lc_cpu_sum_rows(const lc_task *task) {
-    lc_matrix x = lc_task_operand(task, task->node->sum_rows.x), out = lc_task_result(task, 0);
+    lc_matrix x = lc_task_operand(task, task->node->sum.x), out = lc_task_result(task, 0);
     int64_t n_parts = x.rows * (x.cols / out.cols);
     for (int64_t item; lc_task_claim(task, lc_ceil_div(out.cols, CLAIMED_COLUMNS), &item);) {
         int64_t first = item * CLAIMED_COLUMNS, count = lc_min(CLAIMED_COLUMNS, out.cols - first);
         lc_rows_view sums = {memset(lc_row(out, 0) + first, 0, count * sizeof(float)), 0};
         task->kernels->map((lc_mapping){LC_IDENTITY, LC_ADD}, sums, sums,
                            (lc_rows_view){lc_row(x, 0) + first, out.cols}, n_parts, count);
+    }
+}
+
+void lc_cpu_sum_parts(const lc_task *task) {
+    lc_matrix x = lc_task_operand(task, task->node->sum.x), out = lc_task_result(task, 0);
+    for_claimed_rows (row) {
+        lc_rows_view sums = {memset(lc_row(out, row), 0, out.cols * sizeof(float)), 0};
+        task->kernels->map((lc_mapping){LC_IDENTITY, LC_ADD}, sums, sums,
+                           (lc_rows_view){lc_row(x, row), out.cols}, x.cols / out.cols, out.cols);
+    }
+}
+
+void lc_cpu_dot_parts(const lc_task *task) {
+    const lc_dot_parts_op *op = &task->node->dot_parts;
+    lc_matrix a = lc_task_operand(task, op->a), b = lc_task_operand(task, op->b);
+    lc_matrix out = lc_task_result(task, 0);
+    for (int64_t row; lc_task_claim(task, out.rows, &row);)
+        for (int64_t part = 0, at = 0; part < out.cols; part++, at += op->width)
+            lc_row(out, row)[part] =
+                task->kernels->dot(lc_row(a, row) + at, lc_row(b, row) + at, op->width);
+}
+
+void lc_cpu_spread_columns(const lc_task *task) {
+    const lc_columns_op *op = &task->node->columns;
+    lc_matrix x = lc_task_operand(task, op->x), out = lc_task_result(task, 0);
+    for_claimed_rows (row) {
+        float *to = memset(lc_row(out, row), 0, out.cols * sizeof(float));
+        for (int64_t part = 0; part < x.cols / op->width; part++)
+            memcpy(to + part * op->period + op->first, lc_row(x, row) + part * op->width,
+                   op->width * sizeof(float));
     }
 }
 
@@ -141,28 +196,4 @@ void lc_cpu_add_rows(const lc_task *task) {
             lc_map_row(task->kernels, (lc_mapping){LC_IDENTITY, LC_ADD}, sum, sum,
                        lc_row(x, row) + first, lc_min(CLAIMED_COLUMNS, out.cols - first));
         }
-}
-
-// Computes each row's loss or, given the gradient of that loss, the gradient of the logits.
-void lc_cpu_cross_entropy(const lc_task *task) {
-    const lc_cross_entropy_op *op = &task->node->cross_entropy;
-    lc_matrix logits = lc_task_operand(task, op->logits);
-    const int32_t *labels = lc_task_operand(task, op->labels).data;
-    const float *gradients = lc_task_operand(task, op->gradient).data;
-    for (int64_t row; lc_task_claim(task, logits.rows, &row);) {
-        if (!lc_task_index_fits(task, labels[row], logits.cols)) continue;
-        float *x = lc_row(logits, row), *out = lc_row(lc_task_result(task, 0), row), scratch[CHUNK];
-        float largest = task->kernels->maximum(x, logits.cols);
-        double total = 0;
-        for (int64_t at = 0; at < logits.cols; at += CHUNK)
-            total += task->kernels->exponentials(x + at, lc_min(CHUNK, logits.cols - at), largest,
-                                                 1, gradients ? out + at : scratch);
-        if (!gradients) {
-            *out = total >= 1 ? lc_log(total) + ((double)largest - x[labels[row]]) : NAN;
-            continue;
-        }
-        float factor = gradients[row] / total;
-        for (int64_t i = 0; i < logits.cols; i++) out[i] *= factor;
-        out[labels[row]] -= gradients[row];
-    }
 }
