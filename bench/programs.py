@@ -64,6 +64,13 @@ sys.exit(bool(status))
 """
 
 
+def own_peak() -> int:
+    """Returns the most bytes that this process has had in memory, on Linux."""
+    # Unlike getrusage's figure, this one does not start from the parent's.
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
 def time_and_peak(command: Sequence[object]) -> tuple[float, float]:
     """Runs a program, and returns its seconds from start to exit and its peak bytes."""
     seconds, peak = run([sys.executable, "-S", "-c", _TIME_AND_PEAK, *command]).stdout.split()

@@ -42,7 +42,8 @@ class Result:
 
     def ratios(self, among: Collection[str] | None = None) -> list[float]:
         """Returns each round's advantage over the best peer, or the best of those in `among`."""
-        peers = [each for each in self.values if each != OURS and (among is None or each in among)]
+        others = [each for each in self.values if not each.startswith(OURS)]
+        peers = [each for each in others if among is None or each in among]
         rounds = zip_longest(self.values[OURS], *(self.values[peer] for peer in peers))
         return [
             min(self.advantage(ours, each) for each in theirs if each is not None)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import resource
 import statistics
 import sys
 import tempfile
@@ -10,18 +9,31 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from programs import program_path, run, time_and_peak
+from programs import own_peak, program_path, run, time_and_peak
 from report import OURS, Result, alternating, save, table
 
 N_TOKENS, RANK, ALPHA, LEARNING_RATE = 512, 8, 16, 1e-4
 TOKENS = [(17 * index) % 5000 + 100 for index in range(N_TOKENS)]
 
 
+def save_random_qwen35(folder: Path) -> None:
+    """Saves 4 of Qwen3.5 0.8B's 24 layers with random weights, and the same share of its head."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+    config = AutoConfig.for_model(
+        "qwen3_5_text", **sizes, **heads, vocab_size=248320 // 6, tie_word_embeddings=True
+    )
+    AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder)
+
+
 def llamacy_step(model: str, quantize: str, lora: bool, n_threads: int) -> Callable[[], object]:
     import llamacy
 
     base = llamacy.Model(model, quantize=None if quantize == "exact" else quantize)
-    adapter = llamacy.LoRA.new(base, rank=RANK, alpha=ALPHA) if lora else None
+    adapter = llamacy.LoRA.new(base, rank=RANK, alpha=ALPHA, targets="all-linear") if lora else None
     trainer = llamacy.Trainer(
         base, lora=adapter, optimizer=llamacy.AdamW(LEARNING_RATE), n_threads=n_threads
     )
@@ -66,10 +78,7 @@ def run_worker(engine: str, options: argparse.Namespace) -> None:
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
-    print(json.dumps([statistics.median(seconds[1:]), peak]))
+    print(json.dumps([statistics.median(seconds[1:]), own_peak()]))
 
 
 def llama_finetune(options: argparse.Namespace) -> tuple[float, float]:
@@ -107,7 +116,9 @@ def llama_finetune(options: argparse.Namespace) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a Hugging Face folder or owner/repo")
+    parser.add_argument(
+        "model", help="a Hugging Face folder or owner/repo; or qwen35, for that shape"
+    )
     parser.add_argument("--out", type=Path, required=True, help="a folder for the results")
     parser.add_argument("--full", action="store_true", help="train every weight, not an adapter")
     parser.add_argument("--types", nargs="+", default=["exact"], help="of our base, such as q4_0")
@@ -117,6 +128,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--engine", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.model == "qwen35":
+        options.model = str(options.out / "qwen35")
+        if not options.engine:
+            save_random_qwen35(Path(options.model))
     if options.engine:
         return run_worker(options.engine, options)
 

@@ -25,10 +25,8 @@ table = pd.DataFrame(
 with llamacy.Model("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="q8_0") as model:
     # The examples that every prompt starts with are decoded once.
     prompts = EXAMPLES + "Text: " + table.text + "\nTopic:"
-    logprobs = llamacy.score(model, prompts, [f" {topic}" for topic in TOPICS])
+    shares = llamacy.choose(model, prompts, [f" {topic}" for topic in TOPICS])  # [n_rows, n_topics]
 
-# Each row has the topics' probabilities relative to the likeliest, [n_rows, n_topics].
-relative = np.exp(logprobs - logprobs.max(1, keepdims=True))
-table["topic"] = np.array(TOPICS)[logprobs.argmax(1)]
-table["share"] = (1 / relative.sum(1)).round(2)
+table["topic"] = np.array(TOPICS)[shares.argmax(1)]
+table["share"] = shares.max(1).round(2)
 print(table.to_string())

@@ -1,4 +1,4 @@
-"""Plot how surprised a model is by each token of a garden-path sentence."""
+"""Plot how surprised a model is by each word of a garden-path sentence."""
 
 import math
 
@@ -6,20 +6,16 @@ from matplotlib.figure import Figure
 
 import llamacy
 
-SENTENCE = "The horse raced past the barn fell."
+SENTENCES = ["The horse raced past the barn fell.", "The horse that was raced past the barn fell."]
 
 with llamacy.Model("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
-    ids = model.tokenizer.encode(SENTENCE).tolist()
-    # Each prefix of the sentence is a prompt, with its next token as the one continuation.
-    prefixes = [ids[:at] for at in range(1, len(ids))]
-    bits = -llamacy.score(model, prefixes, [[[token]] for token in ids[1:]])[:, 0] / math.log(2)
-    words = [model.tokenizer.decode([token]) for token in ids[1:]]
+    results = llamacy.token_logprobs(model, SENTENCES)
 
-for word, surprisal in zip(words, bits, strict=True):
-    print(f"{word!r:10} {surprisal:5.1f} bits")
-
-figure = Figure((6, 3), layout="constrained")
-axes = figure.subplots()
-axes.bar(range(len(words)), bits, tick_label=words)
-axes.set_ylabel("Surprisal, in bits")
+figure = Figure((7, 4), layout="constrained")
+for axes, result in zip(figure.subplots(2, sharey=True), results, strict=True):
+    words = result.words()[1:]  # Nothing predicts the first word.
+    bits = [-word.logprob / math.log(2) for word in words]
+    print(*(f"{word.text} {own:.1f}" for word, own in zip(words, bits, strict=True)), sep="  ")
+    axes.bar(range(len(words)), bits, tick_label=[word.text for word in words])
+figure.supylabel("Surprisal, in bits")
 figure.savefig("surprisal.png")

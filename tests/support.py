@@ -89,7 +89,8 @@ def assert_same_bits(actual, expected):
 def assert_close(actual, expected, share):
     """Every element is within `share` of the largest expected one."""
     assert actual.shape == expected.shape
-    assert np.abs(actual - expected).max() <= share * np.abs(expected).max()
+    error, largest = np.abs(actual - expected).max(), np.abs(expected).max()
+    assert error <= share * largest, f"off by {error:.3g} where the largest is {largest:.3g}"
 
 
 def all_logits(model, tokens, **options):

@@ -117,3 +117,26 @@ def test_after_a_stop_only_the_same_command_goes_on(command, tmp_path, stop, cap
 def test_the_bar_shows_the_loss(model, capsys):
     llamacy.Trainer(model).epoch(["one", "two"], progress=True, on_step=lambda *_: time.sleep(0.11))
     assert ", loss " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("decay", ["none", "linear", "cosine"])
+def test_warm_up_decay_and_a_validation_share(command, monkeypatch, capsys, decay):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    rates, sizes, epoch = [], [], llamacy.Trainer.epoch
+
+    def watched(trainer, items, **options):
+        rates[:] = map(trainer.optimizer.lr, range(8))
+        sizes.append(len(items))
+        return epoch(trainer, items, **options)
+
+    monkeypatch.setattr(llamacy.Trainer, "epoch", watched)
+    flags = ["--warmup", 0.3, "--decay", decay, "--validation", 0.2, "--lr", 0.01, "--epochs", 2]
+    assert main(command("data.jsonl", "out.gguf", *flags)) == 0
+    assert capsys.readouterr().out.count("held-out loss") == 3
+    assert sizes == [4, 4]
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
+    name = "constant_with_warmup" if decay == "none" else decay
+    (share,) = transformers.get_scheduler(name, optimizer, 3, 8).lr_lambdas
+    assert rates == pytest.approx([0.01 * share(step) for step in range(8)], abs=1e-15)
+    assert main(command("data.jsonl", "out.gguf", "--validation", 1)) == 1
+    assert "leaves none of the 5 items" in capsys.readouterr().err

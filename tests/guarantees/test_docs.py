@@ -57,7 +57,10 @@ def test_links_lead_somewhere(page):
         ("beam_search", "cached for all 4 beams"),
         ("classify_table", r"(?s)garlic. +cooking.*star. +astronomy.*sets. +sport"),
         ("semantic_search", r"^ *\S+  Honey"),
-        ("surprisal", r"' fell' +1\d\.\d bits"),
+        ("surprisal", r"barn \d\.\d  fell\. 1\d\.\d"),
+        ("probe", r"first layer: 0\.[4-7]\d; at best: (1\.00|0\.9)"),
+        ("induction_head", r"Layer 3, head 6 gives 7\d%"),
+        ("grpo", r"from 0\.0\d to 0\.(1[4-9]|[2-9])"),
         ("endless_chat", r"Paris[^\n]*\n$"),
         ("logit_lens", r"predicts \[' Paris'"),
         ("steering", r"(?s)-0.1 .*\+0.0 .*\+0.1 [^\n]*excite"),
@@ -69,3 +72,7 @@ def test_the_example_programs(name, expected, smol_folder, tmp_path):
     command = [sys.executable, ROOT / "examples" / f"{name}.py"]
     done = subprocess.run(command, input=turns, capture_output=True, text=True, cwd=tmp_path)
     assert re.search(expected, done.stdout), done.stdout + done.stderr
+
+
+def test_the_example_programs_are_short():
+    assert max(len(path.read_text().splitlines()) for path in ROOT.glob("examples/*.py")) < 50

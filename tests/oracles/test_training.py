@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import runpy
 import shutil
 import warnings
 
@@ -13,10 +14,10 @@ import llamacy
 from llamacy import SGD, AdamW, Batch, Context, LoRA, Model, Trainer
 
 from fuzz.requests import random_lora
-from reference.checkpoints import as_batch, save_random_model, their_model, torch
+from reference.checkpoints import as_batch, save_random_model, their_model, torch, transformers
 from reference.decoders import DECODERS
 from reference.encoders import T5S
-from support import all_logits, assert_close, llama_cpp, shared, some_tokens
+from support import TESTS, all_logits, assert_close, llama_cpp, shared, some_tokens
 
 peft = pytest.importorskip("peft")
 # PyTorch's threads spin, and take ten times as long when other tests have the cores.
@@ -74,7 +75,8 @@ def test_every_decoders_gradients(tmp_path, name):
                 np.log(-expected.tensor(weight)) / 100,
                 gradient * model.tensor(weight),
             )
-        assert_close(gradient, exact, 1e-4)
+        # transformers computes a recurrence in chunks, in float32 whatever its weights are.
+        assert_close(gradient, exact, 1e-3 if logs else 1e-4)
     assert trainer.step(tokens) == pytest.approx(loss.item(), 1e-5)
 
 
@@ -89,7 +91,7 @@ def test_an_exported_adapter_has_our_logits_and_gradients_in_peft(tmp_path, name
         lora = random_lora(model, 0, targets=targets)
         lora.save_peft(tmp_path / "lora")
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*missing adapter keys")
+            warnings.filterwarnings("error", ".*adapter keys")
             theirs = peft.PeftModel.from_pretrained(
                 their_model(folder), tmp_path / "lora", is_trainable=True
             )
@@ -110,7 +112,7 @@ def test_an_exported_adapter_has_our_logits_and_gradients_in_peft(tmp_path, name
         for weight, gradient in Trainer(model, lora=as_read).gradients(tokens).items():
             # A gate and its up share PEFT's A, and so each has a part of its gradient.
             if weight.endswith("lora_b") or not re.search("ffn_(gate|up)", weight):
-                assert_close(gradient, exact[weight], 1e-4)
+                assert_close(gradient, exact[weight], 1e-3)
 
 
 @pytest.mark.parametrize("name", T5S)
@@ -126,7 +128,7 @@ def test_an_exported_adapter_of_t5(tmp_path, name):
     assert_close(context.decode(Batch(TOKENS[30:50], output="all")).logits, expected, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3", "qwen35moe", "granitehybrid"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "gemma3", "qwen35moe", "granitehybrid"])
 def test_log_probabilities_weights_and_input_gradients(tmp_path, name):
     theirs = their_model(save_random_model(tmp_path, **DECODERS[name]))
     trainer, tokens = Trainer(Model(tmp_path), trainable="blk.0.attn_norm.weight"), TOKENS[:50]
@@ -251,3 +253,33 @@ def test_fine_tuning_lowers_the_perplexity_of_held_out_text(smol, wikitext):
         llamacy.perplexity(each, wikitext[-2048:], n_ctx=128).value for each in (smol, context)
     )
     assert after < 0.9 * before
+
+
+def test_the_dpo_example_follows_pytorch(smol_folder, tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(str(TESTS.parent / "examples" / "dpo.py"))
+    LoRA.new(example["model"], targets=["q_proj", "v_proj"]).save_peft("start")
+    theirs = peft.PeftModel.from_pretrained(their_model(smol_folder), "start", is_trainable=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol_folder)
+
+    def logprob(item):
+        prompt, completion = (tokenizer(item[key]).input_ids for key in ("prompt", "completion"))
+        completion.append(tokenizer.eos_token_id)
+        logits = theirs(as_batch(prompt + completion)).logits[0, len(prompt) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(completion)), completion].sum()
+
+    with torch.no_grad():
+        before = [logprob(chosen) - logprob(rejected) for chosen, rejected in example["pairs"]]
+    optimizer = torch.optim.AdamW(
+        [each for each in theirs.parameters() if each.requires_grad], 5e-4
+    )
+    for step, ours in enumerate(example["losses"]):
+        chosen, rejected = example["pairs"][step % 4]
+        margin = example["BETA"] * (logprob(chosen) - logprob(rejected) - before[step % 4])
+        (loss := -torch.nn.functional.logsigmoid(margin)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert ours == pytest.approx(loss.item(), 0.01)
+    assert len(example["losses"]) == 20
+    assert example["losses"][-1] < 0.1

@@ -26,3 +26,27 @@ T5S = {
         "relative_attention_max_distance": 50,
     },
 }
+
+# The encoders that have heads. Their sizes are ENCODER_SIZES.
+HEADED = {
+    "bert": ENCODERS["bert"],
+    "xlm-roberta": ENCODERS["xlm-roberta"],
+    "distilbert": {"model_type": "distilbert", "intermediate_size": ..., "hidden_dim": 100},
+    "mpnet": {"model_type": "mpnet"},
+    "modernbert": {
+        "model_type": "modernbert",
+        "num_hidden_layers": 4,
+        "local_attention": 40,
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
+    "modernbert biases": {
+        "model_type": "modernbert",
+        "global_attn_every_n_layers": 2,
+        "classifier_pooling": "mean",
+        "hidden_activation": "silu",
+        **dict.fromkeys(("norm_bias", "mlp_bias", "attention_bias", "classifier_bias"), True),
+        "cls_token_id": 0,
+        "sep_token_id": 2,
+    },
+}

@@ -1,6 +1,6 @@
 """Elementary functions that give the same bits on every machine.
 
-They go through `decimal`, because the results of libm and NumPy differ between machines.
+The results of libm and NumPy differ between machines, so these use `decimal` or plain arithmetic.
 """
 
 from decimal import Context, Decimal
@@ -21,6 +21,14 @@ def log(x: float) -> float:
 
 def power(x: float, n: int) -> float:
     return float(_CONTEXT.power(Decimal(x), n))
+
+
+def cos(x: float) -> float:
+    """Returns the cosine of an angle of at most pi, by Taylor's series."""
+    total = 1.0
+    for term in range(30, 0, -2):
+        total = 1 - total * x * x / (term * (term - 1))
+    return max(total, -1.0)
 
 
 _LN2_HIGH, _LN2_LOW = 0.6931471803691238, 1.9082149292705877e-10

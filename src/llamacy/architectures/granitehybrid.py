@@ -41,8 +41,8 @@ _NAMES = {
     "model.layers.{}.mamba.conv1d": "blk.{}.ssm_conv1d",
     "model.layers.{}.mamba.norm": "blk.{}.ssm_norm",
     "model.layers.{}.mamba.out_proj": "blk.{}.ssm_out",
-    "model.layers.{}.block_sparse_moe.router": "blk.{}.ffn_gate_inp",
     "model.layers.{}.block_sparse_moe.router.layer": "blk.{}.ffn_gate_inp",
+    "model.layers.{}.block_sparse_moe.router": "blk.{}.ffn_gate_inp",
     "model.layers.{}.block_sparse_moe.input_linear": "blk.{}.ffn_gate_up_exps",
     "model.layers.{}.block_sparse_moe.output_linear": "blk.{}.ffn_down_exps",
 }

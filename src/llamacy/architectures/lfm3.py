@@ -31,8 +31,8 @@ def convert_settings(config: Settings) -> Metadata:
 
 _NAMES = {
     "model.embedding_norm": "output_norm",
-    "model.layers.{}.self_attn.g_proj": "blk.{}.attn_gate",
     "model.layers.{}.self_attn.gate_proj": "blk.{}.attn_gate",
+    "model.layers.{}.self_attn.g_proj": "blk.{}.attn_gate",
     "model.layers.{}.post_operator_norm": "blk.{}.post_attention_norm",
     "model.layers.{}.post_ffn_norm": "blk.{}.post_ffw_norm",
 }
@@ -53,6 +53,7 @@ class Lfm3(lfm2.Lfm2):
         inert=r"block_\w+|use_(attention_gate|sandwich_norm)",
         settings=convert_settings,
         names={**lfm2.Lfm2.conversion.names, **_NAMES},
+        absent=lambda settings, _: ["model.layers.{}.self_attn.out_proj"],
         defaults={**lfm2.Lfm2.conversion.defaults, **_DEFAULTS},
     )
 

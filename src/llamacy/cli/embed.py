@@ -11,13 +11,10 @@ from llamacy._support.arguments import Floats
 from llamacy._support.files import replacing
 from llamacy._support.warn import warn
 from llamacy.cli.options import (
-    add_device_options,
-    add_model_options,
-    add_text_options,
-    add_thread_option,
     open_model,
 )
-from llamacy.cli.table_job import Failure, TableJob, add_table_options
+from llamacy.cli.table_job import Failure
+from llamacy.cli.text_jobs import add_job_options, job_of
 from llamacy.context import Context
 from llamacy.tasks.embedding import embedding_size, texts_to_embed
 from llamacy.tasks.jobs import ManyInputs
@@ -27,11 +24,7 @@ DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("texts", nargs="*", metavar="TEXT")
-    add_model_options(parser, DEFAULT_MODEL)
-    add_device_options(parser)
-    add_thread_option(parser)
-    add_table_options(parser, "a .npy or JSONL file")
+    add_job_options(parser, DEFAULT_MODEL, "a .npy or JSONL file")
     parser.add_argument("--pooling", choices=("mean", "cls", "last"), help="default: the model's")
     parser.add_argument(
         "--no-normalize", action="store_true", help="do not scale vectors to length 1"
@@ -40,7 +33,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt", help="what to put before each text")
     parser.add_argument("--prompt-name", help="one of the model's own prompts, such as query")
     parser.add_argument("--dimensions", type=int, help="cut vectors to this length")
-    add_text_options(parser, has_cache=False)
 
 
 def _to_json(vector: Floats) -> str:
@@ -53,9 +45,7 @@ def _vector(stored: str) -> Floats:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    if bool(arguments.texts) == (arguments.input is not None):
-        raise ValueError("give either texts or a file of them with --input")
-    job = TableJob(arguments, arguments.texts, other_suffixes=(".npy",))
+    job = job_of(arguments, other_suffixes=(".npy",))
     normalize, truncate = not arguments.no_normalize, arguments.truncate
     with open_model(arguments, DEFAULT_MODEL) as model:
         context = Context(model, n_threads=arguments.threads, pooling=arguments.pooling)

@@ -1,14 +1,19 @@
 """Fine-tune a model on a text, or on a file of texts or chats."""
 
 import argparse
+import math
 import sys
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from llamacy._support import arguments as checks
+from llamacy._support import exact
 from llamacy._support.files import writable
 from llamacy.cli.options import add_model_options, add_thread_option, model_source
 from llamacy.cli.tables import add_format_options
@@ -18,6 +23,7 @@ from llamacy.model import Model
 from llamacy.runtime.lora import LoRA
 
 if TYPE_CHECKING:
+    from llamacy.training.optimizers import AdamW
     from llamacy.training.trainer import Trainer
 
 _CHECKPOINT_SECONDS = 600
@@ -31,15 +37,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_thread_option(parser)
     add("--full", action="store_true", help="train the weights themselves, not an adapter")
     add("--merge", action="store_true", help="write the model with the adapter merged in")
-    add("--targets", nargs="+", metavar="GLOB", help="the weights to train or adapt")
+    add(
+        "--targets",
+        nargs="+",
+        metavar="GLOB",
+        help="the weights to train; for an adapter, also modules such as q_proj",
+    )
     add("--rank", type=int, default=8, help="the adapter's rank (8)")
     add("--alpha", type=float, default=16, help="the adapter's alpha (16)")
     add("--lr", type=float, help="AdamW's learning rate (2e-4, or 2e-5 with --full)")
+    add(
+        "--warmup",
+        type=float,
+        default=0,
+        metavar="SHARE",
+        help="of the steps, to raise the rate in (0)",
+    )
+    add(
+        "--decay",
+        choices=("none", "linear", "cosine"),
+        default="none",
+        help="of the rate to 0 after that (none)",
+    )
     add("--epochs", type=int, default=1, help="default: 1")
     add("--batch-size", type=int, default=1, help="default: 1")
     add("-c", "--n-ctx", type=int, default=512, help="the most tokens of an item (512)")
     add("--seed", type=int, default=0, help="default: 0")
     add("--eval", metavar="FILE", help="held-out data, whose loss is shown after each epoch")
+    add(
+        "--validation",
+        type=float,
+        default=0,
+        metavar="SHARE",
+        help="of the items, to hold out in place of --eval",
+    )
     add("--parse-special", action="store_true", help="parse special tokens in the data")
     add_format_options(parser, "the one column or JSON key to learn")
 
@@ -55,7 +86,7 @@ def _resume(
 
     def was_used(items: list[Any]) -> bool:
         with suppress(ValueError, TypeError, ContextFullError):
-            examples = dataset_examples(reader, items)
+            examples = dataset_examples(reader, _split(items, arguments)[0])
             digest = epoch_digest(examples, arguments.batch_size, arguments.seed)
             return position_of(trainer).epoch_digest in ("", digest)
         return False
@@ -64,23 +95,49 @@ def _resume(
         trainer.load_checkpoint(checkpoint)
         used = next((index for index, items in enumerate(readings) if was_used(items)), None)
         if used is None:
-            raise StateError("the checkpoint has other data, or another --batch-size or --seed")
+            raise StateError(
+                "the checkpoint has other data, or another --batch-size, --seed or --validation"
+            )
     except StateError as error:
         raise StateError(f"{error}; delete {checkpoint} to start again") from None
     print(f"llamacy: going on from step {trainer.n_steps}, in {checkpoint}", file=sys.stderr)
     return used
 
 
-def _trainer(model: Model, arguments: argparse.Namespace) -> "Trainer":
+def _optimizer(arguments: argparse.Namespace, n_steps: int) -> "AdamW":
+    """Returns AdamW with transformers' schedule for a run of so many steps."""
     from llamacy.training.optimizers import AdamW
-    from llamacy.training.trainer import Trainer
 
     default_lr = 2e-5 if arguments.full else 2e-4
-    lr = default_lr if arguments.lr is None else arguments.lr
+    peak = checks.number("--lr", default_lr if arguments.lr is None else arguments.lr, 0)
+    n_warming = math.ceil(arguments.warmup * n_steps)
+
+    def rate(step: int) -> float:
+        if step < n_warming:
+            return peak * step / n_warming
+        done = min((step - n_warming) / max(n_steps - n_warming, 1), 1)
+        cosine = (1 + exact.cos(math.pi * done)) / 2
+        shares: dict[str, float] = {"none": 1, "linear": 1 - done, "cosine": cosine}
+        return peak * shares[arguments.decay]
+
+    return AdamW(rate, max_grad_norm=1)
+
+
+def _split(items: list[Any], arguments: argparse.Namespace) -> tuple[list[Any], list[Any]]:
+    """Returns the items to learn and those of --validation, each in the file's order."""
+    if (count := math.ceil(arguments.validation * len(items))) >= len(items):
+        raise ValueError(f"--validation leaves none of the {len(items)} items to learn")
+    is_held = np.random.RandomState(arguments.seed).permutation(len(items)) < count
+    return list(compress(items, ~is_held)), list(compress(items, is_held))
+
+
+def _trainer(model: Model, arguments: argparse.Namespace) -> "Trainer":
+    from llamacy.training.trainer import Trainer
+
     make = partial(
         Trainer,
         model,
-        optimizer=AdamW(lr, max_grad_norm=1),
+        optimizer=_optimizer(arguments, 1),
         n_ctx=arguments.n_ctx,
         n_threads=arguments.threads,
         parse_special=arguments.parse_special,
@@ -127,6 +184,10 @@ def _train(
 
 def execute(arguments: argparse.Namespace) -> None:
     checks.integer("--epochs", arguments.epochs, 1)
+    checks.integer("--seed", arguments.seed, 0, 2**32 - 1)
+    checks.number("--warmup", arguments.warmup, 0, 1)
+    if checks.number("--validation", arguments.validation, 0, 1) and arguments.eval:
+        raise ValueError("give --validation or --eval, not both")
     if arguments.full and (arguments.merge or (arguments.rank, arguments.alpha) != (8, 16)):
         raise ValueError("--full trains no adapter, so it takes no --rank, --alpha or --merge")
     output = writable(checks.path(arguments.output))
@@ -138,7 +199,9 @@ def execute(arguments: argparse.Namespace) -> None:
     with Model(source, quantize=quantize) as model, _trainer(model, arguments) as trainer:
         data = read_items(model, arguments.data, arguments)
         used = _resume(trainer, data.readings, checkpoint, arguments) if checkpoint.exists() else 0
-        items, held_out = data.checked(used), []
+        items, held_out = _split(data.checked(used), arguments)
+        n_batches = math.ceil(len(items) / checks.integer("--batch-size", arguments.batch_size, 1))
+        trainer.optimizer = _optimizer(arguments, arguments.epochs * n_batches)
         if arguments.eval:
             held_out = read_items(model, arguments.eval, arguments).checked(used)
         try:

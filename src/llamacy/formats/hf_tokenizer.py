@@ -209,7 +209,9 @@ def tokenizer_metadata(ledger: Ledger, config: Settings) -> dict[str, Any]:
         values["ggml.scores"] = _scores(description, n_vocab)
     elif values["ggml.model"] == "gpt2" and read_tokenizer_config(ledger).raw("add_prefix_space"):
         ledger.note("add_prefix_space in tokenizer_config.json")
-    values |= _offset_trimming(description["post_processor"] or {})
+    # transformers' class for GPT-NeoX replaces the file's post-processor by one that does not trim.
+    if "GPTNeoX" not in str(read_tokenizer_config(ledger).values.get("tokenizer_class")):
+        values |= _offset_trimming(description["post_processor"] or {})
     values |= _special_ids(ledger, tokenizer, named, config)
     values |= _added_bos_and_eos(tokenizer, values) | _chat_templates(ledger)
     return {f"tokenizer.{key}": value for key, value in values.items()}

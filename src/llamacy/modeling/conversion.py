@@ -137,17 +137,13 @@ class Conversion:
 
         `weights` are the names of the model's tensors. A stack of experts is named as a parameter.
         """
-        absent = self.absent(settings, weights)
-        known = [*self.names.items(), *self.parameters.items()]
-        found = (
-            _renamed(
-                {ours.removesuffix(".weight").removesuffix(".transposed"): theirs},
-                name.removesuffix(".weight"),
-            )
-            for theirs, ours in known
-            if theirs not in absent
-        )
-        return [each if name == "output.weight" else self.stem + each for each in found if each]
+        absent, found = self.absent(settings, weights), []
+        modules = {theirs: f"{ours}.weight" for theirs, ours in self.names.items()}
+        for theirs, ours in (modules | dict(self.parameters)).items():
+            ours = self.rename(ours, settings).replace(".transposed", ".weight")
+            if theirs not in absent and (module := _renamed({ours: theirs}, name)):
+                found.append(module if name == "output.weight" else self.stem + module)
+        return found
 
     def _usual_name(self, name: str) -> str:
         own_name = re.sub(f"^{self.prefix}", "", name)

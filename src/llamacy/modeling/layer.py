@@ -170,6 +170,15 @@ class Layer(Scope):
         if pattern in tracer.variant.capture:
             if keys.on_device:
                 raise UnsupportedError(f"{pattern} is computed only for a layer on the CPU")
+            if writes:  # If nothing needs the attention's result, that op does not run.
+                apply_all(
+                    "store_kv",
+                    k=heads["k"],
+                    v=keys.v,
+                    **slot._asdict(),
+                    head_size=key.head_size,
+                    window=key.window,
+                )
             tracer.activations[pattern] = apply(
                 "attention_pattern", q=heads["q"], **shared, n_keys=tracer.variant.n_keys
             )

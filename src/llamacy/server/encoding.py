@@ -54,7 +54,7 @@ async def rank_documents(served: Served, body: RerankRequest) -> Response:
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
 
     def prepare() -> ManyInputs[Floats]:
-        options = {"truncate": body.truncate, "parse_special": served.parse_special}
+        options: dict[str, Any] = {"truncate": body.truncate, "parse_special": served.parse_special}
         return documents_to_rank(served.engine, body.query, texts, **options)
 
     rows, usage = await finish_async(_encode_all(prepare))

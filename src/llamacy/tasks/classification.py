@@ -43,6 +43,27 @@ def _is_pair(value: Any) -> bool:
     return is_list and len(value) == 2 and all(isinstance(each, str) for each in value)
 
 
+def texts_to_classify(
+    m: Target, texts: Any, truncate: bool, raw: bool, parse_special: bool, errors: str
+) -> ManyInputs[Floats]:
+    model, limit, raw = model_of(m), max_tokens(m, truncate), arguments.flag("raw", raw)
+    classifier = classifier_of(model, "classify", per_token=False)
+    pairs = Pairs(model, limit, truncate, parse_special)
+
+    def row(done: TextRequest) -> Floats:
+        scores = values_of(done)[0]
+        return scores.copy() if raw else _probabilities(classifier, scores)
+
+    def prepare(index: int, text: Any) -> OneText[Floats]:
+        if _is_pair(text):
+            return OneText(classified(model, *pairs.encode(*text)), row)
+        return OneText(
+            classified(model, fitted_ids(model, text, limit, truncate, parse_special)), row
+        )
+
+    return ManyInputs(m, texts, prepare, "text", errors)
+
+
 def classify(
     m: Target,
     texts: str | IdsLike | Messages | Iterable[Any],
@@ -73,25 +94,10 @@ def classify(
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
-    model, limit, raw = model_of(m), max_tokens(m, truncate), arguments.flag("raw", raw)
-    classifier = classifier_of(model, "classify", per_token=False)
-    pairs = Pairs(model, limit, truncate, parse_special)
-
-    def row(done: TextRequest) -> Floats:
-        scores = values_of(done)[0]
-        return scores.copy() if raw else _probabilities(classifier, scores)
-
-    def prepare(index: int, text: Any) -> OneText[Floats]:
-        if _is_pair(text):
-            return OneText(classified(model, *pairs.encode(*text)), row)
-        return OneText(
-            classified(model, fitted_ids(model, text, limit, truncate, parse_special)), row
-        )
-
-    many = ManyInputs(m, texts, prepare, "text", errors)
+    many = texts_to_classify(m, texts, truncate, raw, parse_special, errors)
     if arguments.flag("as_completed", as_completed):
         return many.as_completed(progress, "Classifying")
-    return finish(many.results(progress, "Classifying", len(classifier.labels)))
+    return finish(many.results(progress, "Classifying", len(model_of(m).labels)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +113,24 @@ class TokenLabels:
     tokens: Ids
     offsets: Ids | None
     probabilities: Floats
+
+
+def texts_to_tag(
+    m: Target, texts: Any, parse_special: bool, errors: str
+) -> ManyInputs[TokenLabels]:
+    model, limit = model_of(m), max_tokens(m)
+    classifier = classifier_of(model, "classify_tokens", per_token=True)
+
+    def prepare(index: int, text: Any) -> OneText[TokenLabels]:
+        ids, offsets = inputs.ids_and_offsets(model, text, parse_special)
+        if len(ids) > limit:
+            raise too_long(len(ids), limit, "cut it into several texts")
+        return OneText(
+            TextRequest(ids, np.arange(len(ids)), Reading(head="labels")),
+            lambda done: TokenLabels(ids, offsets, _probabilities(classifier, values_of(done))),
+        )
+
+    return ManyInputs(m, texts, prepare, "text", errors)
 
 
 def classify_tokens(
@@ -125,16 +149,4 @@ def classify_tokens(
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
-    model, limit = model_of(m), max_tokens(m)
-    classifier = classifier_of(model, "classify_tokens", per_token=True)
-
-    def prepare(index: int, text: Any) -> OneText[TokenLabels]:
-        ids, offsets = inputs.ids_and_offsets(model, text, parse_special)
-        if len(ids) > limit:
-            raise too_long(len(ids), limit, "cut it into several texts")
-        return OneText(
-            TextRequest(ids, np.arange(len(ids)), Reading(head="labels")),
-            lambda done: TokenLabels(ids, offsets, _probabilities(classifier, values_of(done))),
-        )
-
-    return finish(ManyInputs(m, texts, prepare, "text", "raise").results(progress, "Classifying"))
+    return finish(texts_to_tag(m, texts, parse_special, "raise").results(progress, "Classifying"))

@@ -203,6 +203,7 @@ def documents_to_rank(
     truncate: bool = False,
     prompt: str | None = None,
     parse_special: bool = False,
+    errors: str = "raise",
 ) -> ManyInputs[Floats]:
     model = model_of(m)
     labels = classifier_of(model, "rerank", per_token=False).labels
@@ -220,7 +221,7 @@ def documents_to_rank(
     def prepare(index: int, document: str) -> OneText[Floats]:
         return OneText(classified(model, *pairs.encode(query, document)), score)
 
-    return ManyInputs(m, documents, prepare, "document", "raise")
+    return ManyInputs(m, documents, prepare, "document", errors)
 
 
 def rerank(

@@ -188,7 +188,9 @@ def score(
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
-    return _score(m, prompts, continuations, _Totals, parse_special, as_completed, errors, progress)
+    return _results(
+        *_prompts(m, prompts, continuations, _Totals, parse_special, errors), as_completed, progress
+    )
 
 
 def choose(
@@ -207,19 +209,26 @@ def choose(
     the `continuations` of `score`, and `m`, `prompts`, `parse_special`, `as_completed`, `errors`
     and `progress` are as there.
     """
-    return _score(m, prompts, choices, _Choices, parse_special, as_completed, errors, progress)
+    return _results(
+        *_prompts(m, prompts, choices, _Choices, parse_special, errors), as_completed, progress
+    )
 
 
-def _score(
+def prompts_to_choose(
+    m: Target, prompts: Any, choices: Any, parse_special: bool, errors: str
+) -> ManyInputs[NDArray[np.float64]]:
+    return _prompts(m, prompts, choices, _Choices, parse_special, errors)[0]
+
+
+def _prompts(
     m: Target,
     prompts: Any,
     continuations: Any,
     job: type[_Totals],
     parse_special: bool,
-    as_completed: bool,
     errors: str,
-    progress: Progress,
-) -> Any:
+) -> tuple[ManyInputs[NDArray[np.float64]], int]:
+    """Returns the inputs, and the number of continuations that each has."""
     model = model_of(m)
     check_decodes(m)
 
@@ -262,10 +271,15 @@ def _score(
         return job(model.decoder_start_id, ids, row)
 
     expected = None if is_shared else (len(rows), "lists of continuations")
-    many = ManyInputs(m, prompts, prepare, "prompt", errors, expected)
+    return ManyInputs(m, prompts, prepare, "prompt", errors, expected), max(widths, default=0)
+
+
+def _results(
+    many: ManyInputs[NDArray[np.float64]], width: int, as_completed: bool, progress: Progress
+) -> Any:
     if arguments.flag("as_completed", as_completed):
         return many.as_completed(progress, "Scoring")
     jobs = many.checked()
-    totals = [None] * len(jobs) if many.returns_errors else np.empty((len(jobs), *widths))
+    totals = [None] * len(jobs) if many.returns_errors else np.empty((len(jobs), width))
     finish(gather(many.run(_in_groups(jobs)), jobs, totals, progress, "Scoring", "continuation"))
     return totals[0] if many.is_single else totals

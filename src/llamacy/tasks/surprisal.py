@@ -157,6 +157,29 @@ class _MaskedText(_Text):
             done = last
 
 
+def texts_to_score(
+    m: Target, texts: Any, stride: int | None, parse_special: bool, errors: str
+) -> ManyInputs[TokenLogprobs]:
+    model, width = model_of(m), max_tokens(m)
+    definition = handle_of(model).definition
+    if definition.is_encoder_decoder:
+        raise UnsupportedError("token_logprobs needs a decoder-only model; score() takes this one")
+    if definition.decodes:
+        check_decodes(m)
+    else:
+        mask_of(model, "token_logprobs")
+    if width < 3:
+        raise ValueError(f"token_logprobs needs room for 3 tokens, and the context holds {width}")
+    if stride is not None:
+        stride = arguments.integer("stride", stride, 1, width - 1)
+    job = _Text if definition.decodes else _MaskedText
+
+    def prepare(index: int, text: Any) -> _Text:
+        return job(model, text, width, stride, parse_special)
+
+    return ManyInputs(m, texts, prepare, "text", errors)
+
+
 def token_logprobs(
     m: Target,
     texts: str | IdsLike | Messages | Iterable[Any],
@@ -180,21 +203,6 @@ def token_logprobs(
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
             for slow work, in a terminal or notebook.
     """
-    model, width = model_of(m), max_tokens(m)
-    definition = handle_of(model).definition
-    if definition.is_encoder_decoder:
-        raise UnsupportedError("token_logprobs needs a decoder-only model; score() takes this one")
-    if definition.decodes:
-        check_decodes(m)
-    else:
-        mask_of(model, "token_logprobs")
-    if width < 3:
-        raise ValueError(f"token_logprobs needs room for 3 tokens, and the context holds {width}")
-    if stride is not None:
-        stride = arguments.integer("stride", stride, 1, width - 1)
-    job = _Text if definition.decodes else _MaskedText
-
-    def prepare(index: int, text: Any) -> _Text:
-        return job(model, text, width, stride, parse_special)
-
-    return finish(ManyInputs(m, texts, prepare, "text", "raise").results(progress, "Scoring"))
+    return finish(
+        texts_to_score(m, texts, stride, parse_special, "raise").results(progress, "Scoring")
+    )

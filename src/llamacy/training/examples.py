@@ -208,7 +208,9 @@ def _label_list(labels: Any) -> list[Any]:
 
 
 def _weighted(example: Example, given: Any, name: str) -> Example:
-    weights = arguments.floats(name, given, (None,) if np.ndim(given) else ())
+    given = np.asarray(given)
+    given = given.astype(np.float32) if given.dtype == np.bool_ else given
+    weights = arguments.floats(name, given, (None,) if given.ndim else ())
     if weights.shape == (example.n_given,):
         weights = weights[1 + np.flatnonzero(example.targets != IGNORED)]
     if weights.size not in (1, example.n_targets):

@@ -1,6 +1,7 @@
 """The Trainer, which fine-tunes a model's weights or a LoRA adapter."""
 
 import math
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -37,6 +38,8 @@ from llamacy.training.merging import merged_weights, write_trained_model
 from llamacy.training.optimizers import AdamW, Optimizer, n_moments, update_rule
 
 _DEFAULT_OPTIMIZER = AdamW(lr=1e-4)
+# These tensors are settings, which transformers does not train either, or serve another head.
+_FIXED = re.compile(r"^(rope_|cls\.|dense\.)|\.(exp_probs_b|layer_output_scale)\.")
 
 
 def _check_trainable(model: Model) -> None:
@@ -61,12 +64,8 @@ def _checked_optimizer(optimizer: Optimizer) -> Optimizer:
 
 def _copy_weights(model: Model, trainable: str | Iterable[str] | None) -> Parameters:
     entries = handle_of(model).weights.entries
-    # RoPE's factors are settings that happen to be stored as tensors, and the bias on the choice of
-    # experts has no gradient. Nor do the tensors that the forward pass never takes.
-    taken, untrained = handle_of(model).definition.declared.taken, ("rope_", "cls.", "dense.")
-    names = [
-        n for n in entries if n in taken and not n.startswith(untrained) and "exp_probs" not in n
-    ]
+    taken = handle_of(model).definition.declared.taken
+    names = [name for name in entries if name in taken and not _FIXED.search(name)]
     chosen = names if trainable is None else matching("trainable", trainable, names)
     parameters = Parameters({name: entries[name].shape for name in chosen})
     for name, array in parameters.items():

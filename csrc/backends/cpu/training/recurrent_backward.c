@@ -66,10 +66,12 @@ void lc_cpu_causal_conv_backward(const lc_task *task) {
 //   dq = S @ g      dk = D @ u - a * S_before @ dv      db = du . e
 //   d(log a) = d(log a_next) + g . o - dv . v
 //
-// The selective scan has neither of the terms with dv in D and dk. So no state is stored: each of
-// these is one run of the forward op's kernel, on S, on D, or on one of their transposes.
+// The selective scan has neither of the terms with dv in D and dk. So each of these is one run of
+// the forward op's kernel, on S, on D, or on one of their transposes. The last is a sum of terms
+// that nearly cancel, so every few tokens it starts afresh from d(log a) = D . S - dv . v, and only
+// those tokens' states are stored.
 
-// The recurrences run over so many tokens at a time, each of which may be two steps.
+// That is every so many tokens. D goes back over as many at a time, each in one step or two.
 enum { RUN = 24 };
 enum { STEP, LOG_DECAY, RATE_OR_SKIP }; // the parts of the second result
 
@@ -80,6 +82,7 @@ typedef struct {
     float *d_queries, *d_keys; // shared scratch: [head][token][key_size]
     // This worker's scratch, for one head of one sequence. Most have a row for each token.
     float *state, *unit_queries, *unit_keys, *errors, *updates, *d_updates, *d_values, *read;
+    float *saved_states, *state_dots; // S transposed, and D . S, at the first token of each run
     float *decays, *rates, *ones, *run_queries, *run_keys, *run_values, *run_out;
 } backward;
 
@@ -101,24 +104,19 @@ static size_t set_up(backward *b, const lc_task *task) {
     b->d_keys = lc_bump_alloc(&bump, keys * b->layer.n_heads);
     size_t values = column * b->layer.value_size;
     size_t run = 2 * RUN * lc_max(op->key_size, b->layer.value_size) * sizeof(float);
+    size_t state = op->key_size * b->layer.value_size * sizeof(float);
     const struct {
         float **array;
         size_t size;
     } own[] = {
-        {&b->state, op->key_size * b->layer.value_size * sizeof(float)},
-        {&b->unit_queries, keys},
-        {&b->unit_keys, keys},
-        {&b->read, keys},
-        {&b->errors, values},
-        {&b->updates, values},
-        {&b->d_updates, values},
-        {&b->d_values, values},
-        {&b->decays, column},
-        {&b->rates, column},
-        {&b->ones, column},
-        {&b->run_queries, run},
-        {&b->run_keys, run},
-        {&b->run_values, run},
+        {&b->state, state},       {&b->saved_states, lc_ceil_div(b->out.rows, RUN) * state},
+        {&b->state_dots, column}, {&b->unit_queries, keys},
+        {&b->unit_keys, keys},    {&b->read, keys},
+        {&b->errors, values},     {&b->updates, values},
+        {&b->d_updates, values},  {&b->d_values, values},
+        {&b->decays, column},     {&b->rates, column},
+        {&b->ones, column},       {&b->run_queries, run},
+        {&b->run_keys, run},      {&b->run_values, run},
         {&b->run_out, run},
     };
     for (size_t i = 0; i < sizeof own / sizeof *own; i++)
@@ -150,19 +148,26 @@ static lc_recurrence start(const backward *b, bool transposed) {
                            .to = b->state};
 }
 
-// Runs the first `n_tokens` through S, and reads it with `queries` after each.
+static int64_t state_size(const backward *b) { return b->layer.key_size * b->layer.value_size; }
+
+// Runs the first `n_tokens` through S, and reads it with `queries` after each. Any `saved` gets S
+// after the first token of each run.
 static void read_states(const backward *b, const head *h, bool transposed, int n_tokens,
-                        lc_rows_view queries, lc_rows_view out) {
+                        lc_rows_view queries, lc_rows_view out, float *saved) {
     lc_recurrence r = start(b, transposed);
     r.corrects = !transposed;
-    r.n_tokens = n_tokens;
-    r.decays = b->decays;
-    r.rates = transposed ? b->ones : b->rates;
-    r.keys = transposed ? h->u : h->k;
-    r.values = transposed ? h->k : h->v;
-    r.queries = queries;
-    r.out = out;
-    if (n_tokens) lc_recur_in_panels(b->task->kernels, r);
+    for (int t = 0; t < n_tokens; t += r.n_tokens, r.from = r.to) {
+        r.n_tokens = lc_min(t ? RUN : 1, n_tokens - t);
+        int last = t + r.n_tokens - 1;
+        r.to = saved && last % RUN == 0 ? saved + last / RUN * state_size(b) : b->state;
+        r.decays = b->decays + t;
+        r.rates = transposed ? b->ones : b->rates + t;
+        r.keys = from(transposed ? h->u : h->k, t);
+        r.values = from(transposed ? h->k : h->v, t);
+        r.queries = from(queries, t);
+        r.out = from(out, t);
+        lc_recur_in_panels(b->task->kernels, r);
+    }
 }
 
 // Sets e and u.
@@ -170,7 +175,7 @@ static void find_updates(const backward *b, head *h) {
     int width = b->layer.value_size;
     if (b->layer.is_delta_rule) {
         memset(at(h->e, 0), 0, width * sizeof(float));
-        read_states(b, h, false, h->n_tokens - 1, from(h->k, 1), from(h->e, 1));
+        read_states(b, h, false, h->n_tokens - 1, from(h->k, 1), from(h->e, 1), NULL);
         for (int t = 0; t < h->n_tokens; t++)
             b->task->kernels->axpby(at(h->e, t), -b->decays[t], at(h->v, t), 1, width);
     } else {
@@ -224,17 +229,21 @@ static void go_back(const backward *b, const head *h, lc_recurrence r, bool tran
 
 // Sets du, dv, dq and dk.
 static void find_vector_gradients(const backward *b, const head *h) {
+    read_states(b, h, true, h->n_tokens, h->g, h->dq, b->saved_states);
     for (int transposed = 0; transposed < 2; transposed++) {
         lc_recurrence r = start(b, transposed);
         // In the delta rule, a token's step on D needs the dv that the step before it gave.
         int length = b->layer.is_delta_rule && !transposed ? 1 : RUN;
-        for (int end = h->n_tokens; end > 0; end -= length)
-            go_back(b, h, r, transposed, lc_max(end - length, 0), end - 1);
+        for (int run = (h->n_tokens - 1) / length; run >= 0; run--) {
+            go_back(b, h, r, transposed, run * length, lc_min((run + 1) * length, h->n_tokens) - 1);
+            if (transposed)
+                b->state_dots[run] = b->task->kernels->dot(
+                    b->state, b->saved_states + run * state_size(b), state_size(b));
+        }
     }
-    read_states(b, h, true, h->n_tokens, h->g, h->dq);
     if (!b->layer.is_delta_rule) return;
     lc_rows_view read = {b->read, b->layer.key_size};
-    read_states(b, h, true, h->n_tokens - 1, from(h->dv, 1), read);
+    read_states(b, h, true, h->n_tokens - 1, from(h->dv, 1), read, NULL);
     for (int t = 1; t < h->n_tokens; t++)
         b->task->kernels->axpby(at(h->dk, t), 1, at(read, t - 1), -b->decays[t], read.stride);
 }
@@ -255,6 +264,8 @@ static void write_gradients(const backward *b, const head *h) {
         // The skip's part of g . o is its part of dv . v too, so the two cancel.
         d_log_decay += (double)kernels->dot(g, lc_row(b->out, row) + h->index * width, width) -
                        kernels->dot(dv, v, width);
+        if (t % RUN == 0)
+            d_log_decay = (double)b->state_dots[t / RUN] - kernels->dot(at(h->dv, t), v, width);
         // The first token decays a state of zeros.
         float d_log = t ? d_log_decay : 0, d_rate = kernels->dot(at(h->du, t), at(h->e, t), width);
         float d_step = d_log * layer->log_decay[h->index] + (layer->is_delta_rule ? 0 : d_rate);

@@ -1,0 +1,65 @@
+"""`llamacy score`, `classify` and `rerank`."""
+
+import json
+
+import pytest
+
+import llamacy
+from llamacy.cli import main
+
+from support import hub_folder
+
+TEXTS = ["A fine film, in Berlin.", "é =1+1 is dull"]
+
+
+@pytest.fixture
+def records(tmp_path, capsys):
+    (tmp_path / "in.csv").write_text(
+        'id,text\n1,"A fine film, in Berlin."\n2,é =1+1 is dull\n', "utf-8-sig"
+    )
+
+    def run(*arguments):
+        arguments = list(map(str, arguments))
+        assert (
+            main([*arguments, "-i", str(tmp_path / "in.csv"), "-o", str(tmp_path / "o.jsonl")]) == 0
+        )
+        return list(map(json.loads, (tmp_path / "o.jsonl").read_text().splitlines()))
+
+    return run
+
+
+def test_score(records, model, tiny_path):
+    for record, ours in zip(
+        records("score", "-m", tiny_path, "--tokens"),
+        llamacy.token_logprobs(model, TEXTS),
+        strict=True,
+    ):
+        assert record["logprobs"] == [None, *ours.logprobs[1:].tolist()]
+        assert record["logprob"] == pytest.approx(ours.logprobs[1:].sum())
+        assert record["words"][1] == ours.words()[1]._asdict()
+    chats = [[{"role": "user", "content": text}] for text in TEXTS]
+    for flags, prompts in (([], chats), (["--raw"], TEXTS)):
+        rows = records("score", "-m", tiny_path, *flags, "--choices", "yes", "no")
+        expected = llamacy.choose(model, prompts, ["yes", "no"])
+        assert [list(row["probabilities"].values()) for row in rows] == expected.tolist()
+    windows = records("score", "-m", tiny_path, "-c", 18, "--skip-errors")
+    assert "--stride" in windows[0]["error"]
+    assert windows[1]["n_scored"] > 10
+
+
+def test_classify(records):
+    folder = hub_folder("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    rows = records("classify", "-m", folder)
+    assert [row["label"] for row in rows] == ["POSITIVE", "NEGATIVE"]
+    expected = llamacy.classify(llamacy.Model(folder), TEXTS).tolist()
+    assert [list(row["probabilities"].values()) for row in rows] == expected
+    tokens = records("classify", "-m", hub_folder("dslim/bert-base-NER"))[0]["tokens"]
+    assert [TEXTS[0][t["start"] : t["end"]] for t in tokens if t["label"] != "O"] == ["Berlin"]
+
+
+def test_rerank(records, capsys):
+    folder = hub_folder("cross-encoder/ms-marco-MiniLM-L6-v2")
+    expected = llamacy.rerank(llamacy.Model(folder), "Which city?", TEXTS).tolist()
+    assert [row["score"] for row in records("rerank", "Which city?", "-m", folder)] == expected
+    assert main(["rerank", "Which city?", *TEXTS, "-m", str(folder)]) == 0
+    assert json.loads(capsys.readouterr().out.splitlines()[0])["score"] == expected[0]
