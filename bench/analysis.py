@@ -1,4 +1,4 @@
-"""Time token_logprobs, classify and capture over 1,000 sentences, beside transformers in float32."""
+"""Time token_logprobs, classify and capture over 1,000 sentences, beside transformers."""
 
 import argparse
 import json

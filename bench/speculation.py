@@ -19,7 +19,7 @@ import llamacy
 from llamacy.tasks.drafting import Draft
 
 N_NEW = 128
-PLAIN, WITH_MODEL = "no drafts", "with the draft model"
+PLAIN, WITH_MODEL = f"{OURS} with no drafts", f"{OURS} with the draft model"
 _LISTED = [(kind, prompt) for kind, prompts in PROMPTS.items() for prompt in prompts]
 
 

@@ -1,4 +1,4 @@
-"""Scores by token and by word, and choices. oracles/test_heads.py compares them with transformers."""
+"""Scores by token and by word, and choices. See also oracles/test_heads.py."""
 
 import math
 

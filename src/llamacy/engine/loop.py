@@ -104,14 +104,14 @@ class Loop:
 
     def wait(self, mailbox: Mailbox, check: Callable[[], None]) -> None:
         """Returns once there is news. Before each step or sleep, `check` may raise."""
+        place = threading.get_ident(), mailbox
+        if any(thread == place[0] for thread, _ in tuple(self._line)):
+            raise BusyError(f"the {self.name} is inside another call")
         if self.has_thread:
             while not mailbox.has_news:
                 self.start()
                 self._sleep(mailbox)
             return
-        place = threading.get_ident(), mailbox
-        if any(thread == place[0] for thread, _ in tuple(self._line)):
-            raise BusyError(f"the {self.name} is inside another call")
         try:
             self._line.append(place)
             while not mailbox.has_news:
