@@ -35,7 +35,8 @@ def their_task(
     torch.set_num_threads(options.threads)
     kind = {"token_logprobs": "ForCausalLM", "classify": "ForSequenceClassification", "capture": ""}
     loader = getattr(transformers, f"AutoModel{kind[task]}")
-    model = loader.from_pretrained(source, dtype=torch.float32, use_cache=False)
+    model = loader.from_pretrained(source, dtype=torch.float32)
+    model.config.use_cache = False
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="right")
 
     @torch.inference_mode()

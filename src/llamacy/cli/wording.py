@@ -9,6 +9,7 @@ _ADVICE = {
     'kv_type="f32"': "--kv-type f32",
     "pass one, or use generate()": "give a prompt with --raw",
     "for rerank(); to embed with it, give a Context with another pooling": "so give --pooling",
+    "a stride would": "--stride would",
     "LoRA.load": "--lora",
     "save_peft": "LoRA.save_peft in Python",
 }
