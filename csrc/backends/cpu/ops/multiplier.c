@@ -35,8 +35,11 @@ void lc_multiplier_set_row(const lc_multiplier *m, int64_t index, const float *r
 }
 
 int lc_range_length(const lc_kernels *kernels, int64_t n_rows) {
-    return lc_round_up(lc_ceil_div(n_rows, lc_ceil_div(n_rows, LC_MAX_PRODUCT_TOKENS)),
-                       kernels->token_tile);
+    // Every set's tiles, of codes and of floats, divide this. So only the last range has a part.
+    enum { WHOLE_TILES = 12 };
+    int64_t n_ranges = lc_ceil_div(n_rows, LC_MAX_PRODUCT_TOKENS);
+    return lc_round_up(lc_ceil_div(n_rows, n_ranges),
+                       n_ranges > 1 ? WHOLE_TILES : kernels->token_tile);
 }
 
 // Returns the prefetch to use. Where prefetching does harm, it is aimed at the current panel, which

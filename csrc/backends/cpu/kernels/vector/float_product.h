@@ -114,9 +114,9 @@ __attribute__((noinline)) static void f32_tiles(const lc_float_product *p, pacer
 }
 
 // Tells whether to convert a 16-bit panel to float32 once, beforehand. Converting competes with
-// multiplying, so this pays when many short tiles would each repeat it.
+// multiplying, so this pays when many tiles would each repeat it.
 LC_INLINE bool worth_converting(int type, int n_rows) {
-    return (type == LC_F16 || type == LC_BF16) && FLOAT_TILE <= 6 && n_rows >= 4 * FLOAT_TILE;
+    return (type == LC_F16 || type == LC_BF16) && n_rows >= (FLOAT_TILE <= 6 ? 4 : 6) * FLOAT_TILE;
 }
 
 LC_INLINE void convert_panel(int type, const char *from, int64_t depth, float *to) {
