@@ -2,7 +2,9 @@ project(
   'llamacy',
   'c',
   version: run_command(
-    'sed', '-n', 's/^__version__ = "\\(.*\\)"$/\\1/p', files('src/llamacy/__init__.py'),
+    'python3', '-c',
+    'import sys; print(open(sys.argv[1]).read().split("__version__ = ")[1].split(chr(34))[1])',
+    files('src/llamacy/__init__.py'),
     check: true,
   ).stdout().strip(),
   meson_version: '>=1.3',
@@ -18,8 +20,8 @@ if get_option('python')
   # An editable install leaves bytecode in the checkout, and meson's exclusions take no patterns.
   left_out = ['_native', '__pycache__']
   packages = [
-    '_support', 'architectures', 'chat', 'cli', 'formats', 'gguf', 'integrations', 'modeling',
-    'runtime', 'tasks', 'tensor', 'tokenizer', 'training',
+    '_support', 'architectures', 'chat', 'cli', 'engine', 'formats', 'gguf', 'integrations',
+    'modeling', 'runtime', 'selftest', 'server', 'tasks', 'tensor', 'tokenizer', 'training',
   ]
   foreach package : packages
     left_out += package / '__pycache__'

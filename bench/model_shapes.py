@@ -6,71 +6,21 @@ work.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
 
-Shapes: TypeAlias = dict[str, tuple[int, ...]]
-
-
-class Outline(NamedTuple):
-    architecture: str
-    settings: dict[str, Any]
-    layers: list[Shapes]
-    outer: Shapes
-
-
-def sizes(width: int, n_ff: Any, n_head: int, n_kv_head: int, head_size: int) -> dict[str, Any]:
-    return {
-        "context_length": 8192,
-        "embedding_length": width,
-        "feed_forward_length": n_ff,
-        "attention.head_count": n_head,
-        "attention.head_count_kv": n_kv_head,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-    }
-
-
-def mixture(count: int, n_used: int, n_ff: int) -> dict[str, Any]:
-    return {"expert_count": count, "expert_used_count": n_used, "expert_feed_forward_length": n_ff}
-
-
-def norms(width: int, *names: str) -> Shapes:
-    return {f"{name}.weight": (width,) for name in names}
-
-
-def attention(width: int, n_head: int, n_kv_head: int, size: int) -> Shapes:
-    return {
-        "attn_q.weight": (n_head * size, width),
-        "attn_k.weight": (n_kv_head * size, width),
-        "attn_v.weight": (n_kv_head * size, width),
-        "attn_output.weight": (width, n_head * size),
-    }
-
-
-def head_norms(size: int) -> Shapes:
-    return norms(size, "attn_q_norm", "attn_k_norm")
-
-
-def ffn(width: int, n_ff: int, suffix: str = "") -> Shapes:
-    matrices = {"gate": (n_ff, width), "up": (n_ff, width), "down": (width, n_ff)}
-    return {f"ffn_{part}{suffix}.weight": shape for part, shape in matrices.items()}
-
-
-def experts(width: int, count: int, n_ff: int) -> Shapes:
-    stacks = {name: (count, *shape) for name, shape in ffn(width, n_ff, "_exps").items()}
-    return stacks | {"ffn_gate_inp.weight": (count, width)}
-
-
-def ends(width: int, n_vocab: int, *, tied: bool = True) -> Shapes:
-    names = ["token_embd"] if tied else ["token_embd", "output"]
-    return {f"{name}.weight": (n_vocab, width) for name in names} | norms(width, "output_norm")
-
-
-def smollm2() -> Outline:
-    """Four layers of SmolLM2-1.7B."""
-    layer = attention(2048, 32, 32, 64) | norms(2048, "attn_norm", "ffn_norm") | ffn(2048, 8192)
-    return Outline("llama", sizes(2048, 8192, 32, 32, 64), [layer] * 4, ends(2048, 8192))
+from llamacy.selftest.outlines import (
+    GEMMA_NORMS,
+    Outline,
+    attention,
+    delta_net,
+    ends,
+    experts,
+    ffn,
+    head_norms,
+    llama,
+    mixture,
+    norms,
+    sizes,
+)
 
 
 def qwen3_mixture() -> Outline:
@@ -78,9 +28,6 @@ def qwen3_mixture() -> Outline:
     layer = attention(1024, 16, 16, 64) | norms(1024, "attn_norm", "ffn_norm") | head_norms(64)
     settings = sizes(1024, 768, 16, 16, 64) | mixture(32, 4, 768)
     return Outline("qwen3moe", settings, [layer | experts(1024, 32, 768)] * 4, ends(1024, 8192))
-
-
-GEMMA_NORMS = ("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm")
 
 
 def gemma3() -> Outline:
@@ -93,31 +40,16 @@ def gemma3() -> Outline:
 def qwen35(*, has_experts: bool) -> Outline:
     """8 of Qwen3.5-2B's 24 layers, or 4 of Qwen3.5-35B-A3B's 40."""
     width, n_head, n_value_heads = (2048, 16, 32) if has_experts else (2048, 8, 16)
-    n_values = 128 * n_value_heads
+    of_state, recurrent = delta_net(width, 16, n_value_heads, 128)
     settings = sizes(width, 6144, n_head, 2, 256) | {
+        **of_state,
         "rope.dimension_count": 64,
         "rope.dimension_sections": [11, 11, 10, 0],
         "full_attention_interval": 4,
-        "ssm.conv_kernel": 4,
-        "ssm.state_size": 128,
-        "ssm.group_count": 16,
-        "ssm.time_step_rank": n_value_heads,
-        "ssm.inner_size": n_values,
     }
     gated = attention(width, n_head, 2, 256) | {"attn_q.weight": (2 * n_head * 256, width)}
-    delta_net: Shapes = {
-        "attn_qkv.weight": (4096 + n_values, width),
-        "attn_gate.weight": (n_values, width),
-        "ssm_alpha.weight": (n_value_heads, width),
-        "ssm_beta.weight": (n_value_heads, width),
-        "ssm_conv1d.weight": (4096 + n_values, 4),
-        "ssm_a": (n_value_heads,),
-        "ssm_dt.bias": (n_value_heads,),
-        "ssm_norm.weight": (128,),
-        "ssm_out.weight": (width, n_values),
-    }
     common = norms(width, "attn_norm", "post_attention_norm")
-    period = [common | mixer for mixer in [delta_net] * 3 + [gated | head_norms(256)]]
+    period = [common | mixer for mixer in [recurrent] * 3 + [gated | head_norms(256)]]
     if not has_experts:
         layers = [layer | ffn(width, 6144) for layer in period * 2]
         return Outline("qwen35", settings, layers, ends(width, 82752))
@@ -166,7 +98,7 @@ def gpt_oss() -> Outline:
 
 
 OUTLINES: dict[str, Callable[[], Outline]] = {
-    "dense": smollm2,
+    "dense": partial(llama, 2048, 32, 32, 4, 8192),  # four layers of SmolLM2-1.7B
     "experts": qwen3_mixture,
     "gemma3": gemma3,
     "qwen35": partial(qwen35, has_experts=False),

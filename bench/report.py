@@ -21,7 +21,7 @@ class Result:
     """One row of a report: one test of one model, with each engine's measurements.
 
     Saved runs store these fields by name. `flags` has the flags that each engine ran with, and
-    `limit` is the most that the machine's arithmetic and memory bandwidth allow.
+    `limit` is the most that the machine's memory bandwidth allows.
     """
 
     model: str
@@ -58,7 +58,7 @@ def _row(cells: list[str]) -> str:
 
 def table(results: list[Result]) -> str:
     engines = list(dict.fromkeys(engine for result in results for engine in result.values))
-    titles = ["Model", "Test", "Threads", *engines, "Ratio to the better", "Of the limit"]
+    titles = ["Model", "Test", "Threads", *engines, "Ratio to the better", "Of the bandwidth"]
     text = _row(titles) + _row(["---"] * len(titles))
     for result in results:
         ratios, ratio = result.ratios(), ""

@@ -1,4 +1,11 @@
 cc = meson.get_compiler('c')
+if cc.get_argument_syntax() != 'gcc'
+  error('llamacy needs GCC or clang. On Windows, install LLVM and set CC=clang')
+endif
+is_windows = host_machine.system() == 'windows'
+if is_windows and cc.get_id() == 'gcc'
+  error('GCC misaligns AVX registers on the stack of Windows; set CC=clang')
+endif
 if host_machine.endian() != 'little'
   error('llamacy needs a little-endian processor')
 endif
@@ -7,6 +14,9 @@ endif
 engine_args = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math', '-D_FILE_OFFSET_BITS=64']
 # For a copy of a few cache lines GCC would use `rep movs`, which is slow to start.
 engine_args += cc.get_supported_arguments('-mstringop-strategy=libcall')
+if is_windows
+  engine_args += '-D_CRT_SECURE_NO_WARNINGS'
+endif
 engine_includes = include_directories('.', 'include')
 
 # Name: [folder, flags]. Each set is a library that exports one table, chosen at run time.
@@ -19,12 +29,21 @@ if host_machine.cpu_family() == 'x86_64'
     'avx512bw': ['avx512', avx512 + '-DLC_WITHOUT_VNNI'],
     'avx512': ['avx512', avx512 + '-mavx512vnni'],
   }
+  if cc.has_argument('-mavxvnni')
+    kernel_sets += {'avxvnni': ['avx2', avx2 + ['-mavxvnni', '-DLC_WITH_VNNI']]}
+  endif
   if cc.has_header('simde/x86/avx512.h', required: get_option('emulation'))
     emulated = ['-DLC_EMULATE', '-I' + meson.project_source_root() / 'tests', '-O1', '-Wno-psabi']
-    kernel_sets += {'emulated_avx512': ['avx512', avx2 + emulated]}
+    kernel_sets += {
+      'emulated_avx512': ['avx512', avx2 + emulated],
+      'emulated_avxvnni': ['avx2', avx2 + emulated + '-DLC_WITH_VNNI'],
+    }
   endif
 elif host_machine.cpu_family() == 'aarch64'
   kernel_sets += {'neon': ['neon', ['-march=armv8.2-a+dotprod']]}
+  if cc.has_argument('-march=armv8.2-a+dotprod+i8mm')
+    kernel_sets += {'i8mm': ['neon', ['-march=armv8.2-a+dotprod+i8mm', '-DLC_WITH_I8MM']]}
+  endif
 endif
 
 fits = false
@@ -38,7 +57,7 @@ endif
 kernel_libraries = []
 platform_args = []
 foreach name, kernel_set : kernel_sets
-  if name not in get_option('kernels') + ['scalar', 'emulated_avx512']
+  if name.replace('emulated_', '') not in get_option('kernels') + ['scalar']
     continue
   endif
   platform_args += '-DLC_HAVE_' + name.to_upper()
@@ -59,7 +78,7 @@ platform_libraries = []
 subdir('backends/cuda')
 subdir('backends/vulkan')
 
-system_libraries = [
+system_libraries = is_windows ? [] : [
   dependency('threads'),
   cc.find_library('m', required: false),
   cc.find_library('dl', required: false),
@@ -100,12 +119,11 @@ engine = declare_dependency(
       'backends/device/run.c',
       'backends/device/stream.c',
       'backends/open.c',
-      'base/affinity.c',
       'base/file.c',
       'base/heap.c',
       'base/numbers.c',
       'base/object.c',
-      'base/os_posix.c',
+      is_windows ? 'base/os_windows.c' : 'base/os_posix.c',
       'base/pool.c',
       'base/slab.c',
       'base/status.c',
@@ -118,6 +136,7 @@ engine = declare_dependency(
       'quant/round.c',
       'quant/types.c',
       'quant/unpack.c',
+      'runtime/bandwidth.c',
       'runtime/context.c',
       'runtime/memory.c',
       'runtime/optimizer.c',

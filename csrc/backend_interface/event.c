@@ -1,5 +1,4 @@
 // Events, and the record of unfinished work that they consult.
-#include <sched.h>
 
 #include "backend_interface/backend.h"
 
@@ -13,7 +12,7 @@ struct lc_event {
 // that is gone, and is ignored.
 static void lock(lc_backend *backend) {
     int fork_count = lc_fork_count();
-    while (atomic_exchange(&backend->lock_state, 1 + fork_count) == 1 + fork_count) sched_yield();
+    while (atomic_exchange(&backend->lock_state, 1 + fork_count) == 1 + fork_count) lc_yield();
     if (backend->fork_count != fork_count) backend->unfinished = NULL;
     backend->fork_count = fork_count;
 }

@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "base/os.h"
 #include "llamacy.h"
 
 #define LC_INLINE static inline __attribute__((always_inline))
@@ -56,17 +57,7 @@ typedef struct {
     int64_t first, end;
 } lc_range;
 
-// Maps zeroed pages straight from the system, so that unmapping returns them at once. Large ranges
-// use huge pages where allowed. Returns NULL on failure.
-void *lc_map(size_t size);
-void lc_unmap(void *memory, size_t size);
-// Maps the start of a file for reading, in pages that processes share. Returns NULL on failure.
-void *lc_map_file(int fd, size_t size);
-void lc_unmap_file(void *memory, size_t size);
 int lc_file_descriptor(const lc_file *file);
-// Returns to the system the whole pages within part of a mapping, whose contents are then
-// unspecified.
-void lc_discard(void *memory, size_t size);
 
 // A bump allocator, which hands out aligned pieces of one block. With a NULL base it only measures,
 // so the same code can size a block and then lay it out.
@@ -80,11 +71,3 @@ static inline void *lc_bump_alloc(lc_bump *bump, size_t size) {
     bump->used += lc_round_up(size, LC_ALIGNMENT);
     return bump->base ? bump->base + start : NULL;
 }
-
-// Reads a monotonic clock.
-int64_t lc_nanoseconds(void);
-// Returns a number that changes in a forked child, where the parent's other threads no longer
-// exist.
-int lc_fork_count(void);
-// Returns an id for the calling thread, which no other live thread has.
-const void *lc_this_thread(void);

@@ -1,50 +1,49 @@
 #include "base/pool.h"
 
 #include <fenv.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-#include "base/affinity.h"
 #include "base/numbers.h"
 
 // Threads spin long enough to bridge the Python code between two decode steps.
 enum { SPIN_NANOSECONDS = 1000000, SPINS_BEFORE_YIELD = 256, CACHE_LINE = 128 };
 // A caller that is waiting for the pool checks this often whether it should stop.
-enum { TURN_NANOSECONDS = 10000000 };
+enum { TURN_MILLISECONDS = 10 };
+// Threads arrive at a barrier in teams of this size, so that no cache line is written by more. The
+// last of a team arrives for all of it.
+enum { TEAM = 8 };
 
 // A counter that threads wait on: they spin briefly, then sleep.
 typedef struct {
     _Alignas(CACHE_LINE) atomic_uint value;
     atomic_int sleepers;
-    pthread_mutex_t mutex;
-    pthread_cond_t changed;
+    lc_mutex mutex;
+    lc_condition changed;
 } signal_counter;
 
 typedef struct {
     // The items claimed from this thread's share, in even and in odd phases, so that one counter
     // can be reset while the other is in use.
     _Alignas(CACHE_LINE) atomic_llong n_claimed[2];
+    _Alignas(CACHE_LINE) atomic_int arrived; // of the team that this thread is the first of
     signal_counter start;
     struct lc_workers *workers;
-    pthread_t thread;
+    lc_thread thread;
 } thread_state;
 
 // The threads of one process. A forked child drops its copy without touching the locks.
 typedef struct lc_workers {
     int fork_count, n_started;
     const lc_pool *pool;
-    pthread_mutex_t turn;
-    pthread_cond_t turn_over;
+    lc_mutex turn;
+    lc_condition turn_over;
     const void *caller; // the thread that has the pool, or NULL
     lc_job *job;        // NULL tells a started thread to exit
     void *data;
     int n_running;
     atomic_bool oversubscribed; // there are more threads than CPUs, so waiting threads yield
-    _Alignas(CACHE_LINE) atomic_int arrived; // the threads that have reached the barrier
+    _Alignas(CACHE_LINE) atomic_int arrived; // the teams that have reached the barrier
     signal_counter generation;               // advances as each barrier opens
     thread_state threads[LC_MAX_THREADS];
 } lc_workers;
@@ -57,21 +56,21 @@ struct lc_pool {
 };
 
 static void counter_init(signal_counter *counter) {
-    pthread_mutex_init(&counter->mutex, NULL);
-    pthread_cond_init(&counter->changed, NULL);
+    lc_mutex_init(&counter->mutex);
+    lc_condition_init(&counter->changed);
 }
 
 static void counter_destroy(signal_counter *counter) {
-    pthread_mutex_destroy(&counter->mutex);
-    pthread_cond_destroy(&counter->changed);
+    lc_mutex_destroy(&counter->mutex);
+    lc_condition_destroy(&counter->changed);
 }
 
 static void counter_advance(signal_counter *counter) {
     atomic_fetch_add(&counter->value, 1);
     if (atomic_load(&counter->sleepers) == 0) return;
-    pthread_mutex_lock(&counter->mutex);
-    pthread_cond_broadcast(&counter->changed);
-    pthread_mutex_unlock(&counter->mutex);
+    lc_lock(&counter->mutex);
+    lc_wake_all(&counter->changed);
+    lc_unlock(&counter->mutex);
 }
 
 static void cpu_relax(void) {
@@ -87,7 +86,7 @@ static void counter_wait(signal_counter *counter, unsigned seen, const lc_worker
     int spins = atomic_load_explicit(&workers->oversubscribed, memory_order_relaxed)
                     ? 1
                     : SPINS_BEFORE_YIELD;
-    for (int64_t deadline = 0;; sched_yield()) {
+    for (int64_t deadline = 0;; lc_yield()) {
         for (int i = 0; i < spins; i++) {
             if (atomic_load(&counter->value) != seen) return;
             cpu_relax();
@@ -96,12 +95,19 @@ static void counter_wait(signal_counter *counter, unsigned seen, const lc_worker
         if (!deadline) deadline = now + SPIN_NANOSECONDS;
         if (now > deadline) break;
     }
-    pthread_mutex_lock(&counter->mutex);
+    lc_lock(&counter->mutex);
     atomic_fetch_add(&counter->sleepers, 1);
-    while (atomic_load(&counter->value) == seen)
-        pthread_cond_wait(&counter->changed, &counter->mutex);
+    while (atomic_load(&counter->value) == seen) lc_wait(&counter->changed, &counter->mutex, -1);
     atomic_fetch_sub(&counter->sleepers, 1);
-    pthread_mutex_unlock(&counter->mutex);
+    lc_unlock(&counter->mutex);
+}
+
+// Counts an arrival, and tells whether it was the last of `count`, which also resets the count.
+static bool arrives_last(atomic_int *arrived, int count) {
+    if (count == 1) return true;
+    if (atomic_fetch_add(arrived, 1) + 1 < count) return false;
+    atomic_store_explicit(arrived, 0, memory_order_relaxed);
+    return true;
 }
 
 void lc_barrier(lc_worker *worker) {
@@ -112,20 +118,24 @@ void lc_barrier(lc_worker *worker) {
     atomic_store_explicit(&workers->threads[worker->index].n_claimed[worker->phase & 1], 0,
                           memory_order_relaxed);
     unsigned seen = atomic_load(&workers->generation.value);
-    if (atomic_fetch_add(&workers->arrived, 1) + 1 < worker->count) {
-        counter_wait(&workers->generation, seen, workers);
-    } else {
-        atomic_store_explicit(&workers->arrived, 0, memory_order_relaxed);
+    int first = worker->index / TEAM * TEAM;
+    if (arrives_last(&workers->threads[first].arrived, lc_min(TEAM, worker->count - first)) &&
+        arrives_last(&workers->arrived, lc_ceil_div(worker->count, TEAM))) {
         counter_advance(&workers->generation);
+        return;
     }
+    int64_t start = worker->timed ? lc_nanoseconds() : 0;
+    counter_wait(&workers->generation, seen, workers);
+    if (worker->timed) worker->waited += lc_nanoseconds() - start;
 }
 
 bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item) {
     while (worker->next_item >= worker->end_item) {
-        // With at most one item per worker there is nothing to steal, and looking would cost every
-        // pair of cores a cache miss.
-        if (worker->n_empty_shares == (n_items <= worker->count ? 1 : worker->count)) return false;
-        int owner = (worker->index + worker->n_empty_shares) % worker->count;
+        // A worker steals only from those 1, 2, 4 and so on after it, since each look costs a cache
+        // miss. With at most one item per worker there is nothing to steal.
+        int distance = (1 << worker->n_empty_shares) / 2;
+        if (distance >= (n_items <= worker->count ? 1 : worker->count)) return false;
+        int owner = (worker->index + distance) % worker->count;
         int64_t first = lc_share_start(worker, owner, n_items);
         int64_t end = lc_share_start(worker, owner + 1, n_items);
         atomic_llong *n_claimed = &worker->workers->threads[owner].n_claimed[worker->phase & 1];
@@ -151,7 +161,7 @@ static void work(lc_workers *workers, int index) {
     lc_barrier(&worker);
 }
 
-static void *thread_main(void *argument) {
+static void thread_main(void *argument) {
     thread_state *self = argument;
     lc_workers *workers = self->workers;
     const lc_pool *pool = workers->pool;
@@ -159,28 +169,23 @@ static void *thread_main(void *argument) {
     fesetenv(FE_DFL_ENV);
     for (unsigned seen = 0;; seen++) {
         counter_wait(&self->start, seen, workers);
-        if (!workers->job) return NULL;
+        if (!workers->job) return;
         work(workers, (int)(self - workers->threads));
     }
 }
 
 static lc_status start_threads(lc_workers *workers, int n_started) {
-    if (workers->n_started >= n_started) return LC_OK;
-    // Signals belong to the interpreter's threads.
-    sigset_t all, previous;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int error = 0;
-    while (!error && workers->n_started < n_started) {
+    for (; workers->n_started < n_started; workers->n_started++) {
         thread_state *next = &workers->threads[workers->n_started];
         next->workers = workers;
         counter_init(&next->start);
-        error = pthread_create(&next->thread, NULL, thread_main, next);
-        if (error) counter_destroy(&next->start);
-        else workers->n_started++;
+        lc_status status = lc_thread_start(&next->thread, thread_main, next);
+        if (status != LC_OK) {
+            counter_destroy(&next->start);
+            return status;
+        }
     }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    return error ? lc_fail(LC_NO_MEMORY, "cannot start a thread: %s", strerror(error)) : LC_OK;
+    return LC_OK;
 }
 
 static void stop_threads(lc_workers *workers) {
@@ -188,12 +193,12 @@ static void stop_threads(lc_workers *workers) {
         workers->job = NULL;
         for (int i = 1; i < workers->n_started; i++) counter_advance(&workers->threads[i].start);
         for (int i = 1; i < workers->n_started; i++) {
-            pthread_join(workers->threads[i].thread, NULL);
+            lc_thread_join(&workers->threads[i].thread);
             counter_destroy(&workers->threads[i].start);
         }
         counter_destroy(&workers->generation);
-        pthread_mutex_destroy(&workers->turn);
-        pthread_cond_destroy(&workers->turn_over);
+        lc_mutex_destroy(&workers->turn);
+        lc_condition_destroy(&workers->turn_over);
     }
     lc_unmap(workers, sizeof *workers);
 }
@@ -207,8 +212,8 @@ static lc_workers *workers_of_this_process(lc_pool *pool) {
     fresh->fork_count = lc_fork_count();
     fresh->n_started = 1;
     fresh->pool = pool;
-    pthread_mutex_init(&fresh->turn, NULL);
-    pthread_cond_init(&fresh->turn_over, NULL);
+    lc_mutex_init(&fresh->turn);
+    lc_condition_init(&fresh->turn_over);
     counter_init(&fresh->generation);
     // Inherited workers stay mapped: another thread may still be reading their fork count.
     if (atomic_compare_exchange_strong(&pool->workers, &current, fresh)) return fresh;
@@ -218,27 +223,21 @@ static lc_workers *workers_of_this_process(lc_pool *pool) {
 
 // Waits a little for the pool to be free, and takes it if so. Returns the thread that then has it.
 static const void *try_turn(lc_workers *workers, bool *reentered) {
-    pthread_mutex_lock(&workers->turn);
+    lc_lock(&workers->turn);
     *reentered = workers->caller == lc_this_thread();
-    if (workers->caller && !*reentered) {
-        struct timespec deadline;
-        clock_gettime(CLOCK_REALTIME, &deadline);
-        deadline.tv_nsec += TURN_NANOSECONDS;
-        deadline.tv_sec += deadline.tv_nsec / 1000000000;
-        deadline.tv_nsec %= 1000000000;
-        pthread_cond_timedwait(&workers->turn_over, &workers->turn, &deadline);
-    }
+    if (workers->caller && !*reentered)
+        lc_wait(&workers->turn_over, &workers->turn, TURN_MILLISECONDS);
     if (!workers->caller) workers->caller = lc_this_thread();
     const void *caller = workers->caller;
-    pthread_mutex_unlock(&workers->turn);
+    lc_unlock(&workers->turn);
     return caller;
 }
 
 static void end_turn(lc_workers *workers) {
-    pthread_mutex_lock(&workers->turn);
+    lc_lock(&workers->turn);
     workers->caller = NULL;
-    pthread_cond_signal(&workers->turn_over);
-    pthread_mutex_unlock(&workers->turn);
+    lc_wake_all(&workers->turn_over);
+    lc_unlock(&workers->turn);
 }
 
 static void run_job(lc_workers *workers, int n_threads, lc_job *job, void *data) {

@@ -10,6 +10,8 @@ typedef struct {
     int phase;                   // barriers passed in this job
     int n_empty_shares;          // shares known to be empty in this phase
     int64_t next_item, end_item; // the items that it has claimed and not yet begun
+    bool timed;
+    int64_t waited; // if it is timed, the nanoseconds that it has spent at barriers
 } lc_worker;
 
 typedef void lc_job(lc_worker *worker, void *data);
@@ -30,5 +32,11 @@ static inline int64_t lc_share_start(const lc_worker *worker, int index, int64_t
 
 // Claims one of a phase's `n_items` work items, or returns false once none is left. A worker goes
 // through its own contiguous share in order, so that memory streams forward, and then steals from
-// the others'.
+// a few of the others'.
 bool lc_claim(lc_worker *worker, int64_t n_items, int64_t *item);
+
+// Returns a stand-in for a worker, which has one item and no others to share it with. It must not
+// come to a barrier.
+static inline lc_worker lc_alone(void) {
+    return (lc_worker){.count = 1, .n_empty_shares = 1, .end_item = 1};
+}

@@ -1,9 +1,6 @@
 // Calling back to the caller of a run, and stopping it.
 #include "graph/run.h"
 
-#include <pthread.h>
-#include <unistd.h>
-
 enum { POLL_NANOSECONDS = 50000000 };
 
 lc_control lc_control_start(const lc_run_options *options, const atomic_bool *aborted) {
@@ -11,21 +8,24 @@ lc_control lc_control_start(const lc_run_options *options, const atomic_bool *ab
     return (lc_control){*options, aborted, next_poll};
 }
 
-static void block_forever(void *unused) {
-    (void)unused;
-    for (;;) pause();
+// A call of the patch function if it has values, and otherwise of the poll function.
+typedef struct {
+    const lc_run_options *options;
+    int index;
+    const lc_span *values;
+    bool stop;
+} callback;
+
+static void make_call(void *argument) {
+    callback *c = argument;
+    c->stop = c->values ? c->options->patch(c->options->poll_data, c->index, *c->values)
+                        : c->options->poll(c->options->poll_data);
 }
 
-// Calls the patch function if there are values, and otherwise the poll function. An interpreter
-// that is exiting ends a daemon thread as it takes the GIL. The workers are still reading that
-// thread's stack, so it is blocked here until the process exits.
 static bool call_back(const lc_run_options *options, int index, const lc_span *values) {
-    volatile bool stop;
-    pthread_cleanup_push(block_forever, NULL);
-    stop = values ? options->patch(options->poll_data, index, *values)
-                  : options->poll(options->poll_data);
-    pthread_cleanup_pop(0);
-    return stop;
+    callback c = {options, index, values, false};
+    lc_call_guarded(make_call, &c);
+    return c.stop;
 }
 
 bool lc_call_patch(const lc_control *control, int index, lc_span values) {

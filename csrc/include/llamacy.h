@@ -116,6 +116,14 @@ const char *lc_cpu_available(int index);
 // Names the kernel set that new objects will use: the fastest, or the one in LLAMACY_ISA.
 lc_status lc_cpu_selected(const char **name);
 
+// The physical cores, the performance cores among them, and the sockets that have their own memory.
+typedef struct {
+    int n_all, n_fast, n_sockets;
+} lc_cores;
+// Counts the machine's cores, or gives zeros on Linux, which describes them in files.
+lc_cores lc_count_cores(void);
+int64_t lc_physical_memory(void);
+
 enum { LC_NAME_SIZE = 32 };
 // Names the index-th device that is present, such as "cuda:0". Returns false past the last.
 bool lc_device_name(int index, char name[LC_NAME_SIZE]);
@@ -276,6 +284,7 @@ size_t lc_plan_size(const lc_plan *plan);
 // The time and the barriers that some calls took.
 typedef struct {
     int64_t nanoseconds[LC_MAX_OPS]; // the time in each op, indexed by its number
+    int64_t waiting[LC_MAX_OPS];     // of that, what a CPU thread spent at barriers, on average
     int64_t n_barriers;              // the barriers that each CPU thread passed
 } lc_profile;
 
@@ -300,6 +309,9 @@ typedef struct {
     const lc_span *inputs, *outputs;
     int n_inputs, n_outputs;
 } lc_bindings;
+
+// Measures the most bytes a second that the threads of `options` can read from memory.
+lc_status lc_measure_bandwidth(const lc_run_options *options, double *result);
 
 // Creates a scheduler, which owns the arenas and scratch memory of runs, and moves values between
 // the host and the device. `device` may be NULL. A second run at the same time fails with LC_BUSY.

@@ -1,8 +1,6 @@
 // A context's life, and the guard that admits one call at a time.
 #include "runtime/context.h"
 
-#include <sched.h>
-
 // Another call waits for a quick use to end, and fails during a long one.
 enum { FREE, QUICK_USE, LONG_USE };
 
@@ -44,7 +42,7 @@ static lc_status enter(lc_context *context, int use) {
             return lc_fail(LC_BUSY, "the context was inside a call when this process forked, and "
                                     "that call will never end here; make a new context");
         if (found == LONG_USE) return lc_fail(LC_BUSY, "the context is inside another call");
-        sched_yield();
+        lc_yield();
     }
     atomic_store(&context->aborted, false);
     atomic_store(&context->callers_fork_count, lc_fork_count());

@@ -220,6 +220,11 @@ class Model(Resource[LoadedModel]):
         return f"{self.architecture}, {self.n_layer} layers of {self.n_embd}, {name}"
 
 
+def source_of(model: Model) -> str:
+    """Returns the path or the name on the hub that a model was opened from."""
+    return model._reference[0]  # noqa: SLF001
+
+
 def _file_state(reference: tuple[str, dict[str, Any]], path: Path) -> object:
     return reference, path.absolute(), path.stat().st_mtime_ns, path.stat().st_size
 

@@ -61,5 +61,5 @@ def test_rerank(records, capsys):
     folder = hub_folder("cross-encoder/ms-marco-MiniLM-L6-v2")
     expected = llamacy.rerank(llamacy.Model(folder), "Which city?", TEXTS).tolist()
     assert [row["score"] for row in records("rerank", "Which city?", "-m", folder)] == expected
-    assert main(["rerank", "Which city?", *TEXTS, "-m", str(folder)]) == 0
+    assert main(["rerank", "Which city?", "-m", str(folder), *TEXTS]) == 0
     assert json.loads(capsys.readouterr().out.splitlines()[0])["score"] == expected[0]

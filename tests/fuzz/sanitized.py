@@ -11,24 +11,34 @@ from filelock import FileLock
 from support import best_kernels
 
 TESTS = Path(__file__).parent.parent
-SANITIZERS = {"address": "address,undefined", "thread": "thread"}
+SANITIZERS = ("address", "thread")
 _RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 _FLAGS = "-g1 -fno-sanitize-recover=all -fsanitize=float-cast-overflow"
 
 
+def _options(sanitizer):
+    if sanitizer == "guided":
+        # The runtime comes with the fuzzer. Coverage of the kernels' loops would only slow it.
+        flags = "-g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all"
+        flags += f" -fsanitize-coverage-ignorelist={TESTS / 'fuzz' / 'uncovered.txt'}"
+        return [f"-Dc_args={flags}", "-Dkernels=scalar"]
+    # Other sets would only take time to build, and kernels know nothing of threads.
+    if sanitizer == "thread":
+        return ["-Db_sanitize=thread", "-Dkernels=scalar"]
+    return ["-Db_sanitize=address,undefined", f"-Dkernels={best_kernels()}", f"-Dc_args={_FLAGS}"]
+
+
 def install(build, sanitizer, target):
     """Builds llamacy with a sanitizer into `target`. An existing `build` is only updated."""
-    options = [f"-Db_sanitize={SANITIZERS[sanitizer]}", "-Db_lundef=false", "-Doptimization=1"]
-    # Other sets would only take time to build, and kernels know nothing of threads.
-    options += [f"-Dkernels={best_kernels() if sanitizer == 'address' else 'scalar'}"]
-    options += [f"-Dc_args={_FLAGS}"] * (sanitizer == "address")
+    options = [*_options(sanitizer), "-Db_lundef=false", "-Doptimization=1"]
+    compiler = "clang" if sanitizer == "guided" else "gcc"
     sources = TESTS.parent / "src" / "llamacy"
     shutil.copytree(sources, target / "llamacy", ignore=shutil.ignore_patterns("_native"))
     with FileLock(build.with_suffix(".lock")):
         setup = [] if build.exists() else [["meson", "setup", build, TESTS.parent, *options]]
         for command in [*setup, ["ninja", "-C", build]]:
             done = subprocess.run(
-                command, capture_output=True, text=True, env=os.environ | {"CC": "gcc"}
+                command, capture_output=True, text=True, env=os.environ | {"CC": compiler}
             )
             assert done.returncode == 0, done.stdout[-3000:]
         shutil.copy(next(build.rglob("_native.*.so")), target / "llamacy")
@@ -40,8 +50,12 @@ def python(folder, sanitizer, *arguments):
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in (_RUNTIMES[sanitizer], "libstdc++.so")
     ]
+    return subprocess.run(command(*arguments), env=environment(folder, libraries)).returncode
+
+
+def environment(folder, libraries):
     path = [folder, TESTS, *sys.path]
-    environment = {
+    return os.environ | {
         "LD_PRELOAD": ":".join(libraries),
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         # Python never frees some things. live_objects() and test_allocation.py look for our leaks.
@@ -51,6 +65,8 @@ def python(folder, sanitizer, *arguments):
         "OPENBLAS_NUM_THREADS": "1",
         "LLAMACY_ISA": "",
     }
+
+
+def command(*arguments):
     # The sanitizers' shadow memory can collide with addresses that are chosen at random.
-    command = ["setarch", "--addr-no-randomize", sys.executable, "-S", *map(str, arguments)]
-    return subprocess.run(command, env=os.environ | environment).returncode
+    return ["setarch", "--addr-no-randomize", sys.executable, "-S", *map(str, arguments)]

@@ -5,6 +5,9 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
+from fuzz import parsers
 from support import TESTS
 
 RUNS = {
@@ -31,3 +34,14 @@ def test_nothing_is_found(tmp_path):
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
         # A fuzzer whose inputs are all refused, or all accepted, has stopped testing anything.
         assert 10 < int(re.search(r"(\d+)% accepted", done.stdout)[1]) < 90
+
+
+@pytest.mark.parametrize("name", parsers.TARGETS)
+def test_the_guided_targets_take_their_seeds_and_parts_of_them(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LLAMACY_CACHE", "cache")
+    target = parsers.TARGETS[name]()
+    assert len(target.seeds) > 2
+    for seed in target.seeds:
+        for length in (len(seed), len(seed) // 2, 0):
+            target.run(seed[:length])

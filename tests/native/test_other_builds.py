@@ -1,13 +1,14 @@
-"""The engine alone, built for Arm and by clang, gives the bits of this machine's scalar kernels."""
+"""The engine alone, built by clang and for other machines, gives the stored checksums."""
 
 import os
 import platform
 import shutil
 import subprocess
+import sys
 
 import pytest
 
-from support import TESTS, best_kernels
+from support import ISAS, TESTS, best_kernels
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="cross-builds start at x86")
 
@@ -24,11 +25,12 @@ def build(folder, *options, **environment):
     for command in (setup, ["ninja", "-C", folder]):
         done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
         assert done.returncode == 0, done.stdout[-3000:]
+    assert "warning" not in done.stdout, done.stdout[-3000:]
     return folder / "checksums"
 
 
-def checksums(*command, isa):
-    environment = os.environ | {"LLAMACY_ISA": isa}
+def checksums(*command, isa, **more):
+    environment = os.environ | {"LLAMACY_ISA": isa} | more
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.splitlines()
@@ -41,14 +43,62 @@ def by_clang(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def expected(by_clang):
-    lines = checksums(by_clang, 150, 512, 1, isa="scalar")
-    assert len(set(lines)) == len(lines) > 3
-    return lines
+def expected():
+    return (TESTS / "golden" / "checksums.txt").read_text().splitlines()
 
 
 def test_clang(by_clang, expected):
+    assert len(set(expected)) == len(expected) > 3
+    assert checksums(by_clang, 150, 512, 1, isa="scalar") == expected
     assert checksums(by_clang, 150, 7, 3, isa="") == expected
+
+
+def test_avx_vnni(tmp_path, expected):
+    """The real set is only compiled, unless this processor has it."""
+    if not os.path.exists("/usr/include/simde"):
+        pytest.skip("needs SIMDe")
+    program = build(tmp_path, "-Dkernels=avxvnni", "-Demulation=enabled")
+    for isa in ["emulated_avxvnni"] + ["avxvnni"] * ("avxvnni" in ISAS):
+        for n_ubatch in (1, 7, 47):
+            assert checksums(program, 150, n_ubatch, 2, isa=isa) == expected
+
+
+def build_with_zig(folder, target, system, processor, kernels):
+    """Zig's `cc` is clang, with the headers of other systems."""
+    pytest.importorskip("ziglang")
+    zig = [sys.executable, "-m", "ziglang"]
+    compiler = [sys.executable, str(TESTS / "native" / "zig_cc.py"), "-target", target]
+    (folder / "cross.ini").write_text(
+        f"[binaries]\nc = {compiler}\nar = {[*zig, 'ar']}\n"
+        f"[host_machine]\nsystem = '{system}'\nendian = 'little'\n"
+        f"cpu_family = '{processor}'\ncpu = '{processor}'\n"
+    )
+    return build(folder / "build", "--cross-file", folder / "cross.ini", f"-Dkernels={kernels}")
+
+
+@pytest.mark.parametrize(
+    "kernels", ["scalar", pytest.param("avx2,avxvnni,avx512bw,avx512", marks=pytest.mark.slow)]
+)
+def test_windows(tmp_path, expected, kernels):
+    need("wine")
+    program = build_with_zig(tmp_path, "x86_64-windows-gnu", "windows", "x86_64", kernels)
+    quiet = {"WINEDEBUG": "-all", "WINEPREFIX": str(tmp_path / "wine")}
+    subprocess.run(["wineboot", "--init"], env=os.environ | quiet, capture_output=True)
+    for isa in set(kernels.split(",")) & set(ISAS):
+        assert checksums("wine", f"{program}.exe", 150, 47, 3, isa=isa, **quiet) == expected
+
+
+@pytest.mark.parametrize(
+    ("processor", "kernels"),
+    [
+        ("aarch64", "scalar"),
+        pytest.param("aarch64", "neon,i8mm", marks=pytest.mark.slow),
+        pytest.param("x86_64", "avx2,avxvnni,avx512bw,avx512", marks=pytest.mark.slow),
+    ],
+)
+def test_macos_links(tmp_path, processor, kernels):
+    program = build_with_zig(tmp_path, f"{processor}-macos", "darwin", processor, kernels)
+    assert program.read_bytes().startswith(b"\xcf\xfa\xed\xfe")  # Mach-O
 
 
 @pytest.fixture(scope="module")
@@ -58,16 +108,17 @@ def for_arm(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("n_ubatch", "n_threads"),
+    ("isa", "n_ubatch", "n_threads"),
     [
-        (47, 2),
-        pytest.param(2, 1, marks=pytest.mark.slow),
-        pytest.param(1, 2, marks=pytest.mark.slow),
+        ("neon", 47, 2),
+        ("i8mm", 47, 2),
+        pytest.param("neon", 2, 1, marks=pytest.mark.slow),
+        pytest.param("i8mm", 1, 2, marks=pytest.mark.slow),
     ],
 )
-def test_arm(for_arm, expected, n_ubatch, n_threads):
+def test_arm(for_arm, expected, isa, n_ubatch, n_threads):
     command = ["qemu-aarch64", "-cpu", "max", for_arm, 150, n_ubatch, n_threads]
-    assert checksums(*command, isa="neon") == expected
+    assert checksums(*command, isa=isa) == expected
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,7 @@ def test_an_exported_adapter_has_our_logits_and_gradients_in_peft(tmp_path, name
     model, tokens = Model(folder), TOKENS[:90]
     has_experts = any("_exps" in name for name in model._handle.weights.entries)
     cases = [None, "all-linear"] + [["*_exps.weight", "*ffn_gate_inp.weight"]] * has_experts
-    # PEFT refuses the last matrix of a Mamba layer.
-    for targets in (each for each in cases if each != "all-linear" or "nemotron" not in name):
+    for targets in cases:
         lora = random_lora(model, 0, targets=targets)
         lora.save_peft(tmp_path / "lora")
         with warnings.catch_warnings():
@@ -260,7 +259,9 @@ def test_the_dpo_example_follows_pytorch(smol_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = runpy.run_path(str(TESTS.parent / "examples" / "dpo.py"))
     LoRA.new(example["model"], targets=["q_proj", "v_proj"]).save_peft("start")
-    theirs = peft.PeftModel.from_pretrained(their_model(smol_folder), "start", is_trainable=True)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(
+        "start", is_trainable=True, dtype=torch.float32
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol_folder)
 
     def logprob(item):

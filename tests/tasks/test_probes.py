@@ -131,6 +131,12 @@ def test_vectors_go_by_the_index_of_a_token(model):
     assert np.flatnonzero((np.abs(rows["layer.0.out"]) == 3).all(1)).tolist() == [2, 5]
     with pytest.raises(ValueError, match="before all its 3 tokens"):
         generate(model, [1, 2, 3], patch={"embed": {-4: vector}})
+    with pytest.raises(ValueError, match="at most 6 tokens are decoded"):
+        generate(model, [1, 2, 3], max_tokens=4, patch={"embed": {6: vector}})
+    everywhere = generate(model, [1], capture="*.ffn", patch={"*.ffn": {0: vector}}, **OPTIONS)
+    assert [rows[0, 0] for rows in everywhere.activations.values()] == [3, 3]
+    with pytest.raises(ValueError, match="two patches"):
+        generate(model, [1], patch={"*.ffn": abs, "layer.0.ffn": abs})
     with pytest.raises(ValueError, match="not patched"):
         generate(model, [1], patch={"layer.0.attn.pattern": abs})
     assert generate(model, [1], max_tokens=0, capture="embed").activations["embed"].shape[0] == 0

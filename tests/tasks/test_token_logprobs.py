@@ -55,7 +55,7 @@ def test_words():
     ]
     logprobs = np.array([np.nan, *2.0 ** np.arange(9)], np.float32)
     result = TokenLogprobs(text, np.arange(10), np.array(offsets), logprobs, logprobs)
-    assert result.words() == [("New York,", 1, 10, 7), ("東", 12, 13, 56), ("is", 14, 16, 192)]
+    assert result.words() == [("New York,", 1, 10, 7), ("東", 12, 13, 56), ("is", 14, 16, 64)]
     assert TokenLogprobs(" ", [1], np.array([(0, 1)]), logprobs[:1], logprobs[:1]).words() == []
 
 
@@ -96,6 +96,9 @@ def test_choose_is_the_softmax_of_score(model):
     for index, row in choose(model, prompts, choices, as_completed=True):
         np.testing.assert_array_equal(row, shares[index])
     assert isinstance(choose(model, ["a", None], choices, errors="return")[1], ValueError)
+    for one in ("yes", [1, 2, 3]):
+        with pytest.raises(TypeError, match="list of texts"):
+            choose(model, "ab", one)
     assert softmax([0, -math.inf, -1000]).tolist() == [1, 0, 0]
 
 

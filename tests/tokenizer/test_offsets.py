@@ -100,9 +100,8 @@ def test_sentencepiece(tmp_path, scheme, byte_fallback, monkeypatch):
     assert_as_there(ours, theirs, monkeypatch)
 
 
-def test_a_token_is_found_by_its_text_too(smol):
-    tokenizer = smol.tokenizer
-    assert tokenizer.token_id(" the") == tokenizer.token_id("Ġthe") == tokenizer.encode(" the")[0]
-    for spelling in ("two words", "", "\ud800"):
-        with pytest.raises(KeyError, match="no one token"):
-            tokenizer.token_id(spelling)
+def test_a_token_is_not_found_by_its_text(smol):
+    assert smol.tokenizer.token_id("Ġthe") == smol.tokenizer.encode(" the")[0]
+    for spelling in (" the", "", "\ud800"):
+        with pytest.raises(KeyError, match="no token is spelled"):
+            smol.tokenizer.token_id(spelling)

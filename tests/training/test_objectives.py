@@ -45,7 +45,8 @@ def test_weights_scale_each_items_or_labels_loss(model):
     assert trainer.step(ITEMS, weights=[2, -1, 0]) == pytest.approx(expected, 1e-6)
     for weights, message in (
         ([1, 2], "each of the 3 items"),
-        (1, "each of the 3 items"),
+        (np.array(1), "each of the 3 items"),
+        ({0: 1, 1: 1, 2: 1}, "must be a list"),
         ([1, [1, 2], 1], "item 1 must be one number, or one for each of its 8 labels or 9 tokens"),
         ([1, np.nan, 1], "finite"),
     ):

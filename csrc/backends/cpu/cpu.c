@@ -1,4 +1,4 @@
-// The CPU backend: every worker walks the whole graph, with a barrier after each node.
+// The CPU backend: every worker walks the whole graph, with a barrier after most nodes.
 #include "backends/cpu/cpu.h"
 
 #include "backends/backends.h"
@@ -17,66 +17,69 @@ typedef struct {
 static const struct {
     lc_driver *run;
     lc_scratch_rule *scratch;
+    bool by_rows; // whether each of its work items is one or more whole rows
 } DRIVERS[LC_OP_COUNT] = {
-    [LC_OP_copy] = {lc_cpu_unary, NULL},
-    [LC_OP_silu] = {lc_cpu_unary, NULL},
-    [LC_OP_gelu] = {lc_cpu_unary, NULL},
-    [LC_OP_gelu_tanh] = {lc_cpu_unary, NULL},
-    [LC_OP_relu] = {lc_cpu_unary, NULL},
-    [LC_OP_tanh] = {lc_cpu_unary, NULL},
-    [LC_OP_sigmoid] = {lc_cpu_unary, NULL},
-    [LC_OP_relu_squared] = {lc_cpu_unary, NULL},
-    [LC_OP_add] = {lc_cpu_binary, NULL},
-    [LC_OP_mul] = {lc_cpu_binary, NULL},
-    [LC_OP_scale] = {lc_cpu_scale, NULL},
-    [LC_OP_scale_parts] = {lc_cpu_scale_parts, NULL},
-    [LC_OP_clamped_swiglu] = {lc_cpu_clamped_swiglu, NULL},
-    [LC_OP_take_rows] = {lc_cpu_take_rows, NULL},
-    [LC_OP_replace_rows] = {lc_cpu_replace_rows, NULL},
-    [LC_OP_take_columns] = {lc_cpu_take_columns, NULL},
-    [LC_OP_spread_columns] = {lc_cpu_spread_columns, NULL},
-    [LC_OP_patch] = {lc_cpu_patch, NULL},
-    [LC_OP_split] = {lc_cpu_split, NULL},
-    [LC_OP_rms_norm] = {lc_cpu_norm, NULL},
-    [LC_OP_layer_norm] = {lc_cpu_norm, NULL},
-    [LC_OP_matmul] = {lc_cpu_matmul, lc_cpu_matmul_scratch},
-    [LC_OP_route] = {lc_cpu_route, lc_cpu_route_scratch},
-    [LC_OP_sigmoid_route] = {lc_cpu_route, lc_cpu_route_scratch},
-    [LC_OP_expert_matmul] = {lc_cpu_expert_matmul, lc_cpu_expert_matmul_scratch},
-    [LC_OP_mix_experts] = {lc_cpu_mix_experts, NULL},
-    [LC_OP_expert_ffn] = {lc_cpu_expert_ffn, lc_cpu_expert_ffn_scratch},
-    [LC_OP_rope_table] = {lc_cpu_rope_table, NULL},
-    [LC_OP_rope] = {lc_cpu_rope, NULL},
-    [LC_OP_position_scale] = {lc_cpu_position_scale, NULL},
-    [LC_OP_attention] = {lc_cpu_attention, lc_cpu_attention_scratch},
-    [LC_OP_attention_pattern] = {lc_cpu_attention_pattern, lc_cpu_attention_scratch},
-    [LC_OP_store_kv] = {lc_cpu_attention, lc_cpu_attention_scratch},
-    [LC_OP_causal_conv] = {lc_cpu_causal_conv, lc_cpu_causal_conv_scratch},
-    [LC_OP_delta_rule] = {lc_cpu_recurrence, lc_cpu_recurrence_scratch},
-    [LC_OP_selective_scan] = {lc_cpu_recurrence, lc_cpu_recurrence_scratch},
-    [LC_OP_product] = {lc_cpu_product, lc_cpu_product_scratch},
-    [LC_OP_cross_entropy] = {lc_cpu_cross_entropy, NULL},
-    [LC_OP_cross_entropy_backward] = {lc_cpu_cross_entropy, NULL},
-    [LC_OP_token_scores] = {lc_cpu_token_scores, NULL},
-    [LC_OP_expert_product] = {lc_cpu_expert_product, lc_cpu_expert_product_scratch},
-    [LC_OP_expert_gradient] = {lc_cpu_expert_gradient, lc_cpu_expert_gradient_scratch},
-    [LC_OP_take_by_expert] = {lc_cpu_take_by_expert, NULL},
-    [LC_OP_add_by_expert] = {lc_cpu_add_by_expert, NULL},
-    [LC_OP_route_backward] = {lc_cpu_route_backward, NULL},
-    [LC_OP_mix_experts_backward] = {lc_cpu_mix_experts_backward, NULL},
-    [LC_OP_clamped_swiglu_backward] = {lc_cpu_clamped_swiglu_backward, NULL},
-    [LC_OP_causal_conv_backward] = {lc_cpu_causal_conv_backward, NULL},
-    [LC_OP_delta_rule_backward] = {lc_cpu_recurrence_backward, lc_cpu_recurrence_backward_scratch},
+    [LC_OP_copy] = {lc_cpu_unary, NULL, true},
+    [LC_OP_silu] = {lc_cpu_unary, NULL, true},
+    [LC_OP_gelu] = {lc_cpu_unary, NULL, true},
+    [LC_OP_gelu_tanh] = {lc_cpu_unary, NULL, true},
+    [LC_OP_relu] = {lc_cpu_unary, NULL, true},
+    [LC_OP_tanh] = {lc_cpu_unary, NULL, true},
+    [LC_OP_sigmoid] = {lc_cpu_unary, NULL, true},
+    [LC_OP_relu_squared] = {lc_cpu_unary, NULL, true},
+    [LC_OP_add] = {lc_cpu_binary, NULL, true},
+    [LC_OP_mul] = {lc_cpu_binary, NULL, true},
+    [LC_OP_scale] = {lc_cpu_scale, NULL, true},
+    [LC_OP_scale_parts] = {lc_cpu_scale_parts, NULL, true},
+    [LC_OP_clamped_swiglu] = {lc_cpu_clamped_swiglu, NULL, true},
+    [LC_OP_take_rows] = {lc_cpu_take_rows, NULL, true},
+    [LC_OP_replace_rows] = {lc_cpu_replace_rows, NULL, true},
+    [LC_OP_take_columns] = {lc_cpu_take_columns, NULL, true},
+    [LC_OP_spread_columns] = {lc_cpu_spread_columns, NULL, false},
+    [LC_OP_patch] = {lc_cpu_patch, NULL, false},
+    [LC_OP_split] = {lc_cpu_split, NULL, true},
+    [LC_OP_rms_norm] = {lc_cpu_norm, NULL, true},
+    [LC_OP_layer_norm] = {lc_cpu_norm, NULL, true},
+    [LC_OP_matmul] = {lc_cpu_matmul, lc_cpu_matmul_scratch, false},
+    [LC_OP_route] = {lc_cpu_route, lc_cpu_route_scratch, true},
+    [LC_OP_sigmoid_route] = {lc_cpu_route, lc_cpu_route_scratch, true},
+    [LC_OP_expert_matmul] = {lc_cpu_expert_matmul, lc_cpu_expert_matmul_scratch, false},
+    [LC_OP_mix_experts] = {lc_cpu_mix_experts, NULL, true},
+    [LC_OP_expert_ffn] = {lc_cpu_expert_ffn, lc_cpu_expert_ffn_scratch, false},
+    [LC_OP_rope_table] = {lc_cpu_rope_table, NULL, true},
+    [LC_OP_rope] = {lc_cpu_rope, NULL, true},
+    [LC_OP_position_scale] = {lc_cpu_position_scale, NULL, true},
+    [LC_OP_attention] = {lc_cpu_attention, lc_cpu_attention_scratch, false},
+    [LC_OP_attention_pattern] = {lc_cpu_attention_pattern, lc_cpu_attention_scratch, false},
+    [LC_OP_store_kv] = {lc_cpu_attention, lc_cpu_attention_scratch, false},
+    [LC_OP_causal_conv] = {lc_cpu_causal_conv, lc_cpu_causal_conv_scratch, false},
+    [LC_OP_delta_rule] = {lc_cpu_recurrence, lc_cpu_recurrence_scratch, false},
+    [LC_OP_selective_scan] = {lc_cpu_recurrence, lc_cpu_recurrence_scratch, false},
+    [LC_OP_product] = {lc_cpu_product, lc_cpu_product_scratch, false},
+    [LC_OP_cross_entropy] = {lc_cpu_cross_entropy, NULL, false},
+    [LC_OP_cross_entropy_backward] = {lc_cpu_cross_entropy, NULL, false},
+    [LC_OP_token_scores] = {lc_cpu_token_scores, NULL, false},
+    [LC_OP_expert_product] = {lc_cpu_expert_product, lc_cpu_expert_product_scratch, false},
+    [LC_OP_expert_gradient] = {lc_cpu_expert_gradient, lc_cpu_expert_gradient_scratch, false},
+    [LC_OP_take_by_expert] = {lc_cpu_take_by_expert, NULL, false},
+    [LC_OP_add_by_expert] = {lc_cpu_add_by_expert, NULL, false},
+    [LC_OP_route_backward] = {lc_cpu_route_backward, NULL, false},
+    [LC_OP_mix_experts_backward] = {lc_cpu_mix_experts_backward, NULL, false},
+    [LC_OP_clamped_swiglu_backward] = {lc_cpu_clamped_swiglu_backward, NULL, false},
+    [LC_OP_causal_conv_backward] = {lc_cpu_causal_conv_backward, NULL, false},
+    [LC_OP_delta_rule_backward] = {lc_cpu_recurrence_backward, lc_cpu_recurrence_backward_scratch,
+                                   false},
     [LC_OP_selective_scan_backward] = {lc_cpu_recurrence_backward,
                                        lc_cpu_recurrence_backward_scratch},
-    [LC_OP_activation_backward] = {lc_cpu_activation_backward, NULL},
-    [LC_OP_norm_backward] = {lc_cpu_norm_backward, lc_cpu_norm_backward_scratch},
-    [LC_OP_attention_backward] = {lc_cpu_attention_backward, lc_cpu_attention_backward_scratch},
-    [LC_OP_sum_rows] = {lc_cpu_sum_rows, NULL},
-    [LC_OP_sum_parts] = {lc_cpu_sum_parts, NULL},
-    [LC_OP_dot_parts] = {lc_cpu_dot_parts, NULL},
-    [LC_OP_join] = {lc_cpu_join, NULL},
-    [LC_OP_add_rows] = {lc_cpu_add_rows, NULL},
+    [LC_OP_activation_backward] = {lc_cpu_activation_backward, NULL, false},
+    [LC_OP_norm_backward] = {lc_cpu_norm_backward, lc_cpu_norm_backward_scratch, false},
+    [LC_OP_attention_backward] = {lc_cpu_attention_backward, lc_cpu_attention_backward_scratch,
+                                  false},
+    [LC_OP_sum_rows] = {lc_cpu_sum_rows, NULL, false},
+    [LC_OP_sum_parts] = {lc_cpu_sum_parts, NULL, false},
+    [LC_OP_dot_parts] = {lc_cpu_dot_parts, NULL, false},
+    [LC_OP_join] = {lc_cpu_join, NULL, true},
+    [LC_OP_add_rows] = {lc_cpu_add_rows, NULL, false},
 };
 
 // Returns the most scratch memory that any node of the run needs.
@@ -121,21 +124,43 @@ bool lc_task_claim_rows(const lc_task *task, int64_t *row, int64_t *end) {
     return true;
 }
 
-// The job of each worker: runs every node's driver, with a barrier after each.
+// Tells whether a node has a single work item.
+static bool is_for_one(const lc_run *run, int n) {
+    const lc_node *node = &run->graph->nodes[n];
+    return n < run->end_node && DRIVERS[node->op].by_rows && lc_node_rows(run, node) == 1;
+}
+
+// Runs a worker's part of a node. The first worker takes nodes of a single item by itself, so those
+// need no barrier between them.
+static void run_node(lc_task task, int n) {
+    lc_worker *worker = task.worker, alone = lc_alone();
+    bool for_one = is_for_one(task.run, n);
+    if (for_one) task.worker = &alone;
+    if (!for_one || worker->index == 0) DRIVERS[task.node->op].run(&task);
+    if (for_one && is_for_one(task.run, n + 1)) return;
+    task.worker = worker;
+    poll(&task);
+    lc_barrier(worker);
+}
+
+// The job of each worker: runs its part of every node.
 static void walk(lc_worker *worker, void *data) {
     lc_pass *pass = data;
     lc_task task = {pass->run, NULL, pass->kernels, worker, .pass = pass};
-    lc_profile *profile = worker->index == 0 ? pass->run->control->options.profile : NULL;
+    lc_profile *profile = pass->run->control->options.profile;
+    worker->timed = profile;
     for (int n = pass->run->first_node; n < pass->run->end_node; n++) {
         task.node = &pass->run->graph->nodes[n];
         int64_t rows = lc_node_rows(pass->run, task.node);
         if (rows == 0) continue;
         task.long_running = rows >= LONG_RUNNING_ROWS;
         int64_t start = profile ? lc_nanoseconds() : 0, first_phase = worker->phase;
-        DRIVERS[task.node->op].run(&task);
-        poll(&task);
-        lc_barrier(worker);
-        if (profile) {
+        worker->waited = 0;
+        run_node(task, n);
+        if (profile)
+            __atomic_fetch_add(&profile->waiting[task.node->op], worker->waited / worker->count,
+                               __ATOMIC_RELAXED);
+        if (profile && worker->index == 0) {
             profile->nanoseconds[task.node->op] += lc_nanoseconds() - start;
             profile->n_barriers += worker->phase - first_phase;
         }

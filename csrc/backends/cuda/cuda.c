@@ -1,7 +1,5 @@
 // The CUDA platform, over the driver API, which is loaded at run time.
 #include <cuda.h>
-#include <dlfcn.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -25,14 +23,14 @@
 // cuda.h renames a function to its current version, and these macros follow it.
 #define DECLARE(name) __typeof__(name) *name;
 #define SPELLED(name) #name
-#define FIND(name) &&(*(void **)&driver.name = dlsym(library, SPELLED(name)))
+#define FIND(name) &&(*(void **)&driver.name = lc_find_symbol(library, SPELLED(name)))
 static struct {
     FUNCTIONS(DECLARE)
 } driver;
 static bool driver_found;
 
 static void find_driver(void) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = lc_load_library("libcuda.so.1", "libcuda.dylib", "nvcuda.dll");
     driver_found = library FUNCTIONS(FIND);
 }
 
@@ -69,8 +67,8 @@ static lc_status leave(lc_status status) {
 }
 
 static lc_status count_devices(int *count) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_driver);
+    static lc_once once = LC_ONCE_INIT;
+    lc_call_once(&once, find_driver);
     if (!driver_found)
         return lc_fail(LC_BACKEND_FAILED,
                        "CUDA: libcuda.so.1 is missing, or is older than CUDA 12");

@@ -17,7 +17,7 @@ static const lc_platform *const PLATFORMS[] = {
     NULL,
 };
 
-static pthread_mutex_t registry_lock = PTHREAD_MUTEX_INITIALIZER;
+static lc_mutex registry_lock = LC_MUTEX_INIT;
 static lc_device *open_devices;
 // This is 1 + the fork count of the process that first called a GPU driver, or 0.
 static atomic_int drivers_started_in;
@@ -48,12 +48,12 @@ lc_status lc_device_lock(lc_device *device) {
     if (lc_device_inherited(device)) return fail_inherited();
     if (atomic_load(&device->lost))
         return lc_fail(LC_BACKEND_FAILED, "%s has failed; close all that is on it", device->name);
-    pthread_mutex_lock(&device->lock);
+    lc_lock(&device->lock);
     return LC_OK;
 }
 
 lc_status lc_device_unlock(lc_device *device, lc_status status) {
-    pthread_mutex_unlock(&device->lock);
+    lc_unlock(&device->lock);
     return status;
 }
 
@@ -61,15 +61,15 @@ static void destroy_device(void *object) {
     lc_device *device = object;
     lc_stream_free(device, device->transfers);
     if (!lc_device_inherited(device)) {
-        pthread_mutex_lock(&registry_lock);
+        lc_lock(&registry_lock);
         lc_device **link = &open_devices;
         while (*link && *link != device) link = &(*link)->next_open;
         if (*link) *link = device->next_open;
-        pthread_mutex_unlock(&registry_lock);
+        lc_unlock(&registry_lock);
         for (int64_t i = 0; i < device->n_programs; i++)
             device->platform->program_free(device->gpu, device->programs[i].program);
         if (device->gpu) device->platform->close(device->gpu);
-        pthread_mutex_destroy(&device->lock);
+        lc_mutex_destroy(&device->lock);
     }
     free(device->programs);
 }
@@ -95,7 +95,7 @@ static lc_status open_anew(const lc_platform *platform, int index, const char *n
     device->base.is_device = true;
     device->platform = platform;
     device->fork_count = lc_fork_count();
-    pthread_mutex_init(&device->lock, NULL);
+    lc_mutex_init(&device->lock);
     strcpy(device->name, name);
     LC_TRY(platform->open(index, &device->gpu, device->base.description));
     LC_TRY(lc_stream_new(device, &device->transfers));
@@ -107,13 +107,13 @@ static lc_status open_anew(const lc_platform *platform, int index, const char *n
 static lc_status open_on(const lc_platform *platform, int index, const char *name,
                          lc_backend **backend) {
     LC_TRY(start_drivers());
-    pthread_mutex_lock(&registry_lock);
+    lc_lock(&registry_lock);
     lc_device *device = open_devices;
     while (device && (strcmp(device->name, name) || atomic_load(&device->lost) ||
                       !lc_retain_if_alive(device)))
         device = device->next_open;
     lc_status status = device ? LC_OK : open_anew(platform, index, name, &device);
-    pthread_mutex_unlock(&registry_lock);
+    lc_unlock(&registry_lock);
     if (status == LC_OK) *backend = &device->base;
     else lc_release(device);
     return status;

@@ -1,8 +1,6 @@
 // The backend that Vulkan and CUDA share: all of it but the platform's own calls.
 #pragma once
 
-#include <pthread.h>
-
 #include "backends/backends.h"
 #include "backends/device/platform.h"
 #include "graph/run.h"
@@ -33,7 +31,7 @@ typedef struct lc_device {
     void *gpu;
     int fork_count;
     atomic_bool lost;
-    pthread_mutex_t lock; // guards the members below
+    lc_mutex lock; // guards the members below
     lc_device_slab *slabs;
     lc_stream *transfers;
     struct lc_program {

@@ -62,7 +62,7 @@ void lc_device_free(lc_backend *backend, void *memory, size_t size) {
     (void)size;
     lc_device *device = (lc_device *)backend;
     if (lc_device_inherited(device)) return;
-    pthread_mutex_lock(&device->lock);
+    lc_lock(&device->lock);
     // A copy may still be using it.
     lc_stream_wait(device, device->transfers, NULL);
     lc_device_slab **link = &device->slabs;
@@ -74,7 +74,7 @@ void lc_device_free(lc_backend *backend, void *memory, size_t size) {
         device->platform->free(device->gpu, slab->block);
         free(slab);
     }
-    pthread_mutex_unlock(&device->lock);
+    lc_unlock(&device->lock);
 }
 
 static lc_status transfer_chunk(lc_device *device, lc_transfer kind, char *to, const char *from,

@@ -1,8 +1,6 @@
 // Streams: building a list of launches, submitting it, and waiting for it.
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "backends/device/device.h"
 
@@ -121,7 +119,7 @@ lc_status lc_stream_wait(lc_device *device, lc_stream *stream, lc_control *contr
         LC_TRY(lc_stream_poll(device, stream));
         if (!stream->busy) return stopping ? lc_fail_aborted() : LC_OK;
         stopping = stopping || (control && lc_should_stop(control));
-        if (lc_nanoseconds() - start < BUSY_NANOSECONDS) sched_yield();
-        else nanosleep(&(struct timespec){0, SLEEP_NANOSECONDS}, NULL);
+        if (lc_nanoseconds() - start < BUSY_NANOSECONDS) lc_yield();
+        else lc_sleep(SLEEP_NANOSECONDS);
     }
 }

@@ -45,6 +45,16 @@ uint pack_nearest(vec2 x) {
 }
 #define packHalf2x16 pack_nearest
 
+// A driver may take a subnormal float16 for 0, and the scales of K types often are such. So those
+// are converted as the integers that they are.
+vec2 unpack_exactly(uint word) {
+    uvec2 halves = uvec2(word, word >> 16);
+    vec2 small = vec2(halves & 0x3ffu) * (1.f / 16777216.f);
+    small = uintBitsToFloat(floatBitsToUint(small) | (halves & 0x8000u) << 16);
+    return mix(unpackHalf2x16(word), small, equal(halves & 0x7c00u, uvec2(0)));
+}
+#define unpackHalf2x16 unpack_exactly
+
 // Each nibble of `choice` picks one of the eight bytes.
 uint pick_bytes(uint low, uint high, uint choice) {
     uvec4 picks = uvec4(choice) >> uvec4(0, 4, 8, 12);

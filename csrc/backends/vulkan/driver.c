@@ -1,7 +1,6 @@
 // Finding the Vulkan devices that can run the kernels, and opening one.
 #include "backends/vulkan/driver.h"
 
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -73,10 +72,10 @@ static bool is_usable(VkPhysicalDevice device, VkPhysicalDeviceType type) {
 
 // Loads Vulkan and lists the usable devices. Returns NULL, or an error message.
 static const char *start(void) {
-    void *library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
+    void *library = lc_load_library("libvulkan.so.1", "libvulkan.1.dylib", "vulkan-1.dll");
     if (!library) return "libvulkan.so.1 is missing";
     PFN_vkGetInstanceProcAddr find =
-        (PFN_vkGetInstanceProcAddr)dlsym(library, "vkGetInstanceProcAddr");
+        (PFN_vkGetInstanceProcAddr)lc_find_symbol(library, "vkGetInstanceProcAddr");
     VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO,
                                      .pApplicationName = "llamacy",
                                      .apiVersion = VK_API_VERSION_1_2};
@@ -105,8 +104,8 @@ static const char *start(void) {
 static void start_once(void) { start_error = start(); }
 
 lc_status lc_vulkan_count(int *count) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_once);
+    static lc_once once = LC_ONCE_INIT;
+    lc_call_once(&once, start_once);
     *count = n_usable;
     return start_error ? lc_fail(LC_BACKEND_FAILED, "Vulkan: %s", start_error) : LC_OK;
 }
@@ -115,7 +114,7 @@ void lc_vulkan_close(void *object) {
     lc_vulkan_gpu *gpu = object;
     if (gpu->layout) lc_vk.DestroyPipelineLayout(gpu->device, gpu->layout, NULL);
     if (gpu->device) lc_vk.DestroyDevice(gpu->device, NULL);
-    pthread_mutex_destroy(&gpu->queue_lock);
+    lc_mutex_destroy(&gpu->queue_lock);
     free(gpu);
 }
 
@@ -152,7 +151,7 @@ static lc_status set_up(lc_vulkan_gpu *gpu, VkPhysicalDevice physical, char desc
 lc_status lc_vulkan_open(int index, void **result, char description[256]) {
     lc_vulkan_gpu *gpu = lc_allocate(1, sizeof *gpu);
     if (!gpu) return lc_fail_memory();
-    pthread_mutex_init(&gpu->queue_lock, NULL);
+    lc_mutex_init(&gpu->queue_lock);
     lc_status status = set_up(gpu, usable[index], description);
     if (status == LC_OK) *result = gpu;
     else lc_vulkan_close(gpu);

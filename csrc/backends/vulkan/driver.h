@@ -1,8 +1,6 @@
 // Vulkan's loader, which is loaded at run time, and an open device.
 #pragma once
 
-#include <pthread.h>
-
 #define VK_NO_PROTOTYPES
 #include <vulkan/vulkan_core.h>
 
@@ -31,7 +29,7 @@ typedef struct {
     VkDevice device;
     uint32_t family;
     VkQueue queue;
-    pthread_mutex_t queue_lock;
+    lc_mutex queue_lock;
     VkPipelineLayout layout;
     VkPhysicalDeviceMemoryProperties memory;
     VkDeviceSize largest_allocation;

@@ -170,9 +170,9 @@ static lc_status submit(void *object, void *queue_object, const lc_launch *launc
     LC_TRY(LC_VK(ResetFences, gpu->device, 1, &queue->fence));
     VkSubmitInfo work = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
                          .pCommandBuffers = &queue->commands};
-    pthread_mutex_lock(&gpu->queue_lock);
+    lc_lock(&gpu->queue_lock);
     lc_status status = LC_VK(QueueSubmit, gpu->queue, 1, &work, queue->fence);
-    pthread_mutex_unlock(&gpu->queue_lock);
+    lc_unlock(&gpu->queue_lock);
     queue->pending = status == LC_OK;
     return status;
 }

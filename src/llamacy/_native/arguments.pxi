@@ -116,6 +116,13 @@ cdef class Call:
             if self.profile.nanoseconds[op]
         }
 
+    def waiting_by_op(self):
+        return {
+            c.lc_op_name(op).decode(): self.profile.waiting[op]
+            for op in range(<int>c.LC_MAX_OPS)
+            if self.profile.waiting[op]
+        }
+
     @property
     def n_barriers(self):
         return self.profile.n_barriers

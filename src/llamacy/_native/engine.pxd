@@ -151,6 +151,7 @@ cdef extern from "llamacy.h" nogil:
 
     ctypedef struct lc_profile:
         int64_t *nanoseconds
+        int64_t *waiting
         int64_t n_barriers
 
     ctypedef struct lc_run_options:
@@ -293,3 +294,10 @@ cdef extern from "llamacy.h" nogil:
     lc_status lc_sampler_draw(lc_sampler *, const lc_draw *, int, const lc_run_options *, int32_t *)
     lc_status lc_sampler_probs(lc_sampler *, const lc_draw *, float *)
     lc_status lc_log_sum_exp(const float *, int64_t n_rows, int64_t n_cols, double *)
+
+    ctypedef struct lc_cores:
+        int n_all, n_fast, n_sockets
+
+    lc_cores lc_count_cores()
+    int64_t lc_physical_memory()
+    lc_status lc_measure_bandwidth(const lc_run_options *, double *)

@@ -2,12 +2,17 @@
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from llamacy import _native
 from llamacy._support import arguments
+
+_ENOUGH_CORES = 4
 
 
 @dataclass(frozen=True)
@@ -17,8 +22,8 @@ class CPUInfo:
     Attributes:
         isa: The kernel set in use, such as "avx2". LLAMACY_ISA forces one.
         available: The kernel sets that this processor can run.
-        n_threads: The default thread count: the least of the physical cores, the affinity mask
-            and the container's CPU quota.
+        n_threads: The default thread count: the performance cores of one socket, within any
+            affinity mask and the container's CPU quota.
     """
 
     isa: str
@@ -45,13 +50,36 @@ def allowed_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def _physical_cores(root: Path, cpus: set[int]) -> int:
-    folder = root / "sys/devices/system/cpu"
-    siblings = (
-        _read_words(folder / f"cpu{cpu}/topology/thread_siblings_list") or [str(cpu)]
-        for cpu in cpus
-    )
-    return len({words[0] for words in siblings})
+def _listed_cpus(words: list[str]) -> set[int]:
+    """Reads a list such as "0-3,8"."""
+    ranges = (part.partition("-") for word in words for part in word.split(","))
+    return {cpu for first, _, last in ranges for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _cores_on_linux(root: Path, cpus: set[int]) -> tuple[int, int, int]:
+    """Returns what `_native.count_cores` does elsewhere, but of these CPUs."""
+    system = root / "sys/devices/system"
+
+    def of_each(name: str) -> dict[int, str]:
+        found = {cpu: _read_words(system / f"cpu/cpu{cpu}/{name}") for cpu in cpus}
+        return {cpu: words[0] for cpu, words in found.items() if words}
+
+    cores = {cpu: str(cpu) for cpu in cpus} | of_each("topology/thread_siblings_list")
+    # Intel's hybrid processors list their performance cores, and Arm's give each a capacity.
+    fast = _listed_cpus(_read_words(root / "sys/devices/cpu_core/cpus")) & cpus
+    if not fast and (capacities := {cpu: int(x) for cpu, x in of_each("cpu_capacity").items()}):
+        fast = {cpu for cpu, own in capacities.items() if own > 0.6 * max(capacities.values())}
+    # A virtual machine may call each core a socket, but then they share their memory.
+    n_sockets = len(_listed_cpus(_read_words(system / "node/online")))
+    if n_sockets > 1:
+        n_sockets = min(n_sockets, len(set(of_each("topology/physical_package_id").values())))
+    return len(set(cores.values())), len({cores[cpu] for cpu in fast or cpus}), max(n_sockets, 1)
+
+
+def count_cores(root: Path = Path("/")) -> tuple[int, int, int]:
+    """Returns the physical cores that may be used, the performance cores, and the sockets."""
+    counts = _native.count_cores()
+    return counts if counts[0] else _cores_on_linux(root, allowed_cpus())
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
@@ -79,7 +107,7 @@ def _cgroup_quota(root: Path) -> float:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Returns the least of the physical memory, MemAvailable and any cgroup limit, in bytes."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [_native.physical_memory()]
     words = _read_words(root / "proc/meminfo")
     if "MemAvailable:" in words:
         limits.append(1024 * int(words[words.index("MemAvailable:") + 1]))
@@ -90,9 +118,14 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def default_threads(root: Path = Path("/")) -> int:
-    """Returns the least of the physical cores, the affinity mask and the cgroup's CPU quota."""
-    least = min(_physical_cores(root, allowed_cpus()), _cgroup_quota(root), _native.MAX_THREADS)
-    return max(1, int(least))
+    """Returns the performance cores of one socket, within any affinity mask and CPU quota.
+
+    Every op waits for its slowest thread, and another socket's memory is slow to read. But very few
+    performance cores are better off with the help of the others.
+    """
+    n_all, n_fast, n_sockets = count_cores(root)
+    n_cores = n_fast // n_sockets if n_fast // n_sockets >= _ENOUGH_CORES else n_all
+    return max(1, int(min(n_cores, _cgroup_quota(root), _native.MAX_THREADS)))
 
 
 def thread_count(name: str, count: int | None) -> int:
@@ -105,3 +138,15 @@ def thread_count(name: str, count: int | None) -> int:
 def new_pool() -> _native.Pool:
     """Returns a native thread pool whose threads may run on any of the allowed CPUs."""
     return _native.Pool(len(allowed_cpus()))
+
+
+def bandwidth(n_threads: int) -> float:
+    """Measures the most bytes a second that so many threads can read from memory."""
+    with closing(new_pool()) as pool:
+        return _native.measure_bandwidth(_native.Call(pool, n_threads))
+
+
+def processor_name() -> str:
+    words = " ".join(_read_words(Path("/proc/cpuinfo")))
+    found = re.search(r"model name : (.*?) (stepping|microcode|cpu MHz|BogoMIPS)", words)
+    return found[1] if found else platform.processor() or platform.machine()

@@ -31,6 +31,7 @@ _COMMANDS = {
     "bench": "bench",
     "perplexity": "perplexity",
     "inspect": "inspect",
+    "selftest": "selftest",
     "pull": "pull",
     "list": "caches",
     "rm": "remove",
@@ -69,9 +70,10 @@ def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
 
 @contextmanager
 def _exit_on_signals() -> Iterator[None]:
-    """Turns SIGTERM and SIGHUP into SystemExit, so that work is saved as it is after Ctrl-C."""
+    """Turns the signals to end into SystemExit, so that work is saved as it is after Ctrl-C."""
     # Only the main thread may set signal handlers.
-    numbers = (signal.SIGTERM, signal.SIGHUP) if current_thread() is main_thread() else ()
+    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
+    numbers = numbers if current_thread() is main_thread() else []
     handled = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     try:
         for number in handled:
@@ -85,7 +87,12 @@ def _exit_on_signals() -> Iterator[None]:
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command with `argv`, by default the process's, and returns its exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    arguments = _parser(argv).parse_args(argv)
+    arguments, rest = _parser(argv).parse_known_args(argv)
+    # argparse takes no more positional arguments once a flag has come between them.
+    if rest and ("texts" not in arguments or any(each.startswith("-") for each in rest)):
+        arguments.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.texts += rest
 
     def line(message: object, *where: object, **more: object) -> str:
         return f"llamacy: {in_flags(' '.join(str(message).split()), arguments.parser)}\n"

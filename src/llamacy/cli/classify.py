@@ -46,6 +46,11 @@ def execute(arguments: argparse.Namespace) -> None:
         if (per_token := bool(classifier and classifier.per_token)) and (truncate or raw):
             raise ValueError("a classifier of tokens takes no --truncate or --raw")
 
+        if "tokenizer.chat_template" not in model.metadata and any(
+            isinstance(row.value, list) for row in job.rows
+        ):
+            raise ValueError("a row has messages, and the model has no chat template")
+
         def make_task(texts: Iterator[Any], errors: str) -> ManyInputs[Any]:
             if per_token:
                 return texts_to_tag(context, texts, parse_special, errors)

@@ -9,7 +9,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -64,23 +64,29 @@ def journal_for(output: Path | None, job: Any) -> Iterator[Journal]:
     The journal is deleted if the block succeeds or no row is done. With no `output` it is a
     temporary file.
     """
-    import fcntl
     import tempfile
+
+    from filelock import FileLock, Timeout
 
     if output is None:
         with tempfile.TemporaryFile() as file:
             yield Journal(file)
         return
     path = journal_path(output, job)
-    with path.open("a+b") as file:
+    lock_path = path.with_name(f".{path.name}.lock")
+    try:
+        lock = FileLock(lock_path, blocking=False).acquire()
+    except Timeout:
+        raise ValueError(f"another process is doing this very job for {output}") from None
+    with lock:
+        journal, finished = None, False
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another process is doing this very job for {output}") from None
-        journal, finished = Journal(file), False
-        try:
-            yield journal
+            with path.open("a+b") as file:
+                yield (journal := Journal(file))
             finished = True
         finally:
-            if finished or not len(journal):
+            # Windows deletes no file that is open, so this comes after closing it.
+            if finished or (journal is not None and not len(journal)):
                 path.unlink()
+            with suppress(OSError):
+                lock_path.unlink()

@@ -8,6 +8,9 @@ from llamacy.tasks.drafting import Draft, checked_draft
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_QUANTIZE = "q8_0"
+# This one answers better. Whatever ties a stored file to the default, or is a measurement, keeps
+# the first release's.
+CHAT_MODEL = "ibm-granite/granite-4.0-350m"
 
 
 def add_model_options(
@@ -19,6 +22,18 @@ def add_model_options(
         help=f"a GGUF file, a Hugging Face folder or owner/repo[:Q4_K_M] (default: {default})",
     )
     parser.add_argument("-q", "--quantize", help=f"convert first, to {', '.join(FILE_TYPES)}")
+
+
+def chat_default(exceptions: str) -> str:
+    """Describes the default model of a command that replies, for its help."""
+    return f"{CHAT_MODEL} at {DEFAULT_QUANTIZE}; with {exceptions}, {DEFAULT_MODEL}"
+
+
+def prefer_chat_model(arguments: argparse.Namespace) -> None:
+    """Makes CHAT_MODEL the default, unless a flag names something that was made for the other."""
+    is_tied = arguments.lora or vars(arguments).get("input") is not None
+    if arguments.model is None and not is_tied and arguments.draft in ("auto", "none"):
+        arguments.model, arguments.quantize = CHAT_MODEL, arguments.quantize or DEFAULT_QUANTIZE
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:

@@ -13,8 +13,10 @@ from llamacy.cli.options import (
     add_model_options,
     add_text_options,
     add_thread_option,
+    chat_default,
     open_draft,
     open_model,
+    prefer_chat_model,
 )
 from llamacy.cli.table_job import TableJob, add_table_options
 from llamacy.cli.tables import FORMAT_OPTIONS
@@ -35,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         help="piped text is added to it, and - is that alone. Without one, each line is a turn",
     )
-    add_model_options(parser)
+    add_model_options(parser, chat_default("--input, --lora or a --draft model"))
     add_device_options(parser)
     add_thread_option(parser)
     add_draft_option(parser)
@@ -152,6 +154,7 @@ def _whole_prompt(prompt: str) -> str:
 
 def execute(arguments: argparse.Namespace) -> None:
     _check_arguments(arguments)
+    prefer_chat_model(arguments)
     job = None if arguments.input is None else TableJob(arguments)
     names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
     options: dict[str, Any] = {

@@ -37,7 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _scores(result: TokenLogprobs, with_tokens: bool) -> dict[str, Any]:
     scored = result.logprobs[~np.isnan(result.logprobs)]
-    record: dict[str, Any] = {"logprob": json_number(math.fsum(scored)), "n_scored": len(scored)}
+    total = json_number(math.fsum(scored)) if len(scored) else None
+    record: dict[str, Any] = {"logprob": total, "n_scored": len(scored)}
     if result.offsets is not None:
         words = (w._asdict() | {"logprob": json_number(w.logprob)} for w in result.words())
         record["words"] = list(words)
@@ -87,6 +88,8 @@ def execute(arguments: argparse.Namespace) -> None:
         raise ValueError("--raw takes no --system")
     if arguments.choices and len(set(arguments.choices)) < len(arguments.choices):
         raise ValueError("--choices has one twice")
+    if "" in (arguments.choices or ()):
+        raise ValueError("--choices has an empty one")
     job = job_of(arguments)
     with open_model(arguments) as model:
         context = task_context(model, arguments.n_ctx, n_threads=arguments.threads)

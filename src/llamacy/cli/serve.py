@@ -15,9 +15,11 @@ from llamacy.cli.options import (
     add_model_options,
     add_text_options,
     add_thread_option,
+    chat_default,
     model_source,
     open_draft,
     open_model,
+    prefer_chat_model,
 )
 from llamacy.runtime.lora import LoRA
 from llamacy.tasks.engine import Engine
@@ -25,7 +27,7 @@ from llamacy.tasks.engine import Engine
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add_model_options(parser)
+    add_model_options(parser, chat_default("--lora or a --draft model"))
     add_device_options(parser)
     add_thread_option(parser)
     add_draft_option(parser)
@@ -60,6 +62,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if key == "":
         raise ValueError("the API key is empty")
     max_requests = checks.integer("--max-requests", arguments.max_requests, 1)
+    prefer_chat_model(arguments)
     source, _ = model_source(arguments.model, None)
     name = arguments.name or os.path.basename(os.path.abspath(source)).removesuffix(".gguf")
     # The port is taken first, so that one in use is found before a long load.

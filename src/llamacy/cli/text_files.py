@@ -3,6 +3,7 @@
 import codecs
 import select
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -42,13 +43,30 @@ def read_text(path: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _has_input(descriptor: int) -> bool:
+    """Waits a while for a file to have something to read, or to end."""
+    if sys.platform != "win32":
+        return bool(select.select([descriptor], [], [], PIPE_SECONDS)[0])
+    # There select takes only sockets. Peeking fails on a pipe that has ended, and on any other
+    # file.
+    import _winapi
+    import msvcrt
+
+    deadline = time.monotonic() + PIPE_SECONDS
+    while not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0]:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
 def piped_text() -> str:
     """Returns what is piped in, or nothing if standard input is a terminal or is closed."""
     if sys.stdin is None or sys.stdin.isatty():
         return ""
     # Standard input need not be a real file, when the command is called from Python.
     with suppress(OSError):
-        if not select.select([sys.stdin], [], [], PIPE_SECONDS)[0]:
+        if not _has_input(sys.stdin.fileno()):
             warn(f"nothing was piped in within {PIPE_SECONDS} s; a PROMPT of - waits for it")
             return ""
     with suppress(OSError):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,20 +51,24 @@ def _holder(parameter: str, targets: Collection[str]) -> str:
     return f"{module}.base_layer" if is_wrapped else module
 
 
-def write_peft(
-    folder: Path,
-    factors: dict[str, Factors],
-    architecture: Architecture,
-    settings: Settings,
-    weights: Collection[str],
-) -> None:
-    """Writes a PEFT folder, given the factors and all the model's `weights` by GGUF name."""
+class BaseModel(NamedTuple):
+    """What writing an adapter needs to know of its model."""
+
+    architecture: Architecture
+    settings: Settings
+    weights: Collection[str]  # the GGUF names of its tensors
+    source: str | None  # its folder or its name on the hub, if transformers can open that
+    has_classifier: bool
+
+
+def write_peft(folder: Path, factors: dict[str, Factors], base: BaseModel) -> None:
+    """Writes a PEFT folder, given the factors by the GGUF names of their weights."""
     from safetensors.numpy import save
 
-    conversion = architecture.conversion
+    conversion, settings = base.architecture.conversion, base.settings
 
     def module_of(name: str) -> str | None:
-        return next(reversed(conversion.module_names(name, settings, weights)), None)
+        return next(reversed(conversion.module_names(name, settings, base.weights)), None)
 
     # PEFT adapts most matrices as modules, but routers and stacks of experts as parameters.
     modules: dict[str, Factors] = {}
@@ -95,9 +100,12 @@ def write_peft(
     ranks = {target: pair.rank for target, pair in (modules | parameters).items()}
     alphas = {target: pair.scale * pair.rank for target, pair in (modules | parameters).items()}
     rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
+    task = "SEQ_2_SEQ_LM" if isinstance(base.architecture, Encoder) else "CAUSAL_LM"
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if isinstance(architecture, Encoder) else "CAUSAL_LM",
+        "base_model_name_or_path": base.source,
+        # For a classifier's task, PEFT would expect the adapter to bring a head of its own.
+        "task_type": None if base.has_classifier else task,
         "target_modules": list(modules),
         **({"target_parameters": list(parameters)} if parameters else {}),
         "r": rank,
@@ -105,7 +113,7 @@ def write_peft(
         "rank_pattern": {f"^{target}": own for target, own in ranks.items() if own != rank},
         "alpha_pattern": {f"^{target}": own for target, own in alphas.items() if own != alpha},
     }
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     with replacing(folder / CONFIG) as config_path, replacing(folder / WEIGHTS) as weights_path:
         config_path.write_text(json.dumps(config, indent=2))
         stored = {STEM + name: np.ascontiguousarray(values) for name, values in tensors.items()}

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from llamacy.modeling.definition import Definition
 from llamacy.modeling.weights import HEAD
 
-# PEFT refuses an adapter on the last matrix of a Mamba layer, so ssm_out is not among these.
+# PEFT refuses an adapter on the last matrix of a Mamba layer, so no default has that.
 _DEFAULT = re.compile(r".*blk\.\d+\.((cross_)?(attn|ffn)_(?!gate_inp|.*_exps)|ssm_in|shortconv).*")
 _ALL_LINEAR = re.compile(r".*blk\.\d+\.(?!ffn_gate_inp\.|.*_exps).*")
 
@@ -23,14 +23,17 @@ def _matches(model: Definition, target: object, names: list[str]) -> list[str]:
     if not isinstance(target, str):
         raise TypeError(f"targets takes names and globs, not {type(target).__name__}")
     if target == "all-linear":
-        return list(filter(_ALL_LINEAR.fullmatch, names))
+        in_mamba = {name.replace("ssm_in", "ssm_out") for name in names if ".ssm_in." in name}
+        return [name for name in names if _ALL_LINEAR.fullmatch(name) and name not in in_mamba]
     if found := [name for name in names if fnmatchcase(name, target)]:
         return found
     # A head that is tied to the embeddings has no tensor, and is adapted only if it is asked for.
     names = [*names, HEAD] if HEAD in model.declared.adaptable else names
+    # A stack of experts is no module, so only a name that speaks of experts takes it.
     return [
         name
         for name in names
+        if "_exps." not in name or "experts" in target
         if name == target
         or any(fnmatchcase(f".{module}", f"*.{target}") for module in _module_names(model, name))
     ]

@@ -12,6 +12,7 @@ What identifies the file is at its end, so one that has been cut short is not ta
 import hashlib
 import os
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -58,8 +59,10 @@ def _write(weights: Weights, shards: Shards, report: Report, path: Path) -> None
         checksums = weights.pack(shards, report, appended).values()
         file.write(struct.pack(f"<{len(checksums)}Q", *checksums) + _ending(weights))
     # Changing it in place would pull the weights from under the processes that use them.
-    with suppress(FileNotFoundError):
-        path.chmod(0o444)
+    # Windows refuses that by itself, and would not delete a file that is read-only.
+    if sys.platform != "win32":
+        with suppress(FileNotFoundError):
+            path.chmod(0o444)
 
 
 def _map(weights: Weights, path: Path) -> bool:

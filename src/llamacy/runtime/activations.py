@@ -26,7 +26,8 @@ def _unknown(name: str, shapes: Shapes) -> ValueError:
     n_layers = sum(each.endswith(".out") for each in shapes)
     return ValueError(
         f"no activation is named {name!r}; the model has {', '.join(kinds)}, "
-        f"with N from 0 to {n_layers - 1} where a layer has that part"
+        f"with N from 0 to {n_layers - 1} where a layer has that part. "
+        "A glob takes pattern, heads or hidden only if it spells that word"
     )
 
 
@@ -40,7 +41,7 @@ def captured_names(globs: str | Iterable[str], shapes: Shapes) -> tuple[str, ...
     chosen: set[str] = set()
     for glob in [globs] if isinstance(globs, str) else globs:
         if not isinstance(glob, str):
-            raise TypeError(f"capture takes names, not {type(glob).__name__}")
+            raise TypeError(f"activations have names, and not {type(glob).__name__}")
         if not (matches := [glob] if glob in shapes else [n for n in shapes if _matches(glob, n)]):
             raise _unknown(glob, shapes)
         chosen.update(matches)
@@ -92,9 +93,10 @@ def checked_patch(
             "patch must have the form {name: {batch index: vector}} or {name: function}"
         )
     changes: dict[str, Change] = {}
-    for name, given in patch.items():
-        if name not in shapes:
-            raise _unknown(name, shapes)
+    matches = [(name, patch[glob]) for glob in patch for name in captured_names([glob], shapes)]
+    for name, given in matches:
+        if name in changes:
+            raise ValueError(f"{name} has two patches")
         if is_pattern(name):
             raise ValueError(f"{name} can be captured, but not patched; patch attn.heads instead")
         if isinstance(given, Mapping):

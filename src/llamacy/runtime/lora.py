@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from llamacy._support.warn import warn
 from llamacy.errors import ClosedError, ModelFileError, UnsupportedError
 from llamacy.gguf import types
 from llamacy.gguf.file import naming
-from llamacy.model import Model
+from llamacy.model import Model, source_of
 from llamacy.modeling.architecture import Decoder
 from llamacy.modeling.loaded import LoadedModel
 from llamacy.modeling.variant import LoRAWeights, LowRank
@@ -100,6 +101,7 @@ class Adapter:
         self.scales = {name: factors[name].scale for name in sorted(factors)}
         self.architecture, self.settings = model.definition.architecture, model.definition.settings
         self.weight_names = frozenset(model.weights.entries)
+        self.has_classifier = model.definition.classifier is not None
         self.model_fingerprint = model.fingerprint
         # A context knows the adapter by this key, because it must not keep the adapter alive.
         self.key = object()
@@ -152,6 +154,7 @@ class LoRA(Resource[Adapter]):
         if not isinstance(factors, Mapping):
             raise TypeError("an adapter is made by LoRA.load(model, path) or LoRA.new(model)")
         self._handle = Adapter(_loaded(model), factors)
+        self._source = source_of(model)
 
     @classmethod
     def load(cls, model: Model, path: PathLike) -> "LoRA":
@@ -220,18 +223,20 @@ class LoRA(Resource[Adapter]):
 
     def save_peft(self, folder: PathLike) -> None:
         """Writes the adapter into `folder`, for PEFT to load onto transformers' language model."""
-        from llamacy.formats.peft_writer import write_peft
+        from llamacy.formats.peft_writer import BaseModel, write_peft
 
         adapter = self._handle
         if not isinstance(adapter.architecture, Decoder):
             raise UnsupportedError("save_peft is for the adapters of models that generate text")
-        write_peft(
-            arguments.path(folder),
-            adapter.factors(),
+        is_folder = not os.path.isfile(self._source) and ":" not in os.path.basename(self._source)
+        base = BaseModel(
             adapter.architecture,
             adapter.settings,
             adapter.weight_names,
+            self._source if is_folder else None,
+            adapter.has_classifier,
         )
+        write_peft(arguments.path(folder), adapter.factors(), base)
 
     @property
     def weights(self) -> dict[str, Floats]:

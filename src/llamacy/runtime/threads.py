@@ -1,6 +1,6 @@
 """Threads that several contexts can share."""
 
-import os
+import sys
 from collections.abc import Iterable
 
 from llamacy import _native
@@ -25,7 +25,7 @@ class ThreadPool(Resource[_native.Pool]):
         if cpus is None:
             self._handle = new_pool()
             return
-        if not hasattr(os, "sched_setaffinity"):
+        if sys.platform not in ("linux", "win32"):
             raise UnsupportedError("this system cannot keep a thread on one CPU")
         pinned = arguments.ids("cpus", list(cpus))
         self._cpus = tuple(pinned.tolist())

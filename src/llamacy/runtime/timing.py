@@ -31,10 +31,12 @@ class OpTimes:
     """The time by op, and the number of barriers, summed over the calls in a profile's block."""
 
     nanoseconds: Counter[str] = field(default_factory=Counter)
+    waiting: Counter[str] = field(default_factory=Counter)
     n_barriers: int = 0  # the number that each CPU thread passed
 
     def add(self, call: _native.Call) -> None:
         self.nanoseconds.update(call.nanoseconds_by_op())
+        self.waiting.update(call.waiting_by_op())
         self.n_barriers += call.n_barriers
 
 
@@ -43,6 +45,12 @@ class Profile(Mapping[str, float]):
 
     def __init__(self, times: OpTimes) -> None:
         self._nanoseconds = times.nanoseconds
+        self._waiting = times.waiting
+
+    @property
+    def waiting(self) -> dict[str, float]:
+        """Of each op's milliseconds, those that a CPU thread waited for others, on average."""
+        return {op: self._waiting[op] / 1e6 for op in self}
 
     def __getitem__(self, op: str) -> float:
         return dict(self._nanoseconds)[op] / 1e6
@@ -54,6 +62,10 @@ class Profile(Mapping[str, float]):
         return len(self._nanoseconds)
 
     def __repr__(self) -> str:
-        total = sum(self.values())
-        lines = [f"{op:14}{ms:10.2f} ms {ms / total:6.1%}" for op, ms in self.items()]
-        return "\n".join([*lines, f"{'total':14}{total:10.2f} ms"])
+        total, waiting = sum(self.values()), self.waiting
+        lines = [
+            f"{op:14}{ms:10.2f} ms {ms / total:6.1%}{waiting[op]:10.2f} ms waiting"
+            for op, ms in self.items()
+        ]
+        last = f"{'total':14}{total:10.2f} ms {'':6}{sum(waiting.values()):10.2f} ms waiting"
+        return "\n".join([*lines, last])

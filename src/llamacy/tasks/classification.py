@@ -40,7 +40,10 @@ def _probabilities(classifier: Classifier, scores: Floats) -> Floats:
 
 def _is_pair(value: Any) -> bool:
     is_list = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    return is_list and len(value) == 2 and all(isinstance(each, str) for each in value)
+    n_texts = sum(isinstance(each, str) for each in value[:3]) if is_list else 0
+    if n_texts and not n_texts == len(value) == 2:
+        raise ValueError(f"a pair must be two texts, and not {value!r:.60}")
+    return n_texts > 0
 
 
 def texts_to_classify(

@@ -84,7 +84,7 @@ def _constraint(model: Model, json_schema: Any, regex: Any) -> "Constraint":
 
 
 def _probes(
-    m: Target, capture: str | Iterable[str], patch: Patch | None
+    m: Target, capture: str | Iterable[str], patch: Patch | None, max_tokens: int
 ) -> Callable[[int], Callable[[], Probe | None]]:
     """Checks `capture` and `patch`. Given a prompt's length, the result makes its probes."""
     definition = handle_of(model_of(m)).definition
@@ -96,7 +96,7 @@ def _probes(
 
     def of_prompt(n_tokens: int) -> Callable[[], Probe | None]:
         n_given = 1 if definition.is_encoder_decoder else n_tokens
-        changes = checked_patch(patch, shapes, partial(_patched_index, n_given))
+        changes = checked_patch(patch, shapes, partial(_patched_index, n_given, max_tokens))
         if changes.whole and isinstance(m, Context) and n_given > (m.n_batch or n_given):
             raise ValueError(
                 f"a patch needs the {n_given} tokens whole, and n_batch is {m.n_batch}"
@@ -106,7 +106,11 @@ def _probes(
     return of_prompt
 
 
-def _patched_index(n_prompt_tokens: int, index: int) -> int:
+def _patched_index(n_prompt_tokens: int, max_tokens: int, index: int) -> int:
+    if index >= (n_decoded := n_prompt_tokens + max(max_tokens - 1, 0)):
+        raise ValueError(
+            f"the patch's index is {index}, and at most {n_decoded} tokens are decoded"
+        )
     if index < -n_prompt_tokens:
         raise ValueError(f"the patch's index {index} is before all its {n_prompt_tokens} tokens")
     return index + n_prompt_tokens if index < 0 else index
@@ -163,7 +167,7 @@ def prompts_to_answer(
         drafting=checked_draft(model, draft),
         pydantic_class=json_schema if is_pydantic(json_schema) else None,
     )
-    probes = _probes(m, capture, patch)
+    probes = _probes(m, capture, patch, settings.max_tokens)
 
     def prepare(index: int, prompt: Any) -> _Prompt:
         encoded = encode(prompt)

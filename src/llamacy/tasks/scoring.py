@@ -209,6 +209,8 @@ def choose(
     the `continuations` of `score`, and `m`, `prompts`, `parse_special`, `as_completed`, `errors`
     and `progress` are as there.
     """
+    if inputs.is_single(choices):
+        raise TypeError("choices must be a list of texts, or of lists of token ids")
     return _results(
         *_prompts(m, prompts, choices, _Choices, parse_special, errors), as_completed, progress
     )

@@ -58,16 +58,17 @@ class TokenLogprobs:
     def words(self) -> list[Word]:
         """Returns the words, which are what stands between spaces, with their tokens' sums.
 
-        A token of spaces counts for the word after it, and words that share a token count as one.
+        A token of spaces counts for the next word, if any. Words that share a token count as one.
         The first word's sum is NaN if the model has no BOS to predict it from.
         """
         if self.text is None or self.offsets is None:
             raise ValueError("words need a text that was given as a str")
         text, spans = self.text, [word.span() for word in re.finditer(r"\S+", self.text)]
         starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
-        has_place = self.offsets[:, 1] > 0  # An added BOS or EOS has none.
-        offsets, logprobs = self.offsets[has_place], self.logprobs[has_place].tolist()
-        firsts = np.minimum(np.searchsorted(ends, offsets[:, 0], "right"), len(spans) - 1)
+        # An added BOS or EOS has no place in the text, and spaces at its end have no word.
+        counts = (self.offsets[:, 1] > 0) & (self.offsets[:, 0] < len(text.rstrip()))
+        offsets, logprobs = self.offsets[counts], self.logprobs[counts].tolist()
+        firsts = np.searchsorted(ends, offsets[:, 0], "right")
         lasts = np.maximum(np.searchsorted(starts, offsets[:, 1]) - 1, firsts)
         groups: list[tuple[int, int, list[float]]] = []  # a first word, a last one, and logprobs
         for first, last, logprob in zip(firsts.tolist(), lasts.tolist(), logprobs, strict=True):
@@ -77,7 +78,7 @@ class TokenLogprobs:
                 last = max(last, earlier_last)
             own.append(logprob)
             groups.append((first, last, own))
-        ranges = [(spans[first][0], spans[last][1], own) for first, last, own in groups if spans]
+        ranges = [(spans[first][0], spans[last][1], own) for first, last, own in groups]
         return [Word(text[start:end], start, end, math.fsum(own)) for start, end, own in ranges]
 
 

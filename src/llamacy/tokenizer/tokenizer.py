@@ -77,18 +77,18 @@ class Tokenizer:
         return self._codec.encode_with_offsets(text, parse_special, bool(add_special))
 
     def token_id(self, spelling: str) -> int:
-        """Returns the id of the one token that has this `spelling`, or raises KeyError.
+        """Returns the id of the token that the vocabulary has as `spelling`, or raises KeyError.
 
-        That is its spelling in the vocabulary, such as "Ġthe" or "##ing", or else its text, " the".
+        That is the spelling of transformers' `get_vocab`, such as "<s>", "Ġthe" or "##ing". It is
+        not always the token's text, for which there is `encode`.
         """
         if not isinstance(spelling, str):
             raise TypeError(f"a spelling must be a str, not {type(spelling).__name__}")
-        if (index := self._vocabulary.ids.get(spelling)) is not None:
-            return index
-        ids = self._codec.encode_literally(spelling.encode(errors="replace").decode())
-        if len(ids) != 1 or self.token_bytes(ids[0]).decode(errors="replace") != spelling:
-            raise KeyError(f"no one token is spelled {spelling!r:.60}")
-        return ids[0]
+        if (index := self._vocabulary.ids.get(spelling)) is None:
+            raise KeyError(
+                f"no token is spelled {spelling!r:.60}; encode() gives the ids of a text"
+            )
+        return index
 
     def __len__(self) -> int:
         """Returns the number of tokens, which may count some that only pad a model's embeddings."""

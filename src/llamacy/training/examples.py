@@ -227,8 +227,11 @@ def with_weights(examples: list[Example], weights: Any, is_one: bool) -> list[Ex
         return examples
     if is_one:
         return [_weighted(examples[0], weights, "weights")]
-    if not isinstance(weights, Iterable) or len(weights := list(weights)) != len(examples):
-        raise ValueError(f"weights must have an entry for each of the {len(examples)} items")
+    is_list = isinstance(weights, Sequence | Iterator) or np.ndim(weights) > 0
+    if not is_list or len(weights := list(weights)) != len(examples):
+        raise ValueError(
+            f"weights must be a list with an entry for each of the {len(examples)} items"
+        )
     pairs = enumerate(zip(examples, weights, strict=True))
     return [_weighted(example, own, f"the weight of item {i}") for i, (example, own) in pairs]
 

@@ -47,6 +47,8 @@ def _check_trainable(model: Model) -> None:
         raise TypeError(f"a trainer needs a Model, not {type(model).__name__}")
     check_open(model)
     definition = handle_of(model).definition
+    if definition.classifier and not definition.decodes:
+        raise UnsupportedError("this model has a classifier in place of the head that is trained")
     if definition.encodes or not definition.causal:
         raise UnsupportedError(
             f"llamacy trains causal decoder-only models, "

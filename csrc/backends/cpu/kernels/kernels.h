@@ -173,6 +173,7 @@ typedef struct {
 
 extern const lc_kernels lc_scalar_kernels, lc_avx2_kernels, lc_avx512bw_kernels;
 extern const lc_kernels lc_avx512_kernels, lc_emulated_avx512_kernels, lc_neon_kernels;
+extern const lc_kernels lc_avxvnni_kernels, lc_emulated_avxvnni_kernels, lc_i8mm_kernels;
 
 // Selects the kernel set that LLAMACY_ISA names, or else the fastest that this processor runs.
 lc_status lc_kernels_select(const lc_kernels **kernels);

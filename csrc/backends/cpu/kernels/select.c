@@ -17,11 +17,13 @@ typedef struct {
     unsigned a, b, c, d;
 } registers;
 
-static registers cpuid(unsigned leaf) {
+static registers cpuid_part(unsigned leaf, unsigned part) {
     registers r = {0};
-    __get_cpuid_count(leaf, 0, &r.a, &r.b, &r.c, &r.d);
+    __get_cpuid_count(leaf, part, &r.a, &r.b, &r.c, &r.d);
     return r;
 }
+
+static registers cpuid(unsigned leaf) { return cpuid_part(leaf, 0); }
 
 static bool all_of(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
@@ -37,6 +39,11 @@ DETECTOR has_avx2(void) {
            all_of(read_xcr0(), 0x6) && all_of(cpuid(7).b, bit_AVX2);
 }
 
+DETECTOR has_avxvnni(void) {
+    enum { AVX_VNNI = 1 << 4 };
+    return has_avx2() && cpuid(7).a >= 1 && all_of(cpuid_part(7, 1).a, AVX_VNNI);
+}
+
 DETECTOR has_avx512bw(void) {
     return has_avx2() && all_of(read_xcr0(), 0xe6) &&
            all_of(cpuid(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
@@ -50,14 +57,10 @@ static unsigned cpu_family(void) {
     unsigned signature = cpuid(1).a;
     return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
 }
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-
-DETECTOR has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
-#elif defined(__aarch64__) && defined(__APPLE__)
-DETECTOR has_dot_product(void) { return true; }
 #elif defined(__aarch64__)
-DETECTOR has_dot_product(void) { return false; }
+DETECTOR has_dot_product(void) { return lc_arm_has(LC_ARM_DOT_PRODUCT); }
+
+DETECTOR has_i8mm(void) { return has_dot_product() && lc_arm_has(LC_ARM_I8MM); }
 #endif
 
 // The kernel sets of this build, slowest first. An emulated set is for tests, and runs only when it
@@ -71,6 +74,9 @@ static const struct {
 #ifdef LC_HAVE_AVX2
     {&lc_avx2_kernels, has_avx2, false},
 #endif
+#ifdef LC_HAVE_AVXVNNI
+    {&lc_avxvnni_kernels, has_avxvnni, false},
+#endif
 #ifdef LC_HAVE_AVX512BW
     {&lc_avx512bw_kernels, has_avx512bw, false},
 #endif
@@ -80,8 +86,14 @@ static const struct {
 #ifdef LC_HAVE_EMULATED_AVX512
     {&lc_emulated_avx512_kernels, has_avx2, true},
 #endif
+#ifdef LC_HAVE_EMULATED_AVXVNNI
+    {&lc_emulated_avxvnni_kernels, has_avx2, true},
+#endif
 #ifdef LC_HAVE_NEON
     {&lc_neon_kernels, has_dot_product, false},
+#endif
+#ifdef LC_HAVE_I8MM
+    {&lc_i8mm_kernels, has_i8mm, false},
 #endif
 };
 
@@ -103,7 +115,7 @@ lc_prefetch_tuning lc_cpu_prefetch;
 static void tune_prefetch(void) {
 #ifdef __x86_64__
     static atomic_bool known;
-    if (atomic_exchange(&known, true) || !__builtin_cpu_is("amd")) return;
+    if (atomic_exchange(&known, true) || cpuid(0).b != signature_AMD_ebx) return;
     atomic_store(&lc_cpu_prefetch.sequential, true);
     atomic_store(&lc_cpu_prefetch.hardware_only, cpu_family() == ZEN_3_AND_4 && has_avx512());
     atomic_store(&lc_cpu_prefetch.distance, cpu_family() == ZEN_5 ? 6 << 10 : 0);
@@ -118,7 +130,7 @@ lc_status lc_kernels_select(const lc_kernels **kernels) {
         bool fits = wanted && *wanted ? strcmp(wanted, (*kernels)->name) == 0 : !SETS[set].emulated;
         if (fits && runs_here(set)) return LC_OK;
     }
-    char names[96];
+    char names[128];
     for (int i = 0, used = 0; lc_cpu_available(i); i++)
         used +=
             snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "", lc_cpu_available(i));

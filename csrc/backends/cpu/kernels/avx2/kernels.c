@@ -1,4 +1,5 @@
-// The kernel set for AVX2, with FMA and F16C. vector/prelude.h explains what it defines.
+// The kernel set for AVX2, with FMA and F16C, and the one that has AVX-VNNI too. vector/prelude.h
+// explains what they define.
 #include <immintrin.h>
 
 #include "backends/cpu/kernels/vector/prelude.h"
@@ -8,7 +9,6 @@
 #define TOKEN_TILE 4
 #define FLOAT_TILE 6
 #define SUMS_IN_REGISTERS false
-#define DOT_STYLE DOT_16_BITS
 
 typedef __m256 vf;
 typedef __m256i vi;
@@ -97,10 +97,21 @@ LC_INLINE vf vf_accumulate(vf a, vf b, vf sum) {
 
 LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(block + 4 * q)); }
 
+#ifdef LC_WITH_VNNI
+#define DOT_STYLE DOT_UNSIGNED
+#ifdef LC_EMULATE
+#include "emulation/avxvnni.h"
+#endif
+#define dot_add(dot, codes, operand, q) in_order(_mm256_dpbusd_avx_epi32(dot, codes, operand))
+#define dot_start(codes, operand, q) dot_add(vi_set(0), codes, operand, q)
+#define dot_finish(dot, shift) (dot)
+#else
+#define DOT_STYLE DOT_16_BITS
 #define dot_start(codes, operand, q) in_order(_mm256_maddubs_epi16(codes, operand))
 #define dot_add(dot, codes, operand, q)                                                            \
     in_order(_mm256_add_epi16(dot, _mm256_maddubs_epi16(codes, operand)))
 #define dot_finish(dot, shift) _mm256_madd_epi16(dot, _mm256_set1_epi16(1 << (shift)))
+#endif
 
 #include "backends/cpu/kernels/avx2/quantize.h"
 #include "backends/cpu/kernels/avx2/transpose.h"
@@ -110,4 +121,10 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 #include "backends/cpu/kernels/vector/tiles.h"
 #include "backends/cpu/kernels/vector/widen.h"
 
+#ifdef LC_EMULATE
+const lc_kernels lc_emulated_avxvnni_kernels = VECTOR_KERNELS("emulated_avxvnni");
+#elif defined(LC_WITH_VNNI)
+const lc_kernels lc_avxvnni_kernels = VECTOR_KERNELS("avxvnni");
+#else
 const lc_kernels lc_avx2_kernels = VECTOR_KERNELS("avx2");
+#endif

@@ -1,5 +1,5 @@
-// The kernel set for NEON, with the dot product extension. vector/prelude.h explains what it
-// defines.
+// The kernel set for NEON, with the dot product extension, and the one that has i8mm too.
+// vector/prelude.h explains what they define.
 #include <arm_neon.h>
 
 #include "backends/cpu/kernels/vector/prelude.h"
@@ -102,6 +102,31 @@ LC_INLINE vi dot_start(vi codes, vi operand, int q) {
 
 LC_INLINE vi dot_finish(vi dot, int shift) { return vi_shift_left(dot, shift); }
 
+#ifdef LC_WITH_I8MM
+#define DOT_MATRICES
+
+// Given two quads of four rows, returns the eight codes of each of the first or last two rows.
+LC_INLINE vi two_rows(vi quad, vi next_quad, int half) {
+    return half ? vzip2q_s32(quad, next_quad) : vzip1q_s32(quad, next_quad);
+}
+
+// Returns two quads of each of two tokens.
+LC_INLINE vi two_tokens(const int8_t *first, const int8_t *second, int q) {
+    return (vi)vcombine_s8(vld1_s8(first + 4 * q), vld1_s8(second + 4 * q));
+}
+
+// Adds the dot products of two tokens with two rows to sums[token][row].
+LC_INLINE vi matrix_add(vi sums, vi tokens, vi rows) {
+    return vmmlaq_s32(sums, (int8x16_t)tokens, (int8x16_t)rows);
+}
+
+// Returns one token's sums with four rows, from those of two tokens with each half of them.
+LC_INLINE vi sums_of_token(vi low, vi high, int token) {
+    return (vi)(token ? vzip2q_s64((int64x2_t)low, (int64x2_t)high)
+                      : vzip1q_s64((int64x2_t)low, (int64x2_t)high));
+}
+#endif
+
 LC_INLINE int sum_of_16(const int8_t *codes) { return vaddlvq_s8(vld1q_s8(codes)); }
 
 static void quantize(const float *x, int64_t n_blocks, lc_q8_block *out) {
@@ -137,4 +162,8 @@ LC_INLINE void transpose_square(float *out, int64_t out_stride, const float *x, 
 #include "backends/cpu/kernels/vector/tiles.h"
 #include "backends/cpu/kernels/vector/widen.h"
 
+#ifdef LC_WITH_I8MM
+const lc_kernels lc_i8mm_kernels = VECTOR_KERNELS("i8mm");
+#else
 const lc_kernels lc_neon_kernels = VECTOR_KERNELS("neon");
+#endif

@@ -166,6 +166,33 @@ LC_INLINE int prefetches_per_block(lc_format f) { return lc_ceil_div(stream_byte
 
 enum { SPACING = PANEL_VECTORS / TILE_VECTORS };
 
+#ifdef DOT_MATRICES
+// Returns what an unpacked chunk holds for a quad: half of the rows, with the codes of two quads.
+LC_INLINE vi unpacked_codes(lc_format f, const uint8_t *planes, int digit, int quad, int vector) {
+    return two_rows(packed_codes(f, planes, digit, quad & ~1, vector),
+                    packed_codes(f, planes, digit, quad | 1, vector), quad % 2);
+}
+
+// Computes the dot products of unpacked quads [first, end), for two tokens at a time. A last token
+// that is by itself is taken twice.
+LC_INLINE void matrix_dots(int tokens, const vi *codes, int first, int end, int vector,
+                           const lc_q8_block *x, vi dots[][TILE_VECTORS]) {
+    vi sums[TOKEN_TILE][TILE_VECTORS]; // [pair of tokens + half of the rows]
+    for_unrolled (int q = first; q < end; q++)
+        for_unrolled (int t = 0; t < tokens; t += 2) {
+            vi both = two_tokens(x[t].codes, x[t + 1 < tokens ? t + 1 : t].codes, q & ~1);
+            for_unrolled (int v = 0; v < TILE_VECTORS; v++)
+                sums[t + q % 2][v] = matrix_add(q < first + 2 ? vi_set(0) : sums[t + q % 2][v],
+                                                both, codes[unpacked_index(0, q, vector + v)]);
+        }
+    for_unrolled (int t = 0; t < tokens; t++)
+        for_unrolled (int v = 0; v < TILE_VECTORS; v++)
+            dots[t][v] = sums_of_token(sums[t & ~1][v], sums[t | 1][v], t % 2);
+}
+#else
+#define unpacked_codes packed_codes
+#endif
+
 // Computes the integer dot products of one group of a block, for `tokens` tokens and TILE_VECTORS
 // vectors of rows.
 LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *codes, int group,
@@ -176,7 +203,11 @@ LC_INLINE void group_dots(lc_format f, bool unpacked, int tokens, const void *co
         const int digit = chain % digits_of(f),
                   first = group * quads + chain / digits_of(f) * length;
         vi dots[TOKEN_TILE][TILE_VECTORS];
-        for_unrolled (int q = first; q < first + length; q++) {
+        int end = first + length;
+#ifdef DOT_MATRICES
+        if (unpacked) matrix_dots(tokens, codes, first, end, vector, x, dots), end = first;
+#endif
+        for_unrolled (int q = first; q < end; q++) {
             // Prefetches are spread among the arithmetic, which a burst of them would stall.
             const int step = vector / TILE_VECTORS * LC_QUADS + q;
             if (!unpacked && digit == 0 && step % SPACING == 0 &&
@@ -308,7 +339,7 @@ LC_INLINE const uint8_t *unpack(lc_format f, const uint8_t *at, chunk_pass *pass
         for_unrolled (int v = 0; v < PANEL_VECTORS; v++)
             for_unrolled (int q = 0; q < LC_QUADS; q++)
                 for_unrolled (int digit = 0; digit < digits_of(f); digit++)
-                    codes[unpacked_index(digit, q, v)] = packed_codes(f, at, digit, q, v);
+                    codes[unpacked_index(digit, q, v)] = unpacked_codes(f, at, digit, q, v);
     }
     return at;
 }

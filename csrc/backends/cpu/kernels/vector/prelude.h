@@ -7,6 +7,7 @@
 //   FLOAT_TILE         the tokens in one tile of a float product
 //   SUMS_IN_REGISTERS  whether a quantised tile's float sums fit in registers too
 //   DOT_STYLE          the kind of integer dot product that dot_start, dot_add and dot_finish use
+//   DOT_MATRICES       defined if the set can multiply two tokens by two rows at once
 #pragma once
 
 #include "backends/cpu/kernels/kernels.h"

@@ -1,0 +1,19 @@
+# What the machine has.
+
+
+def count_cores():
+    cdef c.lc_cores cores = c.lc_count_cores()
+    return cores.n_all, cores.n_fast, cores.n_sockets
+
+
+def physical_memory():
+    return c.lc_physical_memory()
+
+
+def measure_bandwidth(Call call not None):
+    cdef const c.lc_run_options *options = call.start()
+    cdef double result = 0
+    with nogil:
+        status = c.lc_measure_bandwidth(options, &result)
+    call.finish(status)
+    return result

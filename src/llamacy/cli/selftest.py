@@ -1,0 +1,126 @@
+"""Check that this machine gives the right results, and write a report to attach to a bug."""
+
+import argparse
+import platform
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import llamacy
+from llamacy._support import arguments as checks
+from llamacy._support.cpu import allowed_cpus, available_memory, count_cores, processor_name
+from llamacy._support.files import replacing, writable
+from llamacy.selftest import speed
+from llamacy.selftest.checks import CASES, DEVICE_TOLERANCE, Case, kernel_set
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--speed", action="store_true", help="also time each number of threads, and each device")
+    add("--device", nargs="*", help="the devices to try, perhaps none (default: all)")
+    add("-o", "--output", default="llamacy-selftest.txt", help="the report (default: %(default)s)")
+
+
+class _Report:
+    """Lines that are printed as they come, so that a crash leaves those before it on the screen."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.n_failures = 0
+
+    def add(self, line: str = "") -> None:
+        self.lines.append(line)
+        print(line, flush=True)
+
+    def check(self, what: str, paths: dict[Case, Path], fault: Callable[[Case, Path], str]) -> None:
+        """Reports each case for which `fault` returns a message, or raises."""
+        faults = []
+        for case, path in paths.items():
+            try:
+                found = fault(case, path)
+            except (llamacy.LlamacyError, MemoryError) as error:
+                found = f"{type(error).__name__}: {error}"
+            faults += [f"    {case.name}: {found}"] if found else []
+        self.n_failures += len(faults)
+        verdict = "FAILED" if faults else "ok"
+        self.add(
+            "\n".join([f"{what:26}{len(paths) - len(faults)} of {len(paths)} {verdict}", *faults])
+        )
+
+
+def _describe_machine(report: _Report, devices: list[str]) -> None:
+    (n_cores, n_fast, n_sockets), cpu = count_cores(), llamacy.cpu_info()
+    report.add(
+        f"llamacy {llamacy.__version__}, Python {platform.python_version()}, NumPy {np.__version__}"
+    )
+    report.add(f"System: {platform.platform()}; {available_memory() / 1e9:.1f} GB available")
+    report.add(f"Processor: {processor_name()}")
+    report.add(
+        f"Cores: {n_cores}; for performance: {n_fast}; sockets: {n_sockets}; "
+        f"hardware threads: {len(allowed_cpus())}"
+    )
+    report.add(f"By default: kernel set {cpu.isa}, threads {cpu.n_threads}")
+    report.add(f"Devices: {', '.join(devices) or 'none'}")
+
+
+def _wrong_hash(n_threads: int, case: Case, path: Path) -> str:
+    actual = case.actual_digest(path, n_threads)
+    return "" if actual == case.digest else f"the hash is {actual}, and should be {case.digest}"
+
+
+def _too_far(device: str, case: Case, path: Path) -> str:
+    error = case.device_error(path, device)
+    return "" if error <= DEVICE_TOLERANCE else f"the logits are off by {error:.1%}"
+
+
+def _check(report: _Report, folder: Path, devices: list[str]) -> None:
+    paths, cpu = {case: case.write(folder) for case in CASES}, llamacy.cpu_info()
+    report.add("\nThe stored hashes")
+    for name in cpu.available:
+        with kernel_set(name):
+            report.check(name, paths, partial(_wrong_hash, cpu.n_threads))
+    for count in (1, max(len(allowed_cpus()), 3)):
+        report.check(f"{cpu.isa}, threads: {count}", paths, partial(_wrong_hash, count))
+    if devices:
+        report.add(f"\nWithin {DEVICE_TOLERANCE:.0%} of the CPU")
+    for device in devices:
+        report.check(device, paths, partial(_too_far, device))
+
+
+def _time(report: _Report, folder: Path, devices: list[str]) -> None:
+    report.add(f"\nSpeed on {speed.DESCRIPTION}")
+    report.add(f"{'':12}{'prompt':>10}{'generation':>12}{'waiting':>9}{'weights':>9}{'memory':>8}")
+    report.add(f"{'':12}{'tokens/s':>10}{'tokens/s':>12}{'':9}{'GB/s':>9}{'GB/s':>8}")
+    for name, timing in speed.timings(folder, devices):
+        waiting, most = ("", "")
+        if timing.bandwidth:
+            waiting, most = f"{timing.waiting:.0%}", f"{timing.bandwidth / 1e9:.1f}"
+        rates = f"{timing.prompt:10.1f}{timing.generation:12.1f}"
+        report.add(f"{name:12}{rates}{waiting:>9}{timing.reading / 1e9:9.1f}{most:>8}".rstrip())
+
+
+def execute(arguments: argparse.Namespace) -> None:
+    output, report = writable(checks.path(arguments.output)), _Report()
+    devices = llamacy.devices()[1:] if arguments.device is None else arguments.device
+    try:
+        _describe_machine(report, devices)
+        with tempfile.TemporaryDirectory() as folder:
+            _check(report, Path(folder), devices)
+            if arguments.speed:
+                _time(report, Path(folder), devices)
+        report.add(
+            f"\n{report.n_failures} checks FAILED" if report.n_failures else "\nAll is well."
+        )
+    except BaseException as error:
+        report.lines.append(f"\nStopped by {type(error).__name__}: {error}")
+        raise
+    finally:
+        with replacing(output) as partial_path:
+            partial_path.write_text("\n".join(report.lines) + "\n", "utf-8")
+        print(f"llamacy: the report is in {output}", file=sys.stderr)
+    if report.n_failures:
+        raise llamacy.LlamacyError("this machine gives wrong results; please send us the report")
