@@ -16,7 +16,7 @@ _INERT_IN_CONFIG = "|".join(
     (
         # Where it came from.
         r"\w+_class|auto_map|backend|name_or_path|is_local|local_files_only|\w+_file|from_slow",
-        r"vocab_size",
+        r"vocab_size|init_inputs",
         # Padding, cutting, offsets and the tidying of decoded text.
         r"pad\w*|truncation_strategy|stride|(model_)?max_len(gth)?|model_input_names|trim_offsets",
         r"clean_up_tokenization_spaces\w*|spaces_between_special_tokens|errors",
