@@ -12,14 +12,16 @@ import llamacy
 from llamacy import Model
 
 from reference.checkpoints import (
+    as_batch,
     change_config,
     save_random_model,
     their_logits,
+    their_model,
 )
 from reference.comparisons import TOKENS, assert_encodes_as_there, assert_t5_as_there
 from reference.converter import llama_cpp_convert
 from reference.decoders import USUAL
-from reference.encoders import ENCODER_SIZES, ENCODERS, T5
+from reference.encoders import ENCODER_SIZES, ENCODERS, HEADED, T5
 from support import (
     all_logits,
     assert_close,
@@ -150,6 +152,19 @@ def test_encoders_from_llama_cpps_converter(tmp_path, name, minilm_folder):
     }
     change_config(folder, **(published if name == "nomic-bert" else {}))
     assert_encodes_as_there(Model(llama_cpp_convert(folder, tmp_path / "theirs.gguf")), folder)
+
+
+@pytest.mark.parametrize("name", ["distilbert", "modernbert", "gemma-embedding"])
+def test_encoders_with_no_token_types_from_llama_cpps_converter(tmp_path, name, minilm_folder):
+    if name == "gemma-embedding":
+        options = USUAL["gemma3"] | {"use_bidirectional_attention": True}
+        add_sentencepiece(save_random_model(tmp_path, kind="", **options), "bpe")
+    else:
+        options = HEADED[name] | ENCODER_SIZES | {"vocab_size": 30522}
+        add_byte_level_tokenizer(save_random_model(tmp_path, kind="", **options), minilm_folder)
+    expected = their_model(tmp_path, "")(as_batch(TOKENS)).last_hidden_state[0].numpy()
+    context = llamacy.Context(Model(llama_cpp_convert(tmp_path, tmp_path / "theirs.gguf")))
+    assert_close(context.encode(llamacy.Batch(TOKENS, output="all")).embeddings, expected, 1e-4)
 
 
 def test_t5_from_llama_cpps_converter(tmp_path):

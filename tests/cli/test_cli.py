@@ -1,5 +1,6 @@
 import io
 import json
+from unittest import mock
 
 import pytest
 
@@ -25,6 +26,41 @@ def test_run_streams_a_reply_or_holds_a_chat(cli, tmp_path, monkeypatch):
     assert cli("run", "-m", path, "--raw", "--stop", "the", "hi") == "Hello \n"
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\n"))
     assert cli("run", "-m", path, "-n", 1) == "Hello\nHello\n"
+
+
+GRANITE, SMOL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("run hi", GRANITE),
+        ("serve --port 0", GRANITE),
+        ("run hi --lora a.gguf", SMOL),
+        ("run hi --draft a.gguf", SMOL),
+        ("run {a} --input t.csv --output out.csv", SMOL),
+        ("serve --port 0 --lora a.gguf", SMOL),
+        ("perplexity -f t.csv", SMOL),
+        ("bench", SMOL),
+    ],
+)
+def test_the_default_model(command, expected, tmp_path, monkeypatch, capsys):
+    def refuse(source, quantize, **options):
+        raise ValueError(f"opened {source} at {quantize}")
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.csv").write_text("a\nb\n")
+    monkeypatch.setattr("llamacy.cli.options.Model", refuse)
+    monkeypatch.setattr("sys.stdin", mock.Mock(isatty=lambda: True))
+    assert main(command.split()) == 1
+    assert f"opened {expected} at q8_0" in capsys.readouterr().err
+
+
+def test_pull_gets_both_defaults(cli, monkeypatch):
+    resolve = mock.Mock(side_effect=lambda source, *rest: source)
+    monkeypatch.setattr("llamacy.cli.pull.resolve", resolve)
+    assert cli("pull") == f"{SMOL}\n"
+    assert {call.args[::2] for call in resolve.mock_calls} == {(GRANITE, "q8_0"), (SMOL, "q8_0")}
 
 
 def test_a_piped_chat_ignores_a_bom_and_crlf(cli, tiny_path, monkeypatch):

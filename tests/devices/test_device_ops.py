@@ -50,6 +50,17 @@ def compare(backend, build, share=REORDERED, **inputs):
     return ops
 
 
+@pytest.mark.parametrize("kind", ["q8_0", "q4_k", "q6_k"])
+def test_scales_that_are_subnormal_in_float16(backend, kind):
+    small = lt.quantize(tiny.floats("small", 8, 256) / 2**12, kind)
+    assert 0 < np.abs(lt.dequantize(small)).max() / 127 < np.finfo("f2").smallest_normal
+
+    def build(constant, x, rows):
+        return lt.matmul(x, constant(small)), lt.take_rows(constant(small), rows)
+
+    compare(backend, build, x=tiny.floats("x", 2, 256), rows=np.array([7, 0], "i4"))
+
+
 @pytest.mark.parametrize("shape", [(1, 1), (3, 255), (2, 1030)])
 def test_ops_on_rows(backend, shape):
     def build(constant, x, y, row, flags, indices):

@@ -21,6 +21,7 @@ def _options(sanitizer):
         # The runtime comes with the fuzzer. Coverage of the kernels' loops would only slow it.
         flags = "-g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-recover=all"
         flags += f" -fsanitize-coverage-ignorelist={TESTS / 'fuzz' / 'uncovered.txt'}"
+        flags += f" -fsanitize-ignorelist={TESTS / 'fuzz' / 'unchecked.txt'}"
         return [f"-Dc_args={flags}", "-Dkernels=scalar"]
     # Other sets would only take time to build, and kernels know nothing of threads.
     if sanitizer == "thread":

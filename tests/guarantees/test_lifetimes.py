@@ -259,10 +259,29 @@ def test_import_leaves_heavy_packages_alone(check):
     """)
 
 
+def of_each_cpu(name, value_of):
+    return {f"sys/devices/system/cpu/cpu{i}/{name}": str(value_of(i)) for i in range(64)}
+
+
+TWO_NODES = {"sys/devices/system/node/online": "0-1"}
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
         ({}, 64),
+        # Eight performance cores of two threads each, and then too few to do without the others.
+        (
+            of_each_cpu("topology/thread_siblings_list", lambda i: i // 2 if i < 16 else i)
+            | {"sys/devices/cpu_core/cpus": "0-15"},
+            8,
+        ),
+        ({"sys/devices/cpu_core/cpus": "0,1"}, 64),
+        (of_each_cpu("cpu_capacity", lambda i: 1024 if i < 2 else 870 if i < 6 else 380), 6),
+        # Two sockets; one socket of two nodes; and a virtual machine that calls each core a socket.
+        (of_each_cpu("topology/physical_package_id", lambda i: i % 2) | TWO_NODES, 32),
+        (of_each_cpu("topology/physical_package_id", lambda i: 0) | TWO_NODES, 64),
+        (of_each_cpu("topology/physical_package_id", lambda i: i), 64),
         (
             {
                 "proc/self/cgroup": "0::/a/b",
@@ -280,13 +299,7 @@ def test_import_leaves_heavy_packages_alone(check):
             },
             3,
         ),
-        (
-            {
-                f"sys/devices/system/cpu/cpu{i}/topology/thread_siblings_list": f"{i % 32},"
-                for i in range(64)
-            },
-            32,
-        ),
+        (of_each_cpu("topology/thread_siblings_list", lambda i: f"{i % 32},"), 32),
     ],
 )
 def test_the_default_thread_count_on_a_large_host(tmp_path, monkeypatch, files, expected):

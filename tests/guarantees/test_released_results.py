@@ -31,9 +31,9 @@ def decoded(folder, name, kv_type, kind="Q8_0"):
     """Yields the results of a prefill and then of single tokens, which use other kernels."""
     model = Model(families.write_family(folder / "model.gguf", name, kind))
     context = Context(model, kv_type=kv_type)
-    if name in ("bert", "nomic-bert", "t5"):
+    if name in (*families.ENCODERS, "t5"):
         yield context.encode(TOKENS[:60]).embeddings
-    if name not in ("bert", "nomic-bert"):
+    if name not in families.ENCODERS:
         yield context.decode(Batch(TOKENS[:147], output="all")).logits
         yield from (context.decode([token]).logits for token in TOKENS[147:])
 
@@ -88,7 +88,7 @@ CASES = {
     **{
         f"{name}, {kv_type} cache": partial(decoded, name=name, kv_type=kv_type)
         for name in families.NAMES
-        for kv_type in (["f32"] if "bert" in name else ["f32", "f16", "q8_0"])
+        for kv_type in (["f32"] if name in families.ENCODERS else ["f32", "f16", "q8_0"])
     },
     **{
         f"qwen3moe in {kind}": partial(decoded, name="qwen3moe", kv_type="f16", kind=kind)
@@ -100,7 +100,10 @@ CASES = {
             adapted: ("llama", "gemma3", "qwen3moe"),
             moved: ("llama", "gemma3", "phi3", "smollm3"),
             embedded: ("qwen3", "gemma3"),
-            trained: ("qwen2", "qwen3", "gemma2", "gemma3", "phi3", "granite", "gpt2"),
+            trained: (
+                *("qwen2", "qwen3", "gemma2", "gemma3", "phi3", "granite", "gpt2", "qwen3moe"),
+                *("qwen35", "gemma4", "gpt-oss", "lfm2", "nemotron_h"),
+            ),
         }.items()
         for name in names
     },

@@ -104,6 +104,16 @@ def test_nothing_but_the_tokens_matters(
             context.memory.remove(2, at)
 
 
+@pytest.mark.parametrize("n_threads", [5, 16, 33, 64])
+def test_many_threads(models, expected, n_threads):
+    """There are more threads than some ops have items, and than this machine has cores."""
+    for name in ("mixed", "windowed", *FAMILIES):
+        context = Context(models[name, ISAS[-1]], n_threads=n_threads)
+        parts = np.split(TOKENS, [290, 297, 298, 299])
+        logits = [context.decode(Batch(part, output="all")).logits for part in parts]
+        assert_same_bits(np.concatenate(logits), expected[name, "f16"])
+
+
 def test_fusion_changes_nothing(mixed_path, expected, monkeypatch):
     separate = {"add", "mul", "silu", "rope"}
     assert not separate & set(Context(Model(mixed_path)).graph.ops)

@@ -50,7 +50,19 @@ FAMILIES = {
     "gpt2": ("gpt2", {"stacked_qkv", "ungated", "biases", "positions", "tied"}, {}),
     "gptneox": ("gptneox", {"stacked_qkv", "ungated", "biases"}, {"rope.dimension_count": 6}),
     "nomic-bert": ("nomic-bert", {"stacked_qkv", "encoder"}, {}),
+    "mpnet": ("mpnet", {"encoder", "ungated", "biases", "positions", "distances"}, {}),
+    "modern-bert": (
+        "modern-bert",
+        {"stacked_qkv", "stacked_ffn", "tied", "first_norm_on_embeddings"},
+        {"attention.sliding_window": 30},
+    ),
+    "gemma-embedding": (
+        "gemma-embedding",
+        {"post_norms", "head_norms", "tied"},
+        {"attention.sliding_window": 30},
+    ),
 }
+ENCODERS = ("bert", "nomic-bert", "mpnet", "modern-bert", "gemma-embedding")
 _WRITTEN_ELSEWHERE = {"bert": tiny.write_bert, "t5": tiny.write_t5}
 NAMES = [*FAMILIES, *_WRITTEN_ELSEWHERE, *mixed_layers.MODELS]
 
@@ -81,7 +93,7 @@ def _layer_shapes(has, kv_width):
 def _weight(name, shape, kind):
     if len(shape) == 1:
         return 1 + tiny.floats(name, *shape) / 8
-    if "_inp" in name or name in ("position_embd", "token_types"):
+    if "_inp" in name or name in ("position_embd", "token_types", "attn_rel_b"):
         kind = "F32"
     size = 1 if name == "token_embd" else 1 / np.sqrt(shape[-1])
     data = tiny.weight_bytes(name, kind, int(np.prod(shape[:-1])), shape[-1], size)
@@ -143,7 +155,7 @@ def write_family(path, name, kind="Q8_0", *, untied=False, **changes):
     if name in mixed_layers.MODELS:
         return _write_mixed(path, name, kind, untied, changes)
     architecture, has, own = FAMILIES[name]
-    layer_norms = architecture in ("gpt2", "gptneox", "nomic-bert")
+    layer_norms = architecture in ("gpt2", "gptneox", "nomic-bert", "mpnet", "modern-bert")
     n_kv_head = N_HEAD if layer_norms else 2
     settings = {
         "block_count": 2,
@@ -165,6 +177,10 @@ def write_family(path, name, kind="Q8_0", *, untied=False, **changes):
         shapes |= {"token_embd_norm": (N_EMBD,), "token_types": (2, N_EMBD)}
     else:
         shapes["output_norm"] = (N_EMBD,)
+    if "first_norm_on_embeddings" in has:
+        shapes["token_embd_norm"] = shapes.pop("blk.0.attn_norm")
+    if "distances" in has:
+        del shapes["token_types"]
     biased = [
         part
         for part, shape in shapes.items()
@@ -177,6 +193,8 @@ def write_family(path, name, kind="Q8_0", *, untied=False, **changes):
         shapes["output"] = (N_VOCAB, N_EMBD)
     if "positions" in has:
         shapes["position_embd"] = (settings["context_length"], N_EMBD)
+    if "distances" in has:
+        shapes["attn_rel_b"] = (32, N_HEAD)
     if "rope_freqs" in has:
         shapes["rope_freqs"] = (HEAD_SIZE // 2,)
     if "rope_factors" in has:

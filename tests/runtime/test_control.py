@@ -100,6 +100,15 @@ def test_what_a_callback_does_from_inside_the_call(model, act, error):
     assert context.closed or context.memory.n_used == 0
 
 
+def test_a_profile_shows_waiting_apart_from_work(model):
+    alone, crowd = (Context(model, n_threads=n) for n in (1, 8))
+    with alone.profile() as of_one, crowd.profile() as of_many:
+        alone.decode(LONG[:200]), crowd.decode(LONG[:200])
+    assert of_one.waiting == dict.fromkeys(of_one, 0)
+    assert 0 < sum(of_many.waiting.values()) < sum(of_many.values())
+    assert "ms waiting" in repr(of_many)
+
+
 def test_perf_warmup_and_profile(model):
     context = Context(model, n_ctx=7)
     with context.profile() as profile:

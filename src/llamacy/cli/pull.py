@@ -2,18 +2,20 @@
 
 import argparse
 
-from llamacy.cli.options import CHAT_MODEL, DEFAULT_QUANTIZE, add_model_options
+from llamacy.cli.options import CHAT_MODEL, DEFAULT_MODEL, add_model_options, model_source
 from llamacy.formats.sources import resolve
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="MODEL", help="the same as --model")
-    add_model_options(parser, f"{CHAT_MODEL} at {DEFAULT_QUANTIZE}, which `run` chats with")
+    add_model_options(parser, f"both {CHAT_MODEL} and {DEFAULT_MODEL}, whose file is printed")
     parser.add_argument("--revision", help="a branch or commit of a hub model")
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    source, quantize = arguments.source or arguments.model, arguments.quantize
-    if source is None:
-        source, quantize = CHAT_MODEL, quantize or DEFAULT_QUANTIZE
+    named = arguments.source or arguments.model
+    source, quantize = model_source(named, arguments.quantize)
+    if named is None:
+        # `run` and `serve` then need no network, whichever of their two defaults they choose.
+        resolve(CHAT_MODEL, None, quantize, None)
     print(resolve(source, arguments.revision, quantize, None))

@@ -15,6 +15,7 @@ from llamacy.selftest import outlines
 from llamacy.selftest.random_model import write_random_model
 
 DESCRIPTION = "8 layers of SmolLM2-1.7B's shape, in q4_k_m"
+_OUTLINE = outlines.llama(2048, 32, 32, 8, 8192)
 _N_PROMPT, _N_GENERATED, _N_ROUNDS = 128, 16, 3
 
 
@@ -58,9 +59,7 @@ def _time(model: Model, n_threads: int | None) -> Timing:
 
 def timings(folder: Path, devices: list[str]) -> Iterator[tuple[str, Timing]]:
     """Yields what each is of, and the timing. Its model is written into `folder`."""
-    path = write_random_model(
-        folder / "speed.gguf", outlines.llama(2048, 32, 32, 8, 8192), "q4_k_m"
-    )
+    path = write_random_model(folder / "speed.gguf", _OUTLINE, "q4_k_m")
     with Model(path, progress=False) as model:
         for count in thread_counts():
             yield f"{count} thread{'s' * (count > 1)}", _time(model, count)

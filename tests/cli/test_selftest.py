@@ -1,0 +1,59 @@
+import re
+
+import pytest
+
+import llamacy
+from llamacy.cli import main
+from llamacy.selftest import checks, outlines, speed
+
+from support import ISAS, run_python
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def only(monkeypatch, *cases):
+    monkeypatch.setattr("llamacy.cli.selftest.CASES", cases)
+
+
+def test_every_kernel_set_gives_the_stored_hashes_with_no_test_packages(tmp_path):
+    done = run_python("""
+        import sys
+        sys.modules |= dict.fromkeys(["pytest", "gguf", "torch", "huggingface_hub", "socket"])
+        from llamacy.cli import main
+        sys.exit(main(["selftest", "--device"]))
+    """)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / "llamacy-selftest.txt").read_text() == done.stdout
+    for isa in ISAS:
+        assert re.search(rf"(?m)^{isa} +10 of 10 ok$", done.stdout)
+
+
+def test_a_wrong_hash_or_a_missing_device_fails_and_is_reported(tmp_path, monkeypatch, capsys):
+    only(monkeypatch, checks.CASES[3]._replace(digest="0123"))
+    assert main(["selftest", "-o", "report", "--device", "vulkan:9"]) == 1
+    report = (tmp_path / "report").read_text()
+    assert f"llama q8_0: the hash is {checks.CASES[3].digest}, and should be 0123" in report
+    assert re.search(r"vulkan:9 +0 of 1 FAILED\n +llama q8_0: BackendError", report)
+    assert "All is well" not in capsys.readouterr().out
+
+
+def test_the_table_of_thread_counts_and_devices(monkeypatch, capsys):
+    only(monkeypatch, checks.CASES[3])
+    monkeypatch.setattr(speed, "_OUTLINE", outlines.llama(256, 4, 2, 1, 320))
+    assert main(["selftest", "--speed"]) == 0
+    checked, _, timed = capsys.readouterr().out.partition("\nSpeed on")
+    rows = re.findall(r"(?m)^(\d+) threads? +[\d.]+ +[\d.]+ +\d+% +[\d.]+ +[\d.]+$", timed)
+    assert list(map(int, rows)) == speed.thread_counts()
+    for device in llamacy.devices()[1:]:
+        assert re.search(f"{device} +1 of 1 ok", checked)
+        assert f"\n{device} " in timed
+
+
+def test_the_thread_counts_of_a_large_machine(monkeypatch):
+    monkeypatch.setattr(speed, "allowed_cpus", lambda: set(range(20)))
+    monkeypatch.setattr(speed, "count_cores", lambda: (14, 6, 1))
+    monkeypatch.setattr(speed, "default_threads", lambda: 6)
+    assert speed.thread_counts() == [1, 2, 4, 6, 8, 14, 16, 20]
