@@ -163,6 +163,8 @@ def test_encoders_with_no_token_types_from_llama_cpps_converter(tmp_path, name, 
         options = HEADED[name] | ENCODER_SIZES | {"vocab_size": 30522}
         add_byte_level_tokenizer(save_random_model(tmp_path, kind="", **options), minilm_folder)
     expected = their_model(tmp_path, "")(as_batch(TOKENS)).last_hidden_state[0].numpy()
+    if name == "modernbert":  # The converter needs this, which published models have.
+        change_config(tmp_path, layer_norm_eps=1e-5)
     context = llamacy.Context(Model(llama_cpp_convert(tmp_path, tmp_path / "theirs.gguf")))
     assert_close(context.encode(llamacy.Batch(TOKENS, output="all")).embeddings, expected, 1e-4)
 

@@ -38,7 +38,7 @@ GRANITE, SMOL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Inst
         ("serve --port 0", GRANITE),
         ("run hi --lora a.gguf", SMOL),
         ("run hi --draft a.gguf", SMOL),
-        ("run {a} --input t.csv --output out.csv", SMOL),
+        ("run --input t.csv --output out.csv", SMOL),
         ("serve --port 0 --lora a.gguf", SMOL),
         ("perplexity -f t.csv", SMOL),
         ("bench", SMOL),

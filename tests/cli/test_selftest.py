@@ -21,7 +21,7 @@ def only(monkeypatch, *cases):
 def test_every_kernel_set_gives_the_stored_hashes_with_no_test_packages(tmp_path):
     done = run_python("""
         import sys
-        sys.modules |= dict.fromkeys(["pytest", "gguf", "torch", "huggingface_hub", "socket"])
+        sys.modules |= dict.fromkeys(["pytest", "hypothesis", "torch", "huggingface_hub"])
         from llamacy.cli import main
         sys.exit(main(["selftest", "--device"]))
     """)

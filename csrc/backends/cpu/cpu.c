@@ -70,7 +70,7 @@ static const struct {
     [LC_OP_delta_rule_backward] = {lc_cpu_recurrence_backward, lc_cpu_recurrence_backward_scratch,
                                    false},
     [LC_OP_selective_scan_backward] = {lc_cpu_recurrence_backward,
-                                       lc_cpu_recurrence_backward_scratch},
+                                       lc_cpu_recurrence_backward_scratch, false},
     [LC_OP_activation_backward] = {lc_cpu_activation_backward, NULL, false},
     [LC_OP_norm_backward] = {lc_cpu_norm_backward, lc_cpu_norm_backward_scratch, false},
     [LC_OP_attention_backward] = {lc_cpu_attention_backward, lc_cpu_attention_backward_scratch,
