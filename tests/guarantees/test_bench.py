@@ -65,6 +65,22 @@ def test_reports_use_the_better_peer_and_know_when_less_is_better(tmp_path):
     ]
 
 
+def test_a_recorded_line_replaces_only_its_own(tmp_path):
+    def record(processor, **values):
+        line = {"model": "m", "test": "tg8", "n_threads": 2, "values": values, "limit": 80}
+        (tmp_path / "run.json").write_text(json.dumps({"about": "b/compare.py", "lines": [line]}))
+        bench("record.py", processor, tmp_path, "--into", tmp_path / "all.csv")
+
+    record("A", llamacy=[1], old=[2])
+    record("B", llamacy=[8])
+    record("A", llamacy=[10, 30], peer=[10, 10])
+    assert (tmp_path / "all.csv").read_text().splitlines()[1:] == [
+        "A,compare,m,tg8,2,llamacy,20.0,2.00,1.00,3.00,0.25",
+        "A,compare,m,tg8,2,peer,10.0,,,,",
+        "B,compare,m,tg8,2,llamacy,8.0,,,,0.10",
+    ]
+
+
 @pytest.mark.parametrize("script", ["in_python", "many_prompts"])
 def test_what_a_peers_interpreter_runs_needs_no_llamacy(script):
     program = f"import sys; sys.modules['llamacy'] = None; import {script}"
