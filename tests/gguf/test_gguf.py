@@ -159,15 +159,21 @@ def test_a_damaged_header_loads_or_raises_our_error(tiny_path, tmp_path, seed):
 def test_paths_of_every_kind(tiny_path, tmp_path, monkeypatch):
     folder = tmp_path / "mes modèles 模型"
     folder.mkdir()
-    (folder / "a b.gguf").symlink_to(tiny_path)
+    (folder / "a b.gguf").write_bytes(tiny_path.read_bytes())
     folder.chmod(0o555)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     assert Model("~/mes modèles 模型/a b.gguf").n_layer == 2
     for missing in (tmp_path / "none.gguf", "models/none.gguf", "none"):
         with pytest.raises(FileNotFoundError, match="none"):
             Model(missing)
     with pytest.raises(ModelFileError, match="one GGUF file"):
         Model(folder)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no FIFOs, and few may make links")
+def test_a_link_is_followed_and_a_pipe_refused(tiny_path, tmp_path):
+    (tmp_path / "link.gguf").symlink_to(tiny_path)
+    assert Model(tmp_path / "link.gguf").n_layer == 2
     os.mkfifo(tmp_path / "pipe.gguf")
     with pytest.raises(ModelFileError, match="regular file"):
         Model(tmp_path / "pipe.gguf")

@@ -11,6 +11,9 @@ from llamacy.cli import main
 
 from support import run_python
 
+if not hasattr(signal, "SIGKILL"):
+    pytest.skip("needs fork and limits on the size of files", allow_module_level=True)
+
 WAYS = {
     "Context.save_state": "context.save_state(OUT)",
     "Model.save": "model.save(OUT)",

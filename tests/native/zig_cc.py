@@ -1,4 +1,4 @@
-"""Runs Zig's `cc`, which spells an Arm architecture as a processor with features."""
+"""Runs Zig's `cc`, which spells an Arm architecture as a processor, and warns of Meson's -Wl,-O1."""
 
 import os
 import sys
@@ -7,4 +7,4 @@ import ziglang
 
 zig = os.path.join(os.path.dirname(ziglang.__file__), "zig")
 given = [each.replace("-march=armv8.2-a", "-mcpu=apple_m1") for each in sys.argv[1:]]
-os.execv(zig, [zig, "cc", *given])
+os.execv(zig, [zig, "cc", *(each for each in given if each != "-Wl,-O1")])

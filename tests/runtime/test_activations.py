@@ -96,7 +96,7 @@ def test_embeddings_and_causality_can_be_switched(model):
     [
         ({"tokens": [1]}, {"capture": ["layer.2.out"]}, ValueError),
         ({"tokens": [1]}, {"capture": [3]}, TypeError),
-        ({"tokens": [1]}, {"patch": {"layer.*.out": {0: np.ones(72)}}}, ValueError),
+        ({"tokens": [1]}, {"patch": {"layer.2.out": {0: np.ones(72)}}}, ValueError),
         ({"tokens": [1]}, {"patch": {"embed": {1: np.ones(72)}}}, IndexError),
         ({"tokens": [1]}, {"patch": {"embed": {0: np.ones(71)}}}, ValueError),
         ({"tokens": [1]}, {"patch": {"embed": np.ones(72)}}, TypeError),

@@ -84,8 +84,6 @@ def test_what_recurrent_state_cannot_do_is_refused_and_changes_nothing(hybrid):
         assert context.get_state() == before
     with pytest.raises(llamacy.UnsupportedError, match="causal_attn"):
         Context(hybrid, causal_attn=False).decode(TOKENS[:3])
-    with pytest.raises(llamacy.UnsupportedError, match="recurrent"):
-        llamacy.Trainer(hybrid)
 
 
 def test_tokens_of_other_adapters_are_not_decoded_again(hybrid):

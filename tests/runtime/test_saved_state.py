@@ -1,4 +1,5 @@
 import hashlib
+import struct
 
 import numpy as np
 import pytest
@@ -158,6 +159,13 @@ def test_format_1_still_loads(model, tiny_path, kv_type, error):
     assert context.memory.n_used == 7
     expected = llama.Llama(tiny_path).logits([*some_tokens(5), 9, 1])[-1]
     assert_close(context.decode(Batch([1], seq_id=3)).logits[0], expected, error)
+
+
+def test_format_1_with_tokens_that_it_does_not_hold_is_refused_at_once(model):
+    header = (TESTS / "golden" / "state-1-f16.bin").read_bytes()[: 52 + 16]
+    state = header + struct.pack("<2I", 0, 2**32 - 1)
+    with pytest.raises(StateError, match="damaged"):
+        Context(model).set_state(state + hashlib.sha256(state).digest())
 
 
 def test_format_1_still_loads_with_its_adapters(model, lora):

@@ -98,7 +98,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def index(value: Any, n_tokens: int) -> int:
-    """Checks an index into a batch, where a negative one counts from the end, and returns it."""
+    """Checks an index into a batch, which may count from the end, and returns its row."""
     if not -n_tokens <= integer("an index", value, -(2**63), 2**63) < n_tokens:
         raise IndexError(f"index {value} is outside the batch of {n_tokens} tokens")
-    return operator.index(value)
+    return operator.index(value) % n_tokens

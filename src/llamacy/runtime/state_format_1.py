@@ -54,9 +54,11 @@ def _read_stage(data: memoryview, n_layer: int) -> _Stage:
         end += _SEQUENCE.size + 4 * _SEQUENCE.unpack_from(data, end)[0]
     records = np.frombuffer(data, np.uint8, offset=end)
     width = len(records) // n_tokens if n_tokens else _TOKEN_BYTES
+    if width < _TOKEN_BYTES:
+        raise StateError("the state is damaged")
     records = records.reshape(n_tokens, width)
     tokens = bytes(data[_SIZES.size : end]) + records[:, :_TOKEN_BYTES].tobytes()
-    shape = (n_tokens, n_layer, max(width - _TOKEN_BYTES, 0) // n_layer)
+    shape = (n_tokens, n_layer, (width - _TOKEN_BYTES) // n_layer)
     return _Stage(sizes, tokens, records[:, _TOKEN_BYTES:].reshape(shape))
 
 
