@@ -80,12 +80,15 @@ def draw(rows: list[Row], processor: str, path: Path) -> None:
             places = [row + 0.27 * (index - 1) for row in range(len(_MODELS))]
             bars = axes.barh(places, lengths, 0.27, color=color, label=engine)
             axes.bar_label(bars, [f"{rate:.0f}" for rate in own], padding=2, fontsize=7)
-        axes.set(title=title, xlabel="Times llama.cpp's speed; the labels are tokens a second")
+        axes.set(title=title, xlabel="Times llama.cpp's speed")
         axes.margins(x=0.1, y=0.02)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(_MODELS)), _MODELS.values())
     panels[0].invert_yaxis()
-    title = f"Two cores of {processor}. * A few layers of the model's shape, with random weights."
+    title = (
+        f"The labels are tokens a second, on two cores of {processor}.\n"
+        "* A few layers of the model's shape, with random weights."
+    )
     figure.legend(
         *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, title=title
     )

@@ -47,7 +47,8 @@ def test_the_examples_run(page, smol_folder, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        assert (target := page.parent / (name or page.name)).exists(), name
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
             anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

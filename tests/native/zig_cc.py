@@ -1,4 +1,4 @@
-"""Runs Zig's `cc`, which spells an Arm architecture as a processor, and warns of Meson's -Wl,-O1."""
+"""Runs Zig's `cc`, which spells an Arm architecture in its own way and warns of Meson's -Wl,-O1."""
 
 import os
 import sys
