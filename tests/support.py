@@ -66,6 +66,15 @@ def llama_cpp(program, *arguments):
     return done
 
 
+def example_of(module):
+    """The example in docs/integrations.md that imports `module`, and needs a test of its own."""
+    page = (TESTS.parent / "docs" / "integrations.md").read_text("utf-8")
+    return re.search(rf"(?s)```py\n(import {module}\n.*?)```", page)[1]
+
+
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs Unix's signals, pipes or links")
+
+
 def run_python(code, *arguments, timeout=120, **environment):
     return subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],

@@ -79,10 +79,14 @@ void *lc_map_file(int fd, size_t size) {
 void lc_unmap_file(void *memory, size_t size) { munmap(memory, size); }
 
 void lc_discard(void *memory, size_t size) {
+#ifdef __APPLE__
+    int advice = MADV_FREE; // There MADV_DONTNEED only makes pages the first to be swapped out.
+#else
+    int advice = MADV_DONTNEED;
+#endif
     size_t head = -(uintptr_t)memory % getpagesize();
     if (size > head)
-        madvise((char *)memory + head, (size - head) / getpagesize() * getpagesize(),
-                MADV_DONTNEED);
+        madvise((char *)memory + head, (size - head) / getpagesize() * getpagesize(), advice);
 }
 
 lc_status lc_read_at(int fd, int64_t offset, size_t *size, void *into) {
@@ -246,4 +250,4 @@ lc_cores lc_count_cores(void) {
 lc_cores lc_count_cores(void) { return (lc_cores){0}; }
 #endif
 
-int64_t lc_physical_memory(void) { return (int64_t)sysconf(_SC_PHYS_PAGES) * getpagesize(); }
+int64_t lc_most_free_memory(void) { return (int64_t)sysconf(_SC_PHYS_PAGES) * getpagesize(); }

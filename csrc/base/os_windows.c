@@ -175,7 +175,7 @@ lc_cores lc_count_cores(void) {
     return cores;
 }
 
-int64_t lc_physical_memory(void) {
+int64_t lc_most_free_memory(void) {
     MEMORYSTATUSEX status = {.dwLength = sizeof status};
-    return GlobalMemoryStatusEx(&status) ? (int64_t)status.ullTotalPhys : INT64_MAX;
+    return GlobalMemoryStatusEx(&status) ? (int64_t)status.ullAvailPhys : INT64_MAX;
 }

@@ -122,7 +122,8 @@ typedef struct {
 } lc_cores;
 // Counts the machine's cores, or gives zeros on Linux, which describes them in files.
 lc_cores lc_count_cores(void);
-int64_t lc_physical_memory(void);
+// The bytes that are free where one call tells that, and otherwise all the physical memory.
+int64_t lc_most_free_memory(void);
 
 enum { LC_NAME_SIZE = 32 };
 // Names the index-th device that is present, such as "cuda:0". Returns false past the last.

@@ -38,7 +38,7 @@ GRANITE, SMOL = "ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM2-360M-Inst
         ("serve --port 0", GRANITE),
         ("run hi --lora a.gguf", SMOL),
         ("run hi --draft a.gguf", SMOL),
-        ("run --input t.csv --output out.csv", SMOL),
+        ("run --input t.csv --output out.jsonl", SMOL),
         ("serve --port 0 --lora a.gguf", SMOL),
         ("perplexity -f t.csv", SMOL),
         ("bench", SMOL),
@@ -48,8 +48,10 @@ def test_the_default_model(command, expected, tmp_path, monkeypatch, capsys):
     def refuse(source, quantize, **options):
         raise ValueError(f"opened {source} at {quantize}")
 
+    if command.startswith("serve"):
+        pytest.importorskip("uvicorn")
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "t.csv").write_text("a\nb\n")
+    (tmp_path / "t.csv").write_text("text\nb\n")
     monkeypatch.setattr("llamacy.cli.options.Model", refuse)
     monkeypatch.setattr("sys.stdin", mock.Mock(isatty=lambda: True))
     assert main(command.split()) == 1

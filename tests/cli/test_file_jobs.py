@@ -10,7 +10,7 @@ import pytest
 import llamacy
 from llamacy.cli import main
 
-from support import assert_same_bits, run_python
+from support import assert_same_bits, posix_only, run_python
 
 TEXTS = ["plain", 'a, b; "c"', "two\nlines", "é =1+1"]
 CSV = 'id,text\n1,plain\n2,"a, b; ""c"""\n3,"two\nlines"\n4,é =1+1\n'
@@ -117,6 +117,7 @@ def test_unquoted_cells_and_skipped_rows(bert_path, tmp_path):
     )
 
 
+@posix_only
 def test_an_output_that_cannot_be_what_its_name_says(bert_path, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name in ("pipe", "", "out.csv", "missing/out.npy"):
@@ -124,6 +125,7 @@ def test_an_output_that_cannot_be_what_its_name_says(bert_path, tmp_path):
     assert [path.is_fifo() for path in tmp_path.iterdir()] == [True]
 
 
+@posix_only
 def test_a_killed_job_does_only_the_rest(model, tiny_path, tmp_path, capsys):
     prompts = [f"row {n}" for n in range(100)]
     (tmp_path / "in.txt").write_text("\n".join(prompts))

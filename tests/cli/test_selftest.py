@@ -31,13 +31,29 @@ def test_every_kernel_set_gives_the_stored_hashes_with_no_test_packages(tmp_path
         assert re.search(rf"(?m)^{isa} +10 of 10 ok$", done.stdout)
 
 
-def test_a_wrong_hash_or_a_missing_device_fails_and_is_reported(tmp_path, monkeypatch, capsys):
+def test_a_wrong_hash_fails_and_is_reported(tmp_path, monkeypatch, capsys):
     only(monkeypatch, checks.CASES[3]._replace(digest="0123"))
-    assert main(["selftest", "-o", "report", "--device", "vulkan:9"]) == 1
+    assert main(["selftest", "-o", "report", "--device"]) == 1
     report = (tmp_path / "report").read_text()
     assert f"llama q8_0: the hash is {checks.CASES[3].digest}, and should be 0123" in report
-    assert re.search(r"vulkan:9 +0 of 1 FAILED\n +llama q8_0: BackendError", report)
-    assert "All is well" not in capsys.readouterr().out
+    assert report.endswith("checks FAILED\n")
+    assert "results are wrong" in capsys.readouterr().err
+
+
+def test_a_missing_device_is_not_a_wrong_result(tmp_path, capsys):
+    assert main(["selftest", "-o", "report", "--device", "vulkan:9"]) == 1
+    assert "Stopped by BackendError" in (tmp_path / "report").read_text()
+    assert "vulkan:9" in capsys.readouterr().err
+
+
+def test_a_crash_leaves_the_report_so_far(tmp_path):
+    run_python("""
+        import os
+        from llamacy.cli import main, selftest
+        selftest._wrong_hash = lambda *_: os._exit(1)
+        main(["selftest", "-o", "report", "--device"])
+    """)
+    assert re.search(r"(?s)Processor: .*cut short here.\n$", (tmp_path / "report").read_text())
 
 
 def test_the_table_of_thread_counts_and_devices(monkeypatch, capsys):

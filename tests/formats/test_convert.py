@@ -14,7 +14,7 @@ from llamacy import Model, ModelFileError, UnsupportedError
 from llamacy.formats import hf_tokenizer
 
 from reference import tiny
-from support import SMOL, all_logits, assert_same_bits, run_python
+from support import SMOL, all_logits, assert_same_bits, posix_only, run_python
 
 CONFIG = {
     "model_type": "llama",
@@ -97,6 +97,7 @@ def test_conversion_happens_once_until_the_source_changes(folder, cache):
     assert (Model(folder).tensor("output_norm.weight") == 1).all()
 
 
+@posix_only
 def test_a_folder_at_any_path_is_converted_and_left_alone(folder, tmp_path, monkeypatch):
     expected = Model(folder).fingerprint
     moved = folder.rename(tmp_path / "mon modèle [模型]")
@@ -121,6 +122,7 @@ def test_shards_are_joined_and_a_missing_one_is_named(folder):
         Model(folder)
 
 
+@posix_only
 def test_a_killed_conversion_and_two_at_once_leave_one_good_file(folder, cache):
     load = "import llamacy, os, sys; llamacy.Model(sys.argv[1], progress={})"
     assert run_python(load.format("lambda *_: os.kill(os.getpid(), 9)"), folder).returncode == -9
@@ -245,7 +247,7 @@ def test_a_hub_model_without_a_tokenizer_loads_offline(folder, tmp_path):
     assert (done.stdout, done.stderr) == ("50\n", "")
 
 
-@pytest.mark.parametrize("epsilon", [1e300, 10**400, 1e-300])
+@pytest.mark.parametrize("epsilon", [1e300, pytest.param(10**400, id="10**400"), 1e-300])
 def test_a_setting_that_float32_cannot_hold_is_named(folder, epsilon):
     (folder / "config.json").write_text(json.dumps(CONFIG | {"rms_norm_eps": epsilon}))
     with pytest.raises(ModelFileError, match=r"rms_norm_eps .* float32"):

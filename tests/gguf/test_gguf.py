@@ -14,7 +14,7 @@ from llamacy import Model, ModelFileError, UnsupportedError
 from llamacy.tensor import GGUFFile
 
 from reference import tiny
-from support import all_logits, assert_same_bits
+from support import all_logits, assert_same_bits, posix_only
 
 
 def test_metadata_and_tensors_are_those_that_gguf_reads(mixed_path):
@@ -170,7 +170,7 @@ def test_paths_of_every_kind(tiny_path, tmp_path, monkeypatch):
         Model(folder)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no FIFOs, and few may make links")
+@posix_only
 def test_a_link_is_followed_and_a_pipe_refused(tiny_path, tmp_path):
     (tmp_path / "link.gguf").symlink_to(tiny_path)
     assert Model(tmp_path / "link.gguf").n_layer == 2

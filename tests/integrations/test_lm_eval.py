@@ -1,9 +1,12 @@
 """A small local task, through llamacy and through the harness's transformers backend."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
+
+from support import example_of
 
 lm_eval = pytest.importorskip("lm_eval")
 pytest.importorskip("accelerate")
@@ -21,7 +24,7 @@ ITEMS = [
 ]
 
 
-def test_the_same_results_as_the_transformers_backend(smol_folder, tmp_path, monkeypatch):
+def test_the_same_results_as_the_transformers_backend(smol_folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path))
     from lm_eval.tasks import TaskManager
 
@@ -50,6 +53,15 @@ def test_the_same_results_as_the_transformers_backend(smol_folder, tmp_path, mon
     }
     for name, task in tasks.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **common, **task}))
+
+    # The manual's example, with the local task in place of the one that it would download.
+    with monkeypatch.context() as patch:
+        local = TaskManager(include_path=str(tmp_path), include_defaults=False)
+        patch.setattr(
+            lm_eval, "simple_evaluate", partial(lm_eval.simple_evaluate, task_manager=local)
+        )
+        exec(example_of("lm_eval").replace("arc_easy", "choice"), {})
+    assert "'acc,none'" in capsys.readouterr().out
 
     def evaluate(backend, arguments, names=tuple(tasks), **options):
         manager = TaskManager(include_path=str(tmp_path), include_defaults=False)

@@ -8,7 +8,7 @@ import pytest
 
 import llamacy
 
-from support import assert_same_bits, run_python
+from support import assert_same_bits, example_of, run_python
 
 JOB = """
     import json, os, signal, sys, time
@@ -77,3 +77,10 @@ def test_two_workers_give_the_solo_bits_though_one_is_killed(model, tiny_path, t
         solo = llamacy.generate(model, prompt, max_tokens=9, sampling=sampling, logprobs=0)
         assert (texts[n], logprobs[n]) == (solo.text, solo.logprobs.tolist())
     assert_same_bits(np.float32(vectors), llamacy.embed(model, prompts))
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
+def test_the_example(smol_folder):
+    start = "import ray; ray.init(address='local', num_cpus=3, include_dashboard=False)\n"
+    done = run_python(start + example_of("ray"), timeout=300, RAY_USAGE_STATS_ENABLED="0")
+    assert done.stdout.count("'generated_text': ") == 3, done.stderr[-3000:]

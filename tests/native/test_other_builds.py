@@ -101,6 +101,9 @@ def test_macos_links(tmp_path, processor, kernels):
     assert program.read_bytes().startswith(b"\xcf\xfa\xed\xfe")  # Mach-O
 
 
+QEMU_ARM = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu")
+
+
 @pytest.fixture(scope="module")
 def for_arm(tmp_path_factory):
     need("aarch64-linux-gnu-gcc", "qemu-aarch64")
@@ -117,16 +120,16 @@ def for_arm(tmp_path_factory):
     ],
 )
 def test_arm(for_arm, expected, isa, n_ubatch, n_threads):
-    command = ["qemu-aarch64", "-cpu", "max", for_arm, 150, n_ubatch, n_threads]
+    command = [*QEMU_ARM, "-cpu", "max", for_arm, 150, n_ubatch, n_threads]
     assert checksums(*command, isa=isa) == expected
 
 
 @pytest.mark.parametrize(
     ("emulator", "cpu", "program"),
-    [("qemu-x86_64", "Nehalem", "by_clang"), ("qemu-aarch64", "cortex-a53", "for_arm")],
+    [(["qemu-x86_64"], "Nehalem", "by_clang"), (QEMU_ARM, "cortex-a53", "for_arm")],
 )
 def test_an_old_processor_gets_the_scalar_kernels(request, by_clang, emulator, cpu, program):
-    need(emulator)
+    need(emulator[0])
     few_tokens = [3, 512, 2]  # emulated scalar code is slow
-    command = [emulator, "-cpu", cpu, request.getfixturevalue(program), *few_tokens]
+    command = [*emulator, "-cpu", cpu, request.getfixturevalue(program), *few_tokens]
     assert checksums(*command, isa="") == checksums(by_clang, *few_tokens, isa="scalar")

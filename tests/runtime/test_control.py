@@ -106,6 +106,7 @@ def test_a_profile_shows_waiting_apart_from_work(model):
         alone.decode(LONG[:200]), crowd.decode(LONG[:200])
     assert of_one.waiting == dict.fromkeys(of_one, 0)
     assert 0 < sum(of_many.waiting.values()) < sum(of_many.values())
+    assert all(of_many.waiting[op] <= of_many[op] for op in of_many)
     assert "ms waiting" in repr(of_many)
 
 

@@ -143,6 +143,11 @@ static void run_node(lc_task task, int n) {
     lc_barrier(worker);
 }
 
+// A profile has the mean of the workers' times.
+static void add_to_mean(int64_t *mean, int64_t own, const lc_worker *worker) {
+    __atomic_fetch_add(mean, lc_ceil_div(own, worker->count), __ATOMIC_RELAXED);
+}
+
 // The job of each worker: runs its part of every node.
 static void walk(lc_worker *worker, void *data) {
     lc_pass *pass = data;
@@ -157,12 +162,10 @@ static void walk(lc_worker *worker, void *data) {
         int64_t start = profile ? lc_nanoseconds() : 0, first_phase = worker->phase;
         worker->waited = 0;
         run_node(task, n);
-        if (profile)
-            __atomic_fetch_add(&profile->waiting[task.node->op], worker->waited / worker->count,
-                               __ATOMIC_RELAXED);
-        if (profile && worker->index == 0) {
-            profile->nanoseconds[task.node->op] += lc_nanoseconds() - start;
-            profile->n_barriers += worker->phase - first_phase;
+        if (profile) {
+            add_to_mean(&profile->nanoseconds[task.node->op], lc_nanoseconds() - start, worker);
+            add_to_mean(&profile->waiting[task.node->op], worker->waited, worker);
+            if (worker->index == 0) profile->n_barriers += worker->phase - first_phase;
         }
         if (stopping(&task)) return;
     }

@@ -299,5 +299,5 @@ cdef extern from "llamacy.h" nogil:
         int n_all, n_fast, n_sockets
 
     lc_cores lc_count_cores()
-    int64_t lc_physical_memory()
+    int64_t lc_most_free_memory()
     lc_status lc_measure_bandwidth(const lc_run_options *, double *)

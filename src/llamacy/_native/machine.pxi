@@ -6,8 +6,8 @@ def count_cores():
     return cores.n_all, cores.n_fast, cores.n_sockets
 
 
-def physical_memory():
-    return c.lc_physical_memory()
+def most_free_memory():
+    return c.lc_most_free_memory()
 
 
 def measure_bandwidth(Call call not None):

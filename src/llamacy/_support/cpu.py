@@ -22,8 +22,8 @@ class CPUInfo:
     Attributes:
         isa: The kernel set in use, such as "avx2". LLAMACY_ISA forces one.
         available: The kernel sets that this processor can run.
-        n_threads: The default thread count: the performance cores of one socket, within any
-            affinity mask and the container's CPU quota.
+        n_threads: The default thread count: the performance cores of one socket, or all the cores
+            if those are fewer than four. On Linux it is within the affinity mask and the CPU quota.
     """
 
     isa: str
@@ -106,8 +106,8 @@ def _cgroup_quota(root: Path) -> float:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Returns the least of the physical memory, MemAvailable and any cgroup limit, in bytes."""
-    limits = [_native.physical_memory()]
+    """Returns the free bytes, within any cgroup limit. On macOS it is all the physical memory."""
+    limits = [_native.most_free_memory()]
     words = _read_words(root / "proc/meminfo")
     if "MemAvailable:" in words:
         limits.append(1024 * int(words[words.index("MemAvailable:") + 1]))

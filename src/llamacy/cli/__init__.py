@@ -99,7 +99,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     warnings.formatwarning = line
     if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="replace")
+        # Windows would write to a pipe or a file in a code page that lacks most characters.
+        encoding = "utf-8" if sys.platform == "win32" else None
+        sys.stdout.reconfigure(encoding=encoding, errors="replace")
     try:
         with _exit_on_signals(), warnings.catch_warnings():
             warnings.filterwarnings("error", category=NotFiniteWarning)

@@ -13,7 +13,7 @@ from llamacy.tasks.workspace import max_sequence_length
 _QUOTES = '"""'
 _HELP = (
     f"Put {_QUOTES} around several lines. /clear forgets the chat, Ctrl-C stops a reply, "
-    "and Ctrl-D leaves."
+    f"and {'Ctrl-Z with Enter' if sys.platform == 'win32' else 'Ctrl-D'} leaves."
 )
 
 

@@ -75,7 +75,7 @@ def journal_for(output: Path | None, job: Any) -> Iterator[Journal]:
     path = journal_path(output, job)
     lock_path = path.with_name(f".{path.name}.lock")
     try:
-        lock = FileLock(lock_path, blocking=False).acquire()
+        lock = FileLock(lock_path).acquire(timeout=0)
     except Timeout:
         raise ValueError(f"another process is doing this very job for {output}") from None
     with lock:

@@ -1,6 +1,7 @@
 """Options that several subcommands share."""
 
 import argparse
+import os
 
 from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.model import Model
@@ -65,7 +66,7 @@ def add_draft_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_thread_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-t", "--threads", type=int, help="default: the cores that may be used")
+    parser.add_argument("-t", "--threads", type=int, help="default: one socket's performance cores")
 
 
 def model_source(model: str | None, quantize: str | None) -> tuple[str, str | None]:
@@ -90,7 +91,7 @@ def open_draft(arguments: argparse.Namespace, model: Model) -> Draft:
     if arguments.draft in ("auto", "none"):
         return "auto" if arguments.draft == "auto" else None
     # A smaller draft is quicker, and changes no result. A GGUF file has the type that was wanted.
-    is_gguf = arguments.draft.endswith(".gguf") or ":" in arguments.draft
+    is_gguf = arguments.draft.endswith(".gguf") or ":" in os.path.splitdrive(arguments.draft)[1]
     draft = Model(arguments.draft, quantize=None if is_gguf else DEFAULT_QUANTIZE)
     checked_draft(model, draft)
     return draft

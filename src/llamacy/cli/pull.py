@@ -8,7 +8,9 @@ from llamacy.formats.sources import resolve
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", nargs="?", metavar="MODEL", help="the same as --model")
-    add_model_options(parser, f"both {CHAT_MODEL} and {DEFAULT_MODEL}, whose file is printed")
+    add_model_options(
+        parser, f"both {CHAT_MODEL} and {DEFAULT_MODEL}; the second's path is printed"
+    )
     parser.add_argument("--revision", help="a branch or commit of a hub model")
 
 

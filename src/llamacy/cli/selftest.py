@@ -16,6 +16,7 @@ from llamacy._support.cpu import allowed_cpus, available_memory, count_cores, pr
 from llamacy._support.files import replacing, writable
 from llamacy.selftest import speed
 from llamacy.selftest.checks import CASES, DEVICE_TOLERANCE, Case, kernel_set
+from llamacy.tensor import Backend
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +27,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 class _Report:
-    """Lines that are printed as they come, so that a crash leaves those before it on the screen."""
+    """Lines that are printed and saved as they come, so that a crash leaves those before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.lines: list[str] = []
         self.n_failures = 0
 
-    def add(self, line: str = "") -> None:
+    def add(self, line: str) -> None:
         self.lines.append(line)
         print(line, flush=True)
+        self.save("The test was cut short here.")
+
+    def save(self, ending: str) -> None:
+        with replacing(self.path) as partial_path:
+            partial_path.write_text("\n".join([*self.lines, "", ending, ""]), "utf-8")
 
     def check(self, what: str, paths: dict[Case, Path], fault: Callable[[Case, Path], str]) -> None:
         """Reports each case for which `fault` returns a message, or raises."""
@@ -53,7 +60,7 @@ class _Report:
 
 
 def _describe_machine(report: _Report, devices: list[str]) -> None:
-    (n_cores, n_fast, n_sockets), cpu = count_cores(), llamacy.cpu_info()
+    n_cores, n_fast, n_sockets = count_cores()
     report.add(
         f"llamacy {llamacy.__version__}, Python {platform.python_version()}, NumPy {np.__version__}"
     )
@@ -63,8 +70,11 @@ def _describe_machine(report: _Report, devices: list[str]) -> None:
         f"Cores: {n_cores}; for performance: {n_fast}; sockets: {n_sockets}; "
         f"hardware threads: {len(allowed_cpus())}"
     )
+    cpu = llamacy.cpu_info()
     report.add(f"By default: kernel set {cpu.isa}, threads {cpu.n_threads}")
-    report.add(f"Devices: {', '.join(devices) or 'none'}")
+    report.add(f"Devices to try: {', '.join(devices) or 'none'}")
+    for device in devices:
+        Backend(device).close()  # A name that is wrong is no fault of the machine's.
 
 
 def _wrong_hash(n_threads: int, case: Case, path: Path) -> str:
@@ -104,7 +114,7 @@ def _time(report: _Report, folder: Path, devices: list[str]) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    output, report = writable(checks.path(arguments.output)), _Report()
+    report = _Report(writable(checks.path(arguments.output)))
     devices = llamacy.devices()[1:] if arguments.device is None else arguments.device
     try:
         _describe_machine(report, devices)
@@ -112,15 +122,12 @@ def execute(arguments: argparse.Namespace) -> None:
             _check(report, Path(folder), devices)
             if arguments.speed:
                 _time(report, Path(folder), devices)
-        report.add(
-            f"\n{report.n_failures} checks FAILED" if report.n_failures else "\nAll is well."
-        )
     except BaseException as error:
-        report.lines.append(f"\nStopped by {type(error).__name__}: {error}")
+        report.save(f"Stopped by {type(error).__name__}: {error}")
         raise
-    finally:
-        with replacing(output) as partial_path:
-            partial_path.write_text("\n".join(report.lines) + "\n", "utf-8")
-        print(f"llamacy: the report is in {output}", file=sys.stderr)
+    verdict = f"{report.n_failures} checks FAILED" if report.n_failures else "All is well."
+    report.save(verdict)
+    print(f"\n{verdict}")
     if report.n_failures:
-        raise llamacy.LlamacyError("this machine gives wrong results; please send us the report")
+        raise llamacy.LlamacyError(f"results are wrong here; attach {report.path} to a bug report")
+    print(f"llamacy: the report is in {report.path}", file=sys.stderr)

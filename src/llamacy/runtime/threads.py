@@ -31,6 +31,8 @@ class ThreadPool(Resource[_native.Pool]):
         self._cpus = tuple(pinned.tolist())
         if not self._cpus or not allowed_cpus().issuperset(self._cpus):
             raise ValueError(f"cpus must be some of {sorted(allowed_cpus())}, not {self._cpus}")
+        if sys.platform == "win32" and max(self._cpus) >= 64:
+            raise UnsupportedError("on Windows a thread can be kept only on CPUs 0 to 63")
         self._handle = _native.Pool(len(set(self._cpus[: self._n_threads])), pinned)
 
     @property
