@@ -39,7 +39,6 @@ def their_task(
     model.config.use_cache = False
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, padding_side="right")
 
-    @torch.inference_mode()
     def of_batch(batch: Any) -> object:
         output = model(**batch, output_hidden_states=task == "capture")
         if task == "classify":
@@ -54,7 +53,8 @@ def their_task(
     def of_texts(texts: list[str]) -> object:
         ids, size = sorted(tokenizer(texts).input_ids, key=len), options.batch_size
         batches = ({"input_ids": ids[at : at + size]} for at in range(0, len(ids), size))
-        return [of_batch(tokenizer.pad(batch, return_tensors="pt")) for batch in batches]
+        with torch.inference_mode():
+            return [of_batch(tokenizer.pad(batch, return_tensors="pt")) for batch in batches]
 
     return of_texts
 

@@ -114,7 +114,7 @@ def _optimizer(arguments: argparse.Namespace, n_steps: int) -> "AdamW":
 
     def rate(step: int) -> float:
         if step < n_warming:
-            return peak * step / n_warming
+            return float(peak * step / n_warming)
         done = min((step - n_warming) / max(n_steps - n_warming, 1), 1)
         cosine = (1 + exact.cos(math.pi * done)) / 2
         shares: dict[str, float] = {"none": 1, "linear": 1 - done, "cosine": cosine}
