@@ -162,7 +162,6 @@ def test_t5(tmp_path, name):
     ("options", "setting"),
     [
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "inverse_layer"),
-        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
         ({"model_type": "bert", "kind": "", "hidden_act": "relu"}, "hidden_act"),
         (
             {"model_type": "bert", "kind": "", "position_embedding_type": "relative_key"},

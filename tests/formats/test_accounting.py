@@ -157,9 +157,11 @@ def test_a_token_classifier_is_not_taken_for_one_of_whole_texts(tmp_path):
     options = ENCODERS["bert"] | ENCODER_SIZES
     save_random_model(tmp_path, kind="ForSequenceClassification", num_labels=1, **options)
     change_config(tmp_path, architectures=["BertForTokenClassification"])
-    with pytest.warns(UserWarning, match="head of BertForTokenClassification"):
-        model = Model(tmp_path)
+    model = Model(tmp_path)
     assert Context(model).pooling == "none"
+    assert llamacy.classify_tokens(model, [[3, 4, 5]])[0].probabilities.shape == (3, 1)
+    with pytest.raises(llamacy.UnsupportedError, match="classify_tokens"):
+        llamacy.classify(model, [[3, 4, 5]])
 
 
 def test_published_models_open_quietly(smol_folder, minilm_folder):

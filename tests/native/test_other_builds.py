@@ -76,11 +76,19 @@ def build_with_zig(folder, target, system, processor, kernels):
     return build(folder / "build", "--cross-file", folder / "cross.ini", f"-Dkernels={kernels}")
 
 
-@pytest.mark.parametrize(
-    "kernels", ["scalar", pytest.param("avx2,avxvnni,avx512bw,avx512", marks=pytest.mark.slow)]
-)
-def test_windows(tmp_path, expected, kernels):
+def test_the_windows_layer_compiles(tmp_path):
+    """A whole build takes minutes, since Zig first builds Windows' C library."""
+    pytest.importorskip("ziglang")
+    source = TESTS.parent / "csrc"
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-c"]
+    command += ["-Wall", "-Wextra", "-Werror", f"-I{source}", f"-I{source}/include"]
+    subprocess.run([*command, source / "base" / "os_windows.c", "-o", tmp_path / "o"], check=True)
+
+
+@pytest.mark.slow
+def test_windows(tmp_path, expected):
     need("wine")
+    kernels = "scalar,avx2,avxvnni,avx512bw,avx512"
     program = build_with_zig(tmp_path, "x86_64-windows-gnu", "windows", "x86_64", kernels)
     quiet = {"WINEDEBUG": "-all", "WINEPREFIX": str(tmp_path / "wine")}
     subprocess.run(["wineboot", "--init"], env=os.environ | quiet, capture_output=True)

@@ -322,8 +322,8 @@ def test_bad_arguments(model, t5_path, bert_path):
         (ValueError, "empty", lambda: Trainer(model).epoch([])),
         (TypeError, "list of texts", lambda: Trainer(model).epoch("text")),
         (TypeError, "optimizer", lambda: Trainer(model, optimizer="adam")),
-        (llamacy.UnsupportedError, "dense causal decoders", lambda: Trainer(Model(t5_path))),
-        (llamacy.UnsupportedError, "dense causal decoders", lambda: Trainer(Model(bert_path))),
+        (llamacy.UnsupportedError, "causal decoder-only", lambda: Trainer(Model(t5_path))),
+        (llamacy.UnsupportedError, "causal decoder-only", lambda: Trainer(Model(bert_path))),
     ):
         with pytest.raises(error, match=message):
             call()
