@@ -21,7 +21,7 @@ INT32_MAX = 2**31 - 1
 
 def integer(name: str, value: Any, least: int = 0, most: int = INT32_MAX) -> int:
     """Checks that a value is an integer from `least` to `most`, and returns it as an int."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not least <= operator.index(value) <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {value}")
@@ -60,7 +60,8 @@ def ids(name: str, values: Any, most: int = INT32_MAX) -> Ids:
         return np.empty(0, np.int32)
     if array.dtype.kind not in "iu" and not all(type(value) is int for value in array.tolist()):
         raise TypeError(f"{name} must be integers, not {array.dtype}")
-    if array.min() < 0 or array.max() > most:
+    # This runs for every token, with cold caches, where `min` and `max` are several times slower.
+    if array[array.argmin()] < 0 or array[array.argmax()] > most:
         index = int(np.argmax((array < 0) | (array > most)))
         raise ValueError(f"{name} must be from 0 to {most}, but index {index} is {array[index]}")
     return array.astype(np.int32)

@@ -29,10 +29,10 @@ def _wanted(output: OutputChoice, seq_ids: Ids, one_sequence: bool) -> Mask:
         if mask.shape != seq_ids.shape:
             raise ValueError(f"the output mask has shape {mask.shape}, for {len(seq_ids)} tokens")
         return mask
-    mask = np.full(
-        len(seq_ids), arguments.one_of("output", output, ("last", "all", "none")) == "all"
-    )
-    if output == "last":
+    mask = np.zeros(len(seq_ids), np.bool_)
+    if arguments.one_of("output", output, ("last", "all", "none")) == "all":
+        mask.fill(True)
+    elif output == "last":
         from_the_end = 0 if one_sequence else np.unique(seq_ids[::-1], return_index=True)[1]
         mask[-1 - from_the_end] = True
     return mask
@@ -101,7 +101,8 @@ class Batch:
             raise ValueError("the batch has no tokens")
         one_sequence = np.isscalar(seq_id)
         if one_sequence:
-            seq_ids = np.full(n_tokens, arguments.integer("seq_id", seq_id), np.int32)
+            seq_ids = np.empty(n_tokens, np.int32)
+            seq_ids.fill(arguments.integer("seq_id", seq_id))
         else:
             seq_ids = _per_token("seq_id", seq_id, n_tokens)
         positions = None if pos is None else _per_token("pos", pos, n_tokens)
