@@ -74,7 +74,8 @@ def file_names(repo: str, revision: str | None) -> set[str]:
     # The client's call has no time-out, so a thread makes it, which may be left waiting.
     with _asking(repo):
         threading.Thread(target=ask, daemon=True).start()
-        if not wait([answer], 3 * constants.HF_HUB_ETAG_TIMEOUT).done:
+        seconds = min(3 * constants.HF_HUB_ETAG_TIMEOUT, threading.TIMEOUT_MAX)
+        if not wait([answer], seconds).done:
             raise FileNotFoundError(f"{repo} is not a local path, and huggingface.co timed out")
         return set(answer.result())
 
