@@ -13,10 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from llamacy.server.bodies import ChatRequest, EmbeddingRequest, TextRequest
-
 from reference import tiny
 from support import serving
+
+pytest.importorskip("fastapi")
+bodies = pytest.importorskip("llamacy.server.bodies")
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
@@ -118,9 +119,11 @@ def test_each_field_of_openais_is_taken_or_is_known_to_be_refused():
         return set(theirs.__annotations__) - set(ours.model_fields)
 
     refused = {"audio", "function_call", "functions", "moderation", "web_search_options"}
-    assert lacking(chat.CompletionCreateParamsBase, ChatRequest) <= refused
-    assert not lacking(types.completion_create_params.CompletionCreateParamsBase, TextRequest)
-    assert not lacking(types.EmbeddingCreateParams, EmbeddingRequest)
+    assert lacking(chat.CompletionCreateParamsBase, bodies.ChatRequest) <= refused
+    assert not lacking(
+        types.completion_create_params.CompletionCreateParamsBase, bodies.TextRequest
+    )
+    assert not lacking(types.EmbeddingCreateParams, bodies.EmbeddingRequest)
 
 
 def test_the_guards(long_path):
