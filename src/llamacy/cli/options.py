@@ -9,8 +9,8 @@ from llamacy.tasks.drafting import Draft, checked_draft
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_QUANTIZE = "q8_0"
-# This one answers better. Whatever ties a stored file to the default, or is a measurement, keeps
-# the first release's.
+# `run` and `serve` prefer this model, which answers better. Adapters, file jobs and measurements
+# keep DEFAULT_MODEL, so that the files and figures made with it stay valid.
 CHAT_MODEL = "ibm-granite/granite-4.0-350m"
 
 
