@@ -40,7 +40,7 @@ def vocabulary_file(name):
 def hub_folder(name):
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.jinja", "model.safetensors"]
+    wanted = ["*.json", "*.jinja", "vocab.txt", "model.safetensors"]
     try:
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["onnx/*"]))
     except OSError as error:

@@ -87,7 +87,9 @@ def test_an_exported_adapter_has_our_logits_and_gradients_in_peft(tmp_path, name
     has_experts = any("_exps" in name for name in model._handle.weights.entries)
     cases = [None, "all-linear"] + [["*_exps.weight", "*ffn_gate_inp.weight"]] * has_experts
     for targets in cases:
-        lora = random_lora(model, 0, targets=targets)
+        # This seed gives rank 3. With rank 1 no order of the ranks could be wrong, and a shared
+        # expert's gate would have a gradient of one number, which may cancel to rounding error.
+        lora = random_lora(model, 2, targets=targets)
         lora.save_peft(tmp_path / "lora")
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*adapter keys")
@@ -117,7 +119,7 @@ def test_an_exported_adapter_has_our_logits_and_gradients_in_peft(tmp_path, name
 @pytest.mark.parametrize("name", T5S)
 def test_an_exported_adapter_of_t5(tmp_path, name):
     model = Model(folder := save_random_model(tmp_path / "model", **T5S[name]))
-    (lora := random_lora(model, 0)).save_peft(tmp_path / "lora")
+    (lora := random_lora(model, 2)).save_peft(tmp_path / "lora")
     theirs = peft.PeftModel.from_pretrained(their_model(folder, "ForSeq2SeqLM"), tmp_path / "lora")
     source, reply = as_batch(TOKENS[:30]), as_batch(TOKENS[30:50])
     expected = theirs(input_ids=source, decoder_input_ids=reply).logits[0].detach().numpy()
@@ -258,9 +260,9 @@ def test_the_dpo_example_follows_pytorch(smol_folder, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     example = runpy.run_path(str(TESTS.parent / "examples" / "dpo.py"))
-    LoRA.new(example["model"], targets=["q_proj", "v_proj"]).save_peft("start")
+    LoRA.new(example["model"], targets=["q_proj", "v_proj"]).save_peft(tmp_path)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(
-        "start", is_trainable=True, dtype=torch.float32
+        tmp_path, is_trainable=True, dtype=torch.float32
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol_folder)
 
