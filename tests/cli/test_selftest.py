@@ -59,6 +59,9 @@ def test_a_crash_leaves_the_report_so_far(tmp_path):
 def test_the_table_of_thread_counts_and_devices(monkeypatch, capsys):
     only(monkeypatch, checks.CASES[3])
     monkeypatch.setattr(speed, "_OUTLINE", outlines.llama(256, 4, 2, 1, 320))
+    # A software device is slow.
+    for name, count in {"_N_PROMPT": 8, "_N_GENERATED": 2, "_N_ROUNDS": 1}.items():
+        monkeypatch.setattr(speed, name, count)
     assert main(["selftest", "--speed"]) == 0
     checked, _, timed = capsys.readouterr().out.partition("\nSpeed on")
     rows = re.findall(r"(?m)^(\d+) threads? +[\d.]+ +[\d.]+ +\d+% +[\d.]+ +[\d.]+$", timed)

@@ -28,7 +28,7 @@ def prompt_and_step(model):
     )
 
 
-@pytest.mark.parametrize("n_gpu_layers", [None, 7])
+@pytest.mark.parametrize("n_gpu_layers", [pytest.param(None, marks=pytest.mark.slow), 7])
 def test_float16_logits(device, smol_folder, n_gpu_layers):
     with llamacy.Model(
         smol_folder, quantize="f16", device=device, n_gpu_layers=n_gpu_layers

@@ -22,8 +22,10 @@ def need(*programs):
 def build(folder, *options, **environment):
     need("meson", "ninja")
     setup = ["meson", "setup", folder, TESTS.parent, "-Dpython=false", "-Dwerror=true", *options]
+    # Zig leaves an object file wherever Meson asks for its linker's version.
+    where = {"cwd": folder.parent, "env": os.environ | environment}
     for command in (setup, ["ninja", "-C", folder]):
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+        done = subprocess.run(command, capture_output=True, text=True, **where)
         assert done.returncode == 0, done.stdout[-3000:]
     assert "warning" not in done.stdout, done.stdout[-3000:]
     return folder / "checksums"
@@ -58,7 +60,7 @@ def test_avx_vnni(tmp_path, expected):
     if not os.path.exists("/usr/include/simde"):
         pytest.skip("needs SIMDe")
     program = build(tmp_path, "-Dkernels=avxvnni", "-Demulation=enabled")
-    for isa in ["emulated_avxvnni"] + ["avxvnni"] * ("avxvnni" in ISAS):
+    for isa in ["avxvnni-emulated"] + ["avxvnni"] * ("avxvnni" in ISAS):
         for n_ubatch in (1, 7, 47):
             assert checksums(program, 150, n_ubatch, 2, isa=isa) == expected
 
@@ -76,13 +78,16 @@ def build_with_zig(folder, target, system, processor, kernels):
     return build(folder / "build", "--cross-file", folder / "cross.ini", f"-Dkernels={kernels}")
 
 
-def test_the_windows_layer_compiles(tmp_path):
-    """A whole build takes minutes, since Zig first builds Windows' C library."""
+@pytest.mark.parametrize(
+    ("target", "name"), [("x86_64-windows-gnu", "os_windows.c"), ("aarch64-macos", "os_posix.c")]
+)
+def test_the_layer_of_another_system_compiles(tmp_path, target, name):
+    """Whole builds are slow tests, since Zig first builds each system's libraries."""
     pytest.importorskip("ziglang")
     source = TESTS.parent / "csrc"
-    command = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-c"]
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-c"]
     command += ["-Wall", "-Wextra", "-Werror", f"-I{source}", f"-I{source}/include"]
-    subprocess.run([*command, source / "base" / "os_windows.c", "-o", tmp_path / "o"], check=True)
+    subprocess.run([*command, source / "base" / name, "-o", tmp_path / "o"], check=True)
 
 
 @pytest.mark.slow
@@ -96,13 +101,9 @@ def test_windows(tmp_path, expected):
         assert checksums("wine", f"{program}.exe", 150, 47, 3, isa=isa, **quiet) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("processor", "kernels"),
-    [
-        ("aarch64", "scalar"),
-        pytest.param("aarch64", "neon,i8mm", marks=pytest.mark.slow),
-        pytest.param("x86_64", "avx2,avxvnni,avx512bw,avx512", marks=pytest.mark.slow),
-    ],
+    ("processor", "kernels"), [("aarch64", "neon,i8mm"), ("x86_64", "avx2,avxvnni,avx512bw,avx512")]
 )
 def test_macos_links(tmp_path, processor, kernels):
     program = build_with_zig(tmp_path, f"{processor}-macos", "darwin", processor, kernels)

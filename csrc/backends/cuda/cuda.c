@@ -71,7 +71,8 @@ static lc_status count_devices(int *count) {
     lc_call_once(&once, find_driver);
     if (!driver_found)
         return lc_fail(LC_BACKEND_FAILED,
-                       "CUDA: libcuda.so.1 is missing, or is older than CUDA 12");
+                       "CUDA: the driver (libcuda.so.1 or nvcuda.dll) is missing, or is older than "
+                       "CUDA 12");
     CU_TRY(cuInit(0));
     return checked(driver.cuDeviceGetCount(count));
 }

@@ -111,7 +111,10 @@ class Vocabulary:
         self.llamacy_settings = metadata.under("tokenizer.llamacy")
         self.settings = settings = metadata.under("tokenizer.ggml")
         if "model" not in settings:
-            raise UnsupportedError("the model has no tokenizer; a folder needs a tokenizer.json")
+            raise UnsupportedError(
+                "the model has no tokenizer; a folder needs a tokenizer.json, a vocab.txt, or a "
+                "vocab.json and a merges.txt"
+            )
         # Gemma 4's is SentencePiece's vocabulary, with a list of merges.
         self.family = "llama" if settings.text("model") == "gemma4" else settings.text("model")
         if self.family not in FAMILIES:

@@ -122,7 +122,7 @@ LC_INLINE vi dot_operand(const int8_t *block, int q) { return vi_set(word_at(blo
 #include "backends/cpu/kernels/vector/widen.h"
 
 #ifdef LC_EMULATE
-const lc_kernels lc_emulated_avxvnni_kernels = VECTOR_KERNELS("emulated_avxvnni");
+const lc_kernels lc_emulated_avxvnni_kernels = VECTOR_KERNELS("avxvnni-emulated");
 #elif defined(LC_WITH_VNNI)
 const lc_kernels lc_avxvnni_kernels = VECTOR_KERNELS("avxvnni");
 #else
