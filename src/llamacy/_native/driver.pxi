@@ -12,7 +12,7 @@ cdef int driver_decode(
 ) noexcept nogil:
     cdef DriverState *d = <DriverState *>table
     cdef c.lc_batch batch = c.lc_batch(
-        given.n_tokens, given.tokens, given.seq_ids, NULL, given.wanted, NULL, NULL
+        given.n_tokens, given.tokens, given.seq_ids, NULL, given.wanted, NULL, NULL, NULL
     )
     cdef c.lc_span output = c.lc_span(logits, <size_t>n_rows * table.n_vocab * sizeof(float))
     cdef int status = c.lc_context_step(
