@@ -7,6 +7,13 @@
 #include "llamacy.h"
 
 #define LC_INLINE static inline __attribute__((always_inline))
+// Unrolls a loop whose length is a constant once it is inlined. Given a count, an older clang would
+// unroll it too early, in part, and leave its vectors in memory.
+#ifdef __clang__
+#define for_unrolled(...) _Pragma("clang loop unroll(full)") for (__VA_ARGS__)
+#else
+#define for_unrolled(...) _Pragma("GCC unroll 64") for (__VA_ARGS__)
+#endif
 #define LC_COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 #define LC_TRY(call)                                                                               \

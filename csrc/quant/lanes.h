@@ -17,7 +17,7 @@ typedef struct {
     uint32_t *wide;
 } blocks;
 
-#define for_each(i, count) _Pragma("GCC unroll 64") for (int i = 0; i < (count); i++)
+#define for_each(i, count) for_unrolled (int i = 0; i < (count); i++)
 
 LC_INLINE words stored_byte(blocks b, int offset) {
     words bytes = {0};

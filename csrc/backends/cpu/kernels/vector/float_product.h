@@ -29,9 +29,10 @@ LC_INLINE void float_step(int type, int rows, int vectors, const char *panel, co
     vf weights[PANEL_VECTORS], values[FLOAT_TILE];
     for_unrolled (int i = 0; i < rows * vectors; i++) {
         const int r = by_row ? i / vectors : i % rows, v = by_row ? i % vectors : i / rows;
+        // Left free to load the weights again for each row, GCC does so and shuffles the sums.
         if (r == 0)
-            weights[v] =
-                load_weights(type, panel + k * column_bytes(type), scales, k, first_vector + v);
+            weights[v] = vf_in_order(
+                load_weights(type, panel + k * column_bytes(type), scales, k, first_vector + v));
         if (v == 0) values[r] = vf_set(x[r * LC_FLOAT_DEPTH + k]);
         sums[r][v] = vf_accumulate(values[r], weights[v], sums[r][v]);
     }
