@@ -32,8 +32,9 @@ static void measure(lc_worker *worker, void *data) {
     int64_t size = SIZE / LINE / worker->count * LINE;
     char *own = memset(p->memory + size * worker->index, 1, size);
     for (int i = 0; i < REPEATS * LC_COUNT(WAYS); i++) {
-        lc_barrier(worker);
+        // The clock starts first, since the others may read while this thread is yet to wake.
         int64_t start = lc_nanoseconds();
+        lc_barrier(worker);
         read_lines(own, size, WAYS[i / REPEATS].n_streams, WAYS[i / REPEATS].distance);
         lc_barrier(worker);
         if (worker->index == 0) p->least_time = lc_min(p->least_time, lc_nanoseconds() - start);
