@@ -126,6 +126,8 @@ lc_cores lc_count_cores(void);
 int64_t lc_most_free_memory(void);
 
 enum { LC_NAME_SIZE = 32 };
+// Names the index-th GPU platform of this build, such as "cuda". Returns NULL just past the last.
+const char *lc_platform_name(int index);
 // Names the index-th device that is present, such as "cuda:0". Returns false past the last.
 bool lc_device_name(int index, char name[LC_NAME_SIZE]);
 

@@ -37,13 +37,33 @@ def test_a_wrong_hash_fails_and_is_reported(tmp_path, monkeypatch, capsys):
     report = (tmp_path / "report").read_text()
     assert f"llama q8_0: the hash is {checks.CASES[3].digest}, and should be 0123" in report
     assert report.endswith("checks FAILED\n")
-    assert "results are wrong" in capsys.readouterr().err
+    assert "the self-test failed" in capsys.readouterr().err
 
 
 def test_a_missing_device_is_not_a_wrong_result(tmp_path, capsys):
     assert main(["selftest", "-o", "report", "--device", "vulkan:9"]) == 1
     assert "Stopped by BackendError" in (tmp_path / "report").read_text()
     assert "vulkan:9" in capsys.readouterr().err
+
+
+def test_a_backend_with_no_device_is_named_with_the_reason(monkeypatch, capsys):
+    only(monkeypatch, checks.CASES[3])
+    monkeypatch.setattr(llamacy, "devices", lambda: ["cpu"])
+    monkeypatch.setattr(llamacy._native, "platform_names", lambda: ["metal"])
+    assert main(["selftest"]) == 0
+    report = capsys.readouterr().out
+    assert re.search(r"Built by (GCC|clang) \d+.*; GPU backends: metal\n", report)
+    assert "metal:0 cannot be used: there is no device" in report
+    assert report.endswith("but metal:0 could not be tried.\n")
+
+
+def test_a_listed_device_that_will_not_open_fails_and_the_rest_is_checked(monkeypatch, capsys):
+    only(monkeypatch, checks.CASES[3])
+    monkeypatch.setattr(llamacy, "devices", lambda: ["cpu", "cuda:99"])
+    monkeypatch.setattr(llamacy._native, "platform_names", list)
+    assert main(["selftest"]) == 1
+    report = capsys.readouterr().out
+    assert re.search(r"(?s)cuda:99 cannot be used: .*scalar +1 of 1 ok.*1 check FAILED", report)
 
 
 def test_a_crash_leaves_the_report_so_far(tmp_path):
@@ -67,6 +87,7 @@ def test_the_table_of_thread_counts_and_devices(monkeypatch, capsys):
     rows = re.findall(r"(?m)^(\d+) threads? +[\d.]+ +[\d.]+ +\d+% +[\d.]+ +[\d.]+$", timed)
     assert list(map(int, rows)) == speed.thread_counts()
     for device in llamacy.devices()[1:]:
+        assert f"{device}: {llamacy.tensor.Backend(device).description}" in checked
         assert re.search(f"{device} +1 of 1 ok", checked)
         assert f"\n{device} " in timed
 

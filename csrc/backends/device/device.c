@@ -33,6 +33,8 @@ static lc_status start_drivers(void) {
     return !first || first == own ? LC_OK : fail_inherited();
 }
 
+const char *lc_platform_name(int index) { return PLATFORMS[index] ? PLATFORMS[index]->name : NULL; }
+
 bool lc_device_name(int index, char name[LC_NAME_SIZE]) {
     for (const lc_platform *const *platform = PLATFORMS; *platform && start_drivers() == LC_OK;
          platform++) {

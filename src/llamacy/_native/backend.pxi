@@ -11,6 +11,13 @@ def selected_isa():
     return name.decode()
 
 
+def platform_names():
+    names = []
+    while c.lc_platform_name(len(names)):
+        names.append(c.lc_platform_name(len(names)).decode())
+    return names
+
+
 def device_names():
     cdef char name[<int>c.LC_NAME_SIZE]
     names = []

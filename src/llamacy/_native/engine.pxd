@@ -72,6 +72,7 @@ cdef extern from "llamacy.h" nogil:
 
     const char *lc_cpu_available(int index)
     lc_status lc_cpu_selected(const char **)
+    const char *lc_platform_name(int index)
     flag lc_device_name(int index, char *name)
     int lc_device_max_head_size()
     lc_status lc_backend_open(const char *name, lc_backend **)

@@ -1,4 +1,16 @@
-# What the machine has.
+# What the machine has, and what built this module.
+
+cdef extern from *:
+    """
+    #ifdef __clang__
+    #define LLAMACY_COMPILER "clang " __clang_version__
+    #else
+    #define LLAMACY_COMPILER "GCC " __VERSION__
+    #endif
+    """
+    const char *LLAMACY_COMPILER
+
+COMPILER = LLAMACY_COMPILER.decode().strip()
 
 
 def count_cores():

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import llamacy
+from llamacy import _native
 from llamacy._support import arguments as checks
 from llamacy._support.cpu import allowed_cpus, available_memory, count_cores, processor_name
 from llamacy._support.files import replacing, writable
@@ -33,6 +34,7 @@ class _Report:
         self.path = path
         self.lines: list[str] = []
         self.n_failures = 0
+        self.untried: list[str] = []  # the devices that would not open
 
     def add(self, line: str) -> None:
         self.lines.append(line)
@@ -42,6 +44,13 @@ class _Report:
     def save(self, ending: str) -> None:
         with replacing(self.path) as partial_path:
             partial_path.write_text("\n".join([*self.lines, "", ending, ""]), "utf-8")
+
+    def verdict(self) -> str:
+        if self.n_failures:
+            return f"{self.n_failures} check{'s' * (self.n_failures > 1)} FAILED"
+        if self.untried:
+            return f"All that ran is well, but {' and '.join(self.untried)} could not be tried."
+        return "All is well."
 
     def check(self, what: str, paths: dict[Case, Path], fault: Callable[[Case, Path], str]) -> None:
         """Reports each case for which `fault` returns a message, or raises."""
@@ -59,11 +68,13 @@ class _Report:
         )
 
 
-def _describe_machine(report: _Report, devices: list[str]) -> None:
+def _describe_machine(report: _Report) -> None:
     n_cores, n_fast, n_sockets = count_cores()
     report.add(
         f"llamacy {llamacy.__version__}, Python {platform.python_version()}, NumPy {np.__version__}"
     )
+    platforms = ", ".join(_native.platform_names()) or "none"
+    report.add(f"Built by {_native.COMPILER}; GPU backends: {platforms}")
     report.add(f"System: {platform.platform()}; {available_memory() / 1e9:.1f} GB available")
     report.add(f"Processor: {processor_name()}")
     report.add(
@@ -72,9 +83,27 @@ def _describe_machine(report: _Report, devices: list[str]) -> None:
     )
     cpu = llamacy.cpu_info()
     report.add(f"By default: kernel set {cpu.isa}, threads {cpu.n_threads}")
-    report.add(f"Devices to try: {', '.join(devices) or 'none'}")
-    for device in devices:
-        Backend(device).close()  # A name that is wrong is no fault of the machine's.
+
+
+def _describe_device(report: _Report, name: str) -> str:
+    with Backend(name) as backend:
+        report.add(f"{name}: {backend.description}")
+    return name
+
+
+def _find_devices(report: _Report) -> list[str]:
+    """Returns the devices that open, and reports why any other, or a whole backend, does not."""
+    listed, usable = llamacy.devices()[1:], []
+    absent = [first for name in _native.platform_names() if (first := f"{name}:0") not in listed]
+    for name in listed + absent:
+        try:
+            usable.append(_describe_device(report, name))
+        except (llamacy.BackendError, MemoryError) as error:
+            report.add(f"{name} cannot be used: {error}")
+            report.untried.append(name)
+            # A build with a backend is also meant for machines that have no such GPU.
+            report.n_failures += name in listed
+    return usable
 
 
 def _wrong_hash(n_threads: int, case: Case, path: Path) -> str:
@@ -115,19 +144,21 @@ def _time(report: _Report, folder: Path, devices: list[str]) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     report = _Report(writable(checks.path(arguments.output)))
-    devices = llamacy.devices()[1:] if arguments.device is None else arguments.device
     try:
-        _describe_machine(report, devices)
+        _describe_machine(report)
+        if arguments.device is None:
+            devices = _find_devices(report)
+        else:  # A name that is wrong is no fault of the machine's, so it stops the test.
+            devices = [_describe_device(report, name) for name in arguments.device]
         with tempfile.TemporaryDirectory() as folder:
             _check(report, Path(folder), devices)
             if arguments.speed:
                 _time(report, Path(folder), devices)
     except BaseException as error:
-        report.save(f"Stopped by {type(error).__name__}: {error}")
+        report.save(f"Stopped by {type(error).__name__}: {error}".removesuffix(": "))
         raise
-    verdict = f"{report.n_failures} checks FAILED" if report.n_failures else "All is well."
-    report.save(verdict)
+    report.save(verdict := report.verdict())
     print(f"\n{verdict}")
     if report.n_failures:
-        raise llamacy.LlamacyError(f"results are wrong here; attach {report.path} to a bug report")
+        raise llamacy.LlamacyError(f"the self-test failed; attach {report.path} to a bug report")
     print(f"llamacy: the report is in {report.path}", file=sys.stderr)
