@@ -59,6 +59,32 @@ def test_words():
     assert TokenLogprobs(" ", [1], np.array([(0, 1)]), logprobs[:1], logprobs[:1]).words() == []
 
 
+def test_a_bos_that_the_text_spells_is_in_no_word():
+    model = Model(hub_folder("openai-community/gpt2"))
+    result = token_logprobs(model, "<|endoftext|>The cat", parse_special=True)
+    the, cat = result.logprobs[1:].tolist()
+    assert result.words() == [("The", 13, 16, the), ("cat", 17, 20, cat)]
+    assert token_logprobs(model, "<|endoftext|> ", parse_special=True).words() == []
+
+
+def test_each_window_starts_with_the_bos_of_a_text_or_of_its_ids(sentencepiece_model):
+    model, text = sentencepiece_model, "The cat sat on a very big mat."
+    ids, context = model.tokenizer.encode(text), Context(model, n_ctx=6)
+    assert (ids[0], len(ids)) == (model.tokenizer.bos_id, 10)
+    first, second = token_logprobs(model, [ids[:6], [ids[0], *ids[5:]]])
+    for given in (text, ids):
+        ours = token_logprobs(context, given, stride=4).logprobs
+        assert_same_bits(ours, np.concatenate([first.logprobs, second.logprobs[2:]]))
+
+
+@pytest.mark.parametrize(
+    "begun", [{"role": "assistant", "content": "It"}, {"from": "gpt", "value": "It"}]
+)
+def test_a_reply_that_is_begun_is_not_closed_in_silence(model, begun):
+    with pytest.warns(UserWarning, match="continue_final_message"):
+        choose(model, [{"role": "user", "content": "Hi"}, begun], [" is", " was"])
+
+
 def test_a_masked_model_in_windows():
     model = Model(hub_folder("distilbert/distilbert-base-uncased"))
     ids = model.tokenizer.encode("one two three four five six seven eight nine ten eleven")

@@ -63,6 +63,14 @@ def is_message(value: Any) -> bool:
     return hasattr(value, "role")
 
 
+def is_reply(message: Any) -> bool:
+    """Tells whether a message is the assistant's."""
+    if not isinstance(message, Mapping):
+        return bool(message.role == "assistant")
+    role = message.get("role") or _SHAREGPT_ROLES.get(str(message.get("from")), message.get("from"))
+    return bool(role == "assistant")
+
+
 def _is_media(name: Any) -> bool:
     return any(word.removesuffix("s") in _MEDIA for word in str(name).split("_"))
 
@@ -124,7 +132,7 @@ def _plain_message(given: Message, index: int, names: dict[str, Any], padded: bo
         role = str(message.pop("from"))
         message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": message.pop("value", None)}
     if not isinstance(message.get("role"), str):
-        raise ValueError(f"message {index} has no role")
+        raise ValueError(f"message {index} has no role; it has the keys {list(message)!r:.200}")
     if message.get("tool_calls") == [] and "content" in message:
         del message["tool_calls"]
     if message["role"] == "tool" and given.get("content") is not None:

@@ -11,7 +11,8 @@ from llamacy._support import arguments
 from llamacy._support.arguments import Floats, Ids, IdsLike
 from llamacy._support.exact import softmax
 from llamacy._support.progress import Progress
-from llamacy.chat.messages import Messages
+from llamacy._support.warn import warn
+from llamacy.chat.messages import Messages, is_reply
 from llamacy.engine.plan import pack_ranges
 from llamacy.engine.request import DecodingRequest
 from llamacy.tasks import inputs
@@ -264,6 +265,11 @@ def _prompts(
 
     def prepare(index: int, prompt: Any) -> _Totals:
         ids = inputs.whole_ids(model, prompt, parse_special, opens_reply=True)
+        if inputs.is_chat(prompt) and is_reply(prompt[-1]):
+            warn(
+                "a chat ends with the assistant's message, and what is scored starts another; to "
+                "continue that one, give the ids of encode_chat(..., continue_final_message=True)"
+            )
         if isinstance(row := rows[0 if is_shared else index], Exception):
             raise row
         longest = max(map(len, row))

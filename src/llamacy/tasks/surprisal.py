@@ -47,6 +47,7 @@ class TokenLogprobs:
         logprobs: Each token's log-probability, `[n_tokens]`. It is NaN for a token that nothing
             predicts: the first, and for a masked model those that begin and end the text.
         entropy: That of the distribution from which each token was predicted, `[n_tokens]`.
+        words_start: Where the words begin in `text`, which is after any BOS that it spells.
     """
 
     text: str | None
@@ -54,19 +55,21 @@ class TokenLogprobs:
     offsets: Ids | None
     logprobs: Floats
     entropy: Floats
+    words_start: int = 0
 
     def words(self) -> list[Word]:
         """Returns the words, which are what stands between spaces, with their tokens' sums.
 
         A token of spaces counts for the next word, if any. Words that share a token count as one.
-        The first word's sum is NaN if the model has no BOS to predict it from.
+        The first word's sum is NaN unless a BOS stands before it, to predict it from.
         """
         if self.text is None or self.offsets is None:
             raise ValueError("words need a text that was given as a str")
-        text, spans = self.text, [word.span() for word in re.finditer(r"\S+", self.text)]
+        text, start = self.text, self.words_start
+        spans = [word.span() for word in re.compile(r"\S+").finditer(text, start)]
         starts, ends = np.array(spans, np.int64).reshape(-1, 2).T
-        # An added BOS or EOS has no place in the text, and spaces at its end have no word.
-        counts = (self.offsets[:, 1] > 0) & (self.offsets[:, 0] < len(text.rstrip()))
+        # A BOS, an added EOS, and spaces at the text's end belong to no word.
+        counts = (self.offsets[:, 1] > start) & (self.offsets[:, 0] < (ends[-1] if spans else 0))
         offsets, logprobs = self.offsets[counts], self.logprobs[counts].tolist()
         firsts = np.searchsorted(ends, offsets[:, 0], "right")
         lasts = np.maximum(np.searchsorted(starts, offsets[:, 1]) - 1, firsts)
@@ -113,8 +116,8 @@ class _Text(Job[TokenLogprobs]):
         self._first, self._n_scored = 1, 0  # the scored tokens are so many from that index
 
     def _requests(self) -> Iterator[TextRequest]:
-        ids, done = self._ids, 1
-        has_bos = self._text is not None and vocabulary_of(self._model.tokenizer).add_bos
+        ids, done, vocabulary = self._ids, 1, vocabulary_of(self._model.tokenizer)
+        has_bos = vocabulary.add_bos and ids[0] == vocabulary.bos
         for start in _window_starts(len(ids), self._width, self._stride) if len(ids) > 1 else ():
             end = min(start + self._width, len(ids))
             # The last token predicts nothing in its window.
@@ -135,7 +138,9 @@ class _Text(Job[TokenLogprobs]):
             scores[:, done : done + len(values)] = values.T
             done += len(values)
         self._n_scored = done - self._first
-        return TokenLogprobs(self._text, self._ids, self._offsets, *scores)
+        starts_with_bos = self._ids[0] == vocabulary_of(self._model.tokenizer).bos
+        start = int(self._offsets[0, 1]) if starts_with_bos and self._offsets is not None else 0
+        return TokenLogprobs(self._text, self._ids, self._offsets, scores[0], scores[1], start)
 
     def is_finite(self, result: TokenLogprobs) -> bool:
         return int(np.isfinite(result.logprobs).sum()) == self._n_scored
@@ -198,7 +203,7 @@ def token_logprobs(
         m: A Model or an Engine; or a Context, to choose the adapters, and by `n_ctx` the window.
         texts: A text, its token ids or a list of messages, or an iterable of those.
         stride: A text that is too long is scored in windows as long as the model takes, which start
-            so many tokens apart. Each has the text's BOS, if that has one, as its first token.
+            so many tokens apart. If the tokenizer adds a BOS, each has that as its first token.
             Without a stride, such a text raises as in `embed`.
         parse_special: Whether the spelling of a special token in a text becomes that token.
         progress: Whether to show a bar, or a function to call with (done, total). None shows a bar
