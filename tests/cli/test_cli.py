@@ -52,10 +52,18 @@ def test_the_default_model(command, expected, tmp_path, monkeypatch, capsys):
         pytest.importorskip("uvicorn")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "t.csv").write_text("text\nb\n")
+    (tmp_path / "a.gguf").touch()
     monkeypatch.setattr("llamacy.cli.options.Model", refuse)
     monkeypatch.setattr("sys.stdin", mock.Mock(isatty=lambda: True))
     assert main(command.split()) == 1
     assert f"opened {expected} at q8_0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--lora", "--draft"])
+def test_a_mistyped_file_is_found_before_the_model_is_opened(flag, monkeypatch, capsys):
+    monkeypatch.setattr("llamacy.cli.options.Model", mock.Mock(side_effect=AssertionError))
+    assert main(["run", "hi", flag, "mistyped"]) == 1
+    assert "No such file or directory: 'mistyped'" in capsys.readouterr().err
 
 
 def test_pull_gets_both_defaults(cli, monkeypatch):

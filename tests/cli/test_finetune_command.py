@@ -140,3 +140,5 @@ def test_warm_up_decay_and_a_validation_share(command, monkeypatch, capsys, deca
     assert rates == pytest.approx([0.01 * share(step) for step in range(8)], abs=1e-15)
     assert main(command("data.jsonl", "out.gguf", "--validation", 1)) == 1
     assert "leaves none of the 5 items" in capsys.readouterr().err
+    assert main(command("data.jsonl", "out.gguf", "--warmup", 0.05, "--batch-size", 16)) == 1
+    assert "one step learns nothing" in capsys.readouterr().err

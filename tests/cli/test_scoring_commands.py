@@ -7,7 +7,8 @@ import pytest
 import llamacy
 from llamacy.cli import main
 
-from support import hub_folder
+from reference import tiny
+from support import SMOL, hub_folder
 
 TEXTS = ["A fine film, in Berlin.", "é =1+1 is dull"]
 
@@ -55,6 +56,30 @@ def test_classify(records):
     assert [list(row["probabilities"].values()) for row in rows] == expected
     tokens = records("classify", "-m", hub_folder("dslim/bert-base-NER"))[0]["tokens"]
     assert [TEXTS[0][t["start"] : t["end"]] for t in tokens if t["label"] != "O"] == ["Berlin"]
+
+
+def test_a_regression_and_labels_that_share_a_name(records, tmp_path):
+    from reference.checkpoints import save_random_model, transformers
+
+    labels = {0: "mood", 1: "mood", 2: "pace"}
+    options = {"id2label": labels, "problem_type": "regression", "vocab_size": 49152}
+    folder = save_random_model(tmp_path / "m", kind="ForSequenceClassification", **options)
+    transformers.AutoTokenizer.from_pretrained(hub_folder(SMOL)).save_pretrained(folder)
+    values = llamacy.classify(llamacy.Model(folder), TEXTS[0]).tolist()
+    row = records("classify", "-m", folder)[0]
+    assert row["scores"] == dict(zip(["mood (0)", "mood (1)", "pace"], values, strict=True))
+    assert "label" not in row
+
+
+def test_mistakes_get_advice_that_works(tmp_path, capsys):
+    path = tiny.write_t5(tmp_path / "t5.gguf", metadata={"tokenizer.chat_template": None})
+    for arguments, advice in (
+        (["--choices", "Yes", "No", "Is it?"], "give the texts first"),
+        (["a cat"], "so give --choices"),
+        (["a cat", "--system", "x", "--choices", "a", "b"], "--system needs a chat template"),
+    ):
+        assert main(["score", "-m", str(path), *arguments]) == 1
+        assert advice in capsys.readouterr().err
 
 
 def test_rerank(records, capsys):

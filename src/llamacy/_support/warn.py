@@ -14,6 +14,6 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def listing(names: list[str]) -> str:
-    """Joins names from a user's file for a message, with control characters escaped."""
-    shown = [name[:200] if name.isprintable() else ascii(name[:200]) for name in names[:20]]
+    """Joins names from a user's file for a message, quoting any that would not show."""
+    shown = [x[:200] if x.strip() and x.isprintable() else ascii(x[:200]) for x in names[:20]]
     return ", ".join(shown) + (f" and {len(names) - 20} more" if len(names) > 20 else "")

@@ -1,6 +1,7 @@
 """Classify texts, or each row of a file, or each of their tokens."""
 
 import argparse
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,19 +38,24 @@ def _tokens(result: TokenLabels, labels: tuple[str, ...]) -> dict[str, Any]:
     return {"tokens": tokens}
 
 
+def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """Adds its index to each label that a model has twice, since labels are the keys of JSON."""
+    counts = Counter(labels)
+    return tuple(f"{x} ({index})" if counts[x] > 1 else x for index, x in enumerate(labels))
+
+
 def execute(arguments: argparse.Namespace) -> None:
     job = job_of(arguments)
     truncate, raw, parse_special = arguments.truncate, arguments.raw, arguments.parse_special
     with open_model(arguments, DEFAULT_MODEL) as model:
-        context, labels = Context(model, n_threads=arguments.threads), model.labels
+        context, labels = Context(model, n_threads=arguments.threads), _distinct(model.labels)
         classifier = handle_of(model).definition.classifier
         if (per_token := bool(classifier and classifier.per_token)) and (truncate or raw):
             raise ValueError("a classifier of tokens takes no --truncate or --raw")
 
-        if "tokenizer.chat_template" not in model.metadata and any(
-            isinstance(row.value, list) for row in job.rows
-        ):
-            raise ValueError("a row has messages, and the model has no chat template")
+        chat = next((row for row in job.rows if isinstance(row.value, list)), None)
+        if chat and "tokenizer.chat_template" not in model.metadata:
+            raise ValueError(f"row {chat.number} has messages, and the model has no chat template")
 
         def make_task(texts: Iterator[Any], errors: str) -> ManyInputs[Any]:
             if per_token:
@@ -59,6 +65,8 @@ def execute(arguments: argparse.Namespace) -> None:
         def to_json(result: Floats | TokenLabels) -> dict[str, Any]:
             if isinstance(result, TokenLabels):
                 return _tokens(result, labels)
+            if classifier and classifier.problem == "regression":
+                return {"scores": by_name(labels, result)}
             key = "scores" if raw else "probabilities"
             return {"label": labels[result.argmax()], key: by_name(labels, result)}
 

@@ -171,7 +171,8 @@ def _train(
             last_saved = time.monotonic()
 
     if held_out:
-        print(f"at the start: held-out loss {trainer.evaluate(held_out):.4f}", flush=True)
+        when = f"step {trainer.n_steps}" if trainer.n_steps else "the start"
+        print(f"at {when}: held-out loss {trainer.evaluate(held_out):.4f}", flush=True)
     while trainer.n_epochs < arguments.epochs:
         loss = trainer.epoch(
             items, batch_size=arguments.batch_size, seed=arguments.seed, on_step=save_periodically
@@ -201,6 +202,8 @@ def execute(arguments: argparse.Namespace) -> None:
         used = _resume(trainer, data.readings, checkpoint, arguments) if checkpoint.exists() else 0
         items, held_out = _split(data.checked(used), arguments)
         n_batches = math.ceil(len(items) / checks.integer("--batch-size", arguments.batch_size, 1))
+        if arguments.warmup and arguments.epochs * n_batches == 1:
+            raise ValueError("--warmup starts at a rate of 0, so a run of one step learns nothing")
         trainer.optimizer = _optimizer(arguments, arguments.epochs * n_batches)
         if arguments.eval:
             held_out = read_items(model, arguments.eval, arguments).checked(used)

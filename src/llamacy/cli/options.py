@@ -3,6 +3,7 @@
 import argparse
 import os
 
+from llamacy.formats.sources import locate
 from llamacy.gguf.file_types import FILE_TYPES
 from llamacy.model import Model
 from llamacy.tasks.drafting import Draft, checked_draft
@@ -84,6 +85,14 @@ def open_model(arguments: argparse.Namespace, default: str | None = None) -> Mod
         long_rope=vars(arguments).get("long_rope", False),
         mmap=vars(arguments).get("mmap", False),
     )
+
+
+def find_lora_and_draft(arguments: argparse.Namespace) -> None:
+    """Raises if either is mistyped, before the model's long download or load."""
+    if arguments.lora:
+        os.stat(arguments.lora)
+    if arguments.draft not in ("auto", "none"):
+        locate(arguments.draft, None, None)
 
 
 def open_draft(arguments: argparse.Namespace, model: Model) -> Draft:

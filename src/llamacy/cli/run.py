@@ -14,6 +14,7 @@ from llamacy.cli.options import (
     add_text_options,
     add_thread_option,
     chat_default,
+    find_lora_and_draft,
     open_draft,
     open_model,
     prefer_chat_model,
@@ -154,6 +155,7 @@ def _whole_prompt(prompt: str) -> str:
 
 def execute(arguments: argparse.Namespace) -> None:
     _check_arguments(arguments)
+    find_lora_and_draft(arguments)
     prefer_chat_model(arguments)
     job = None if arguments.input is None else TableJob(arguments)
     names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")

@@ -61,7 +61,10 @@ def _score(context: Context, job: TableJob, settings: Any, arguments: argparse.N
 def _choose(context: Context, job: TableJob, settings: Any, arguments: argparse.Namespace) -> None:
     choices = arguments.choices
     system = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-    raw = arguments.raw or not (system or "tokenizer.chat_template" in context.model.metadata)
+    has_template = "tokenizer.chat_template" in context.model.metadata
+    if system and not has_template:
+        raise ValueError("--system needs a chat template, which the model lacks")
+    raw = arguments.raw or not has_template
 
     def as_prompt(value: Any) -> Any:
         if isinstance(value, str) and not raw:
@@ -90,6 +93,8 @@ def execute(arguments: argparse.Namespace) -> None:
         raise ValueError("--choices has one twice")
     if "" in (arguments.choices or ()):
         raise ValueError("--choices has an empty one")
+    if arguments.choices and not arguments.texts and arguments.input is None:
+        raise ValueError("--choices takes all that follows it, so give the texts first, or --input")
     job = job_of(arguments)
     with open_model(arguments) as model:
         context = task_context(model, arguments.n_ctx, n_threads=arguments.threads)

@@ -16,6 +16,7 @@ from llamacy.cli.options import (
     add_text_options,
     add_thread_option,
     chat_default,
+    find_lora_and_draft,
     model_source,
     open_draft,
     open_model,
@@ -62,6 +63,7 @@ def execute(arguments: argparse.Namespace) -> None:
     if key == "":
         raise ValueError("the API key is empty")
     max_requests = checks.integer("--max-requests", arguments.max_requests, 1)
+    find_lora_and_draft(arguments)
     prefer_chat_model(arguments)
     source, _ = model_source(arguments.model, None)
     name = arguments.name or os.path.basename(os.path.abspath(source)).removesuffix(".gguf")

@@ -10,6 +10,9 @@ _ADVICE = {
     "pass one, or use generate()": "give a prompt with --raw",
     "for rerank(); to embed with it, give a Context with another pooling": "so give --pooling",
     "a stride would": "--stride would",
+    "token_logprobs needs a decoder-only model; score() takes this one": (
+        "this model scores only replies, so give --choices"
+    ),
     "LoRA.load": "--lora",
     "save_peft": "LoRA.save_peft in Python",
 }

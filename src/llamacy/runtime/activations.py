@@ -90,7 +90,7 @@ def checked_patch(
         isinstance(each, Mapping) or callable(each) for each in patch.values()
     ):
         raise TypeError(
-            "patch must have the form {name: {batch index: vector}} or {name: function}"
+            "patch must have the form {name: {token index: vector}} or {name: function}"
         )
     changes: dict[str, Change] = {}
     matches = [(name, patch[glob]) for glob in patch for name in captured_names([glob], shapes)]
