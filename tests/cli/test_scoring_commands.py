@@ -7,7 +7,6 @@ import pytest
 import llamacy
 from llamacy.cli import main
 
-from reference import tiny
 from support import SMOL, hub_folder
 
 TEXTS = ["A fine film, in Berlin.", "é =1+1 is dull"]
@@ -71,8 +70,8 @@ def test_a_regression_and_labels_that_share_a_name(records, tmp_path):
     assert "label" not in row
 
 
-def test_mistakes_get_advice_that_works(tmp_path, capsys):
-    path = tiny.write_t5(tmp_path / "t5.gguf", metadata={"tokenizer.chat_template": None})
+def test_mistakes_get_advice_that_works(capsys):
+    path = hub_folder("google/flan-t5-small")
     for arguments, advice in (
         (["--choices", "Yes", "No", "Is it?"], "give the texts first"),
         (["a cat"], "so give --choices"),
