@@ -102,6 +102,15 @@ def _window_starts(n_tokens: int, width: int, stride: int) -> range:
     return range(0, max(n_tokens - width, 0) + stride, stride)
 
 
+def _added_bos(model: Model) -> int | None:
+    """Returns the BOS that the tokenizer adds, if any. Ids are scored without a tokenizer too."""
+    try:
+        vocabulary = vocabulary_of(model.tokenizer)
+    except UnsupportedError:
+        return None
+    return vocabulary.bos if vocabulary.add_bos else None
+
+
 class _Text(Job[TokenLogprobs]):
     """A text that a decoder reads in windows. Each scores the tokens that the one before lacked."""
 
@@ -116,8 +125,8 @@ class _Text(Job[TokenLogprobs]):
         self._first, self._n_scored = 1, 0  # the scored tokens are so many from that index
 
     def _requests(self) -> Iterator[TextRequest]:
-        ids, done, vocabulary = self._ids, 1, vocabulary_of(self._model.tokenizer)
-        has_bos = vocabulary.add_bos and ids[0] == vocabulary.bos
+        ids, done = self._ids, 1
+        has_bos = len(ids) > self._width and ids[0] == _added_bos(self._model)
         for start in _window_starts(len(ids), self._width, self._stride) if len(ids) > 1 else ():
             end = min(start + self._width, len(ids))
             # The last token predicts nothing in its window.
@@ -138,8 +147,9 @@ class _Text(Job[TokenLogprobs]):
             scores[:, done : done + len(values)] = values.T
             done += len(values)
         self._n_scored = done - self._first
-        starts_with_bos = self._ids[0] == vocabulary_of(self._model.tokenizer).bos
-        start = int(self._offsets[0, 1]) if starts_with_bos and self._offsets is not None else 0
+        start = 0
+        if self._offsets is not None and self._ids[0] == self._model.tokenizer.bos_id:
+            start = int(self._offsets[0, 1])
         return TokenLogprobs(self._text, self._ids, self._offsets, scores[0], scores[1], start)
 
     def is_finite(self, result: TokenLogprobs) -> bool:
