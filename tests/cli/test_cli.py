@@ -1,5 +1,6 @@
 import io
 import json
+import warnings
 from unittest import mock
 
 import pytest
@@ -64,6 +65,12 @@ def test_a_mistyped_file_is_found_before_the_model_is_opened(flag, monkeypatch, 
     monkeypatch.setattr("llamacy.cli.options.Model", mock.Mock(side_effect=AssertionError))
     assert main(["run", "hi", flag, "mistyped"]) == 1
     assert "No such file or directory: 'mistyped'" in capsys.readouterr().err
+
+
+def test_the_callers_format_of_warnings_is_put_back(cli, tiny_path):
+    before = warnings.formatwarning
+    cli("inspect", tiny_path)
+    assert warnings.formatwarning is before
 
 
 def test_pull_gets_both_defaults(cli, monkeypatch):

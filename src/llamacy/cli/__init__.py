@@ -97,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     def line(message: object, *where: object, **more: object) -> str:
         return f"llamacy: {in_flags(' '.join(str(message).split()), arguments.parser)}\n"
 
-    warnings.formatwarning = line
+    callers_format, warnings.formatwarning = warnings.formatwarning, line
     if hasattr(sys.stdout, "reconfigure"):
         # Windows would write to a pipe or a file in a code page that lacks most characters.
         encoding = "utf-8" if sys.platform == "win32" else None
@@ -116,4 +116,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _ONE_LINE_ERRORS as error:
         sys.stderr.write(line(str(error) or "out of memory"))
         return 1
+    finally:
+        warnings.formatwarning = callers_format
     return 0
