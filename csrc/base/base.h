@@ -7,8 +7,8 @@
 #include "llamacy.h"
 
 #define LC_INLINE static inline __attribute__((always_inline))
-// Unrolls a loop whose length is a constant once it is inlined. Given a count, an older clang would
-// unroll it too early, in part, and leave its vectors in memory.
+// Unrolls a loop whose length is a constant after inlining, so that an array of vectors can stay in
+// registers. Clang has its own pragma: with GCC's, clang 14 leaves the array in memory.
 #ifdef __clang__
 #define for_unrolled(...) _Pragma("clang loop unroll(full)") for (__VA_ARGS__)
 #else

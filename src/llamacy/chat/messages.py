@@ -63,14 +63,6 @@ def is_message(value: Any) -> bool:
     return hasattr(value, "role")
 
 
-def is_reply(message: Any) -> bool:
-    """Tells whether a message is the assistant's."""
-    if not isinstance(message, Mapping):
-        return bool(message.role == "assistant")
-    role = message.get("role") or _SHAREGPT_ROLES.get(str(message.get("from")), message.get("from"))
-    return bool(role == "assistant")
-
-
 def _is_media(name: Any) -> bool:
     return any(word.removesuffix("s") in _MEDIA for word in str(name).split("_"))
 
@@ -170,6 +162,11 @@ def prepare_chat(messages: Any) -> Chat:
     )
     names: dict[str, Any] = {}
     return Chat([_plain_message(each, i, names, padded) for i, each in enumerate(given)], given)
+
+
+def ends_with_reply(messages: Any) -> bool:
+    """Tells whether the last of the messages is the assistant's."""
+    return bool(prepare_chat([messages[-1]]).plain[0]["role"] == "assistant")
 
 
 def left_out(chat: Chat, template: str, text: str) -> Iterator[str]:

@@ -39,7 +39,7 @@ def _tokens(result: TokenLabels, labels: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
-    """Adds its index to each label that a model has twice, since labels are the keys of JSON."""
+    """Numbers any labels that share a name, since they become the keys of a JSON object."""
     counts = Counter(labels)
     return tuple(f"{x} ({index})" if counts[x] > 1 else x for index, x in enumerate(labels))
 

@@ -13,6 +13,8 @@ DEFAULT_QUANTIZE = "q8_0"
 # `run` and `serve` prefer this model, which answers better. Adapters, file jobs and measurements
 # keep DEFAULT_MODEL, so that the files and figures made with it stay valid.
 CHAT_MODEL = "ibm-granite/granite-4.0-350m"
+# The values of --draft that name no model.
+_NO_DRAFT_MODEL = ("auto", "none")
 
 
 def add_model_options(
@@ -34,7 +36,7 @@ def chat_default(exceptions: str) -> str:
 def prefer_chat_model(arguments: argparse.Namespace) -> None:
     """Makes CHAT_MODEL the default, unless a flag names something that was made for the other."""
     is_tied = arguments.lora or vars(arguments).get("input") is not None
-    if arguments.model is None and not is_tied and arguments.draft in ("auto", "none"):
+    if arguments.model is None and not is_tied and arguments.draft in _NO_DRAFT_MODEL:
         arguments.model, arguments.quantize = CHAT_MODEL, arguments.quantize or DEFAULT_QUANTIZE
 
 
@@ -91,13 +93,13 @@ def find_lora_and_draft(arguments: argparse.Namespace) -> None:
     """Raises if either is mistyped, before the model's long download or load."""
     if arguments.lora:
         os.stat(arguments.lora)
-    if arguments.draft not in ("auto", "none"):
+    if arguments.draft not in _NO_DRAFT_MODEL:
         locate(arguments.draft, None, None)
 
 
 def open_draft(arguments: argparse.Namespace, model: Model) -> Draft:
     """Returns the `draft` for replies of `model`."""
-    if arguments.draft in ("auto", "none"):
+    if arguments.draft in _NO_DRAFT_MODEL:
         return "auto" if arguments.draft == "auto" else None
     # A smaller draft is quicker, and changes no result. A GGUF file has the type that was wanted.
     is_gguf = arguments.draft.endswith(".gguf") or ":" in os.path.splitdrive(arguments.draft)[1]

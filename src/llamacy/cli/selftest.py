@@ -85,10 +85,9 @@ def _describe_machine(report: _Report) -> None:
     report.add(f"By default: kernel set {cpu.isa}, threads {cpu.n_threads}")
 
 
-def _describe_device(report: _Report, name: str) -> str:
+def _describe_device(report: _Report, name: str) -> None:
     with Backend(name) as backend:
         report.add(f"{name}: {backend.description}")
-    return name
 
 
 def _find_devices(report: _Report) -> list[str]:
@@ -97,11 +96,12 @@ def _find_devices(report: _Report) -> list[str]:
     absent = [first for name in _native.platform_names() if (first := f"{name}:0") not in listed]
     for name in listed + absent:
         try:
-            usable.append(_describe_device(report, name))
+            _describe_device(report, name)
+            usable.append(name)
         except (llamacy.BackendError, MemoryError) as error:
             report.add(f"{name} cannot be used: {error}")
             report.untried.append(name)
-            # A build with a backend is also meant for machines that have no such GPU.
+            # Only a listed device fails, since a build may have backends that the machine lacks.
             report.n_failures += name in listed
     return usable
 
@@ -146,10 +146,10 @@ def execute(arguments: argparse.Namespace) -> None:
     report = _Report(writable(checks.path(arguments.output)))
     try:
         _describe_machine(report)
-        if arguments.device is None:
-            devices = _find_devices(report)
-        else:  # A name that is wrong is no fault of the machine's, so it stops the test.
-            devices = [_describe_device(report, name) for name in arguments.device]
+        # A wrong name is no fault of the machine's, so it stops the test.
+        for name in arguments.device or ():
+            _describe_device(report, name)
+        devices = _find_devices(report) if arguments.device is None else arguments.device
         with tempfile.TemporaryDirectory() as folder:
             _check(report, Path(folder), devices)
             if arguments.speed:
@@ -157,7 +157,8 @@ def execute(arguments: argparse.Namespace) -> None:
     except BaseException as error:
         report.save(f"Stopped by {type(error).__name__}: {error}".removesuffix(": "))
         raise
-    report.save(verdict := report.verdict())
+    verdict = report.verdict()
+    report.save(verdict)
     print(f"\n{verdict}")
     if report.n_failures:
         raise llamacy.LlamacyError(f"the self-test failed; attach {report.path} to a bug report")

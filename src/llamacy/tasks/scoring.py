@@ -12,7 +12,7 @@ from llamacy._support.arguments import Floats, Ids, IdsLike
 from llamacy._support.exact import softmax
 from llamacy._support.progress import Progress
 from llamacy._support.warn import warn
-from llamacy.chat.messages import Messages, is_reply
+from llamacy.chat.messages import Messages, ends_with_reply
 from llamacy.engine.plan import pack_ranges
 from llamacy.engine.request import DecodingRequest
 from llamacy.tasks import inputs
@@ -265,7 +265,7 @@ def _prompts(
 
     def prepare(index: int, prompt: Any) -> _Totals:
         ids = inputs.whole_ids(model, prompt, parse_special, opens_reply=True)
-        if inputs.is_chat(prompt) and is_reply(prompt[-1]):
+        if inputs.is_chat(prompt) and ends_with_reply(prompt):
             warn(
                 "a chat ends with the assistant's message, and what is scored starts another; to "
                 "continue that one, give the ids of encode_chat(..., continue_final_message=True)"

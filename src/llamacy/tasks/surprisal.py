@@ -126,12 +126,13 @@ class _Text(Job[TokenLogprobs]):
 
     def _requests(self) -> Iterator[TextRequest]:
         ids, done = self._ids, 1
-        has_bos = len(ids) > self._width and ids[0] == _added_bos(self._model)
+        # Later windows repeat the BOS in place of their first token.
+        repeats_bos = len(ids) > self._width and ids[0] == _added_bos(self._model)
         for start in _window_starts(len(ids), self._width, self._stride) if len(ids) > 1 else ():
             end = min(start + self._width, len(ids))
             # The last token predicts nothing in its window.
             window = ids[start : end - 1].copy()
-            if has_bos:
+            if repeats_bos:
                 window[0] = ids[0]
             yield TextRequest(
                 window, np.arange(done, end) - start - 1, _SCORES, targets=ids[done:end]

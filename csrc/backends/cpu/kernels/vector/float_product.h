@@ -29,7 +29,7 @@ LC_INLINE void float_step(int type, int rows, int vectors, const char *panel, co
     vf weights[PANEL_VECTORS], values[FLOAT_TILE];
     for_unrolled (int i = 0; i < rows * vectors; i++) {
         const int r = by_row ? i / vectors : i % rows, v = by_row ? i % vectors : i / rows;
-        // Left free to load the weights again for each row, GCC does so and shuffles the sums.
+        // Without vf_in_order, GCC loads the weights again for each row.
         if (r == 0)
             weights[v] = vf_in_order(
                 load_weights(type, panel + k * column_bytes(type), scales, k, first_vector + v));

@@ -13,7 +13,6 @@
 #include "backends/cpu/kernels/kernels.h"
 #include "base/numbers.h"
 
-// A loop over an array of vectors is a for_unrolled, or the array cannot stay in registers.
 #define for_rolled(...) _Pragma("GCC unroll 1") for (__VA_ARGS__)
 #define COMPILER_BARRIER() __asm__ volatile("" ::: "memory")
 
