@@ -40,6 +40,13 @@ def test_a_wrong_hash_fails_and_is_reported(tmp_path, monkeypatch, capsys):
     assert "the self-test failed" in capsys.readouterr().err
 
 
+def test_a_dash_prints_the_report_and_writes_no_file(tmp_path, monkeypatch, capsys):
+    only(monkeypatch, checks.CASES[3])
+    assert main(["selftest", "-o", "-", "--device"]) == 0
+    assert capsys.readouterr().out.endswith("All is well.\n")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_missing_device_is_not_a_wrong_result(tmp_path, capsys):
     assert main(["selftest", "-o", "report", "--device", "vulkan:9"]) == 1
     assert "Stopped by BackendError" in (tmp_path / "report").read_text()

@@ -24,13 +24,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--speed", action="store_true", help="also time each number of threads, and each device")
     add("--device", nargs="*", help="the devices to try, perhaps none (default: all)")
-    add("-o", "--output", default="llamacy-selftest.txt", help="the report (default: %(default)s)")
+    add(
+        "-o",
+        "--output",
+        default="llamacy-selftest.txt",
+        help="the report's file, or - for none (default: %(default)s)",
+    )
 
 
 class _Report:
     """Lines that are printed and saved as they come, so that a crash leaves those before it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
         self.path = path
         self.lines: list[str] = []
         self.n_failures = 0
@@ -42,8 +47,9 @@ class _Report:
         self.save("The test was cut short here.")
 
     def save(self, ending: str) -> None:
-        with replacing(self.path) as partial_path:
-            partial_path.write_text("\n".join([*self.lines, "", ending, ""]), "utf-8")
+        if self.path:
+            with replacing(self.path) as partial_path:
+                partial_path.write_text("\n".join([*self.lines, "", ending, ""]), "utf-8")
 
     def verdict(self) -> str:
         if self.n_failures:
@@ -143,7 +149,7 @@ def _time(report: _Report, folder: Path, devices: list[str]) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> None:
-    report = _Report(writable(checks.path(arguments.output)))
+    report = _Report(None if arguments.output == "-" else writable(checks.path(arguments.output)))
     try:
         _describe_machine(report)
         # A wrong name is no fault of the machine's, so it stops the test.
@@ -161,5 +167,7 @@ def execute(arguments: argparse.Namespace) -> None:
     report.save(verdict)
     print(f"\n{verdict}")
     if report.n_failures:
-        raise llamacy.LlamacyError(f"the self-test failed; attach {report.path} to a bug report")
-    print(f"llamacy: the report is in {report.path}", file=sys.stderr)
+        saved = report.path or "its output"
+        raise llamacy.LlamacyError(f"the self-test failed; attach {saved} to a bug report")
+    if report.path:
+        print(f"llamacy: the report is in {report.path}", file=sys.stderr)
