@@ -81,6 +81,28 @@ def test_mistakes_get_advice_that_works(capsys):
         assert advice in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("command", "name", "reason"),
+    [
+        (["classify"], "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "it has"),
+        (["classify"], "dslim/bert-base-NER", "a classifier of tokens takes texts, and not"),
+        (["embed"], "sentence-transformers/all-MiniLM-L6-v2", "it has"),
+        (["score"], "openai-community/gpt2", "it has"),
+        (["score", "--choices", "a", "b"], "openai-community/gpt2", "it has"),
+    ],
+)
+def test_messages_that_a_model_cannot_read_are_a_bad_row(command, name, reason, tmp_path, capsys):
+    path = tmp_path / "in.json"
+    path.write_text(json.dumps(["Fine.", [{"role": "user", "content": "Hello"}], "Dull."]))
+    arguments = [*command, "-m", str(hub_folder(name)), "-i", str(path)]
+    assert main(arguments) == 1
+    assert f" 2: {reason} messages" in capsys.readouterr().err
+    assert main([*arguments, "--skip-errors"]) == 0
+    rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert ["error" in row for row in rows] == [False, True, False]
+    assert rows[1]["error"].startswith(f"{reason} messages")
+
+
 def test_rerank(records, capsys):
     folder = hub_folder("cross-encoder/ms-marco-MiniLM-L6-v2")
     expected = llamacy.rerank(llamacy.Model(folder), "Which city?", TEXTS).tolist()

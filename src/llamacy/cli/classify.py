@@ -8,7 +8,13 @@ from typing import Any
 from llamacy._support.arguments import Floats
 from llamacy._support.resource import handle_of
 from llamacy.cli.options import open_model
-from llamacy.cli.text_jobs import add_job_options, by_name, job_of, json_number
+from llamacy.cli.text_jobs import (
+    add_job_options,
+    by_name,
+    job_of,
+    json_number,
+    require_template_for_chats,
+)
 from llamacy.context import Context
 from llamacy.tasks.classification import TokenLabels, texts_to_classify, texts_to_tag
 from llamacy.tasks.jobs import ManyInputs
@@ -23,8 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _tokens(result: TokenLabels, labels: tuple[str, ...]) -> dict[str, Any]:
-    if result.offsets is None:
-        raise ValueError("a classifier of tokens takes texts, and not messages")
+    assert result.offsets is not None  # Only messages lack them, and those were refused.
     tokens = [
         {
             "start": start,
@@ -53,9 +58,10 @@ def execute(arguments: argparse.Namespace) -> None:
         if (per_token := bool(classifier and classifier.per_token)) and (truncate or raw):
             raise ValueError("a classifier of tokens takes no --truncate or --raw")
 
-        chat = next((row for row in job.rows if isinstance(row.value, list)), None)
-        if chat and "tokenizer.chat_template" not in model.metadata:
-            raise ValueError(f"row {chat.number} has messages, and the model has no chat template")
+        if per_token:
+            job.refuse_chats("a classifier of tokens takes texts, and not messages")
+        else:
+            require_template_for_chats(job, model)
 
         def make_task(texts: Iterator[Any], errors: str) -> ManyInputs[Any]:
             if per_token:

@@ -14,7 +14,7 @@ from llamacy.cli.options import (
     open_model,
 )
 from llamacy.cli.table_job import Failure
-from llamacy.cli.text_jobs import add_job_options, job_of
+from llamacy.cli.text_jobs import add_job_options, job_of, require_template_for_chats
 from llamacy.context import Context
 from llamacy.tasks.embedding import embedding_size, texts_to_embed
 from llamacy.tasks.jobs import ManyInputs
@@ -48,6 +48,7 @@ def execute(arguments: argparse.Namespace) -> None:
     job = job_of(arguments, other_suffixes=(".npy",))
     normalize, truncate = not arguments.no_normalize, arguments.truncate
     with open_model(arguments, DEFAULT_MODEL) as model:
+        require_template_for_chats(job, model)
         context = Context(model, n_threads=arguments.threads, pooling=arguments.pooling)
         settings = ["embed", model.fingerprint, context.pooling, (normalize, truncate)]
         size, prompt = embedding_size(model, arguments.dimensions), arguments.prompt

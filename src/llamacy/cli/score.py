@@ -9,7 +9,13 @@ import numpy as np
 
 from llamacy.cli.options import open_model
 from llamacy.cli.table_job import TableJob
-from llamacy.cli.text_jobs import add_job_options, by_name, job_of, json_number
+from llamacy.cli.text_jobs import (
+    add_job_options,
+    by_name,
+    job_of,
+    json_number,
+    require_template_for_chats,
+)
 from llamacy.context import Context
 from llamacy.tasks.jobs import ManyInputs
 from llamacy.tasks.scoring import prompts_to_choose
@@ -97,6 +103,7 @@ def execute(arguments: argparse.Namespace) -> None:
         raise ValueError("--choices takes all that follows it, so give the texts first, or --input")
     job = job_of(arguments)
     with open_model(arguments) as model:
+        require_template_for_chats(job, model)
         context = task_context(model, arguments.n_ctx, n_threads=arguments.threads)
         names = ("stride", "tokens", "choices", "system", "raw", "parse_special")
         settings = ["score", model.fingerprint, max_sequence_length(context)]

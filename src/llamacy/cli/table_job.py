@@ -83,6 +83,14 @@ class TableJob:
             if self.output and self.output.resolve() == checks.path(arguments.input).resolve():
                 raise ValueError("the output would replace the input")
 
+    def refuse_chats(self, reason: str) -> None:
+        """Makes each row of messages a bad row, which raises unless errors are skipped."""
+        for index, row in enumerate(self.rows):
+            if isinstance(row.value, list):
+                if not self._skips_errors:
+                    raise ValueError(f"{self._error_prefix} {row.number}: {reason}")
+                self.rows[index] = row._replace(error=reason)
+
     def _identity(self, settings: Any) -> Any:
         return [settings, [row.value for row in self.rows]]
 

@@ -11,6 +11,7 @@ from llamacy.cli.options import (
     add_thread_option,
 )
 from llamacy.cli.table_job import TableJob, add_table_options
+from llamacy.model import Model
 
 
 def add_job_options(
@@ -28,6 +29,11 @@ def job_of(arguments: argparse.Namespace, other_suffixes: tuple[str, ...] = ()) 
     if bool(arguments.texts) == (arguments.input is not None):
         raise ValueError("give either texts or a file of them with --input")
     return TableJob(arguments, arguments.texts, other_suffixes)
+
+
+def require_template_for_chats(job: TableJob, model: Model) -> None:
+    if "tokenizer.chat_template" not in model.metadata:
+        job.refuse_chats("it has messages, and the model has no chat template")
 
 
 def json_number(value: float) -> float | None:
