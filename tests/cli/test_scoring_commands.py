@@ -87,6 +87,11 @@ def test_mistakes_get_advice_that_works(capsys):
         (["classify"], "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "it has"),
         (["classify"], "dslim/bert-base-NER", "a classifier of tokens takes texts, and not"),
         (["embed"], "sentence-transformers/all-MiniLM-L6-v2", "it has"),
+        (
+            ["rerank", "Why?"],
+            "cross-encoder/ms-marco-MiniLM-L6-v2",
+            "a reranker takes texts, and not",
+        ),
         (["score"], "openai-community/gpt2", "it has"),
         (["score", "--choices", "a", "b"], "openai-community/gpt2", "it has"),
     ],

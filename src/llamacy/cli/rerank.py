@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> None:
     job = job_of(arguments)
+    job.refuse_chats("a reranker takes texts, and not messages")
     options = {name: getattr(arguments, name) for name in ("truncate", "prompt", "parse_special")}
     with open_model(arguments, DEFAULT_MODEL) as model:
         context = Context(model, n_threads=arguments.threads)
