@@ -10,6 +10,7 @@ from llamacy.cli import main
 from support import SMOL, hub_folder
 
 TEXTS = ["A fine film, in Berlin.", "é =1+1 is dull"]
+NO_TEMPLATE = "it has messages, and the model has no chat template"
 
 
 @pytest.fixture
@@ -84,16 +85,20 @@ def test_mistakes_get_advice_that_works(capsys):
 @pytest.mark.parametrize(
     ("command", "name", "reason"),
     [
-        (["classify"], "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "it has"),
-        (["classify"], "dslim/bert-base-NER", "a classifier of tokens takes texts, and not"),
-        (["embed"], "sentence-transformers/all-MiniLM-L6-v2", "it has"),
+        (["classify"], "distilbert/distilbert-base-uncased-finetuned-sst-2-english", NO_TEMPLATE),
+        (
+            ["classify"],
+            "dslim/bert-base-NER",
+            "a classifier of tokens takes texts, and not messages",
+        ),
+        (["embed"], "sentence-transformers/all-MiniLM-L6-v2", NO_TEMPLATE),
         (
             ["rerank", "Why?"],
             "cross-encoder/ms-marco-MiniLM-L6-v2",
-            "a reranker takes texts, and not",
+            "a reranker takes texts, and not messages",
         ),
-        (["score"], "openai-community/gpt2", "it has"),
-        (["score", "--choices", "a", "b"], "openai-community/gpt2", "it has"),
+        (["score"], "openai-community/gpt2", NO_TEMPLATE),
+        (["score", "--choices", "a", "b"], "openai-community/gpt2", NO_TEMPLATE),
     ],
 )
 def test_messages_that_a_model_cannot_read_are_a_bad_row(command, name, reason, tmp_path, capsys):
@@ -101,11 +106,11 @@ def test_messages_that_a_model_cannot_read_are_a_bad_row(command, name, reason, 
     path.write_text(json.dumps(["Fine.", [{"role": "user", "content": "Hello"}], "Dull."]))
     arguments = [*command, "-m", str(hub_folder(name)), "-i", str(path)]
     assert main(arguments) == 1
-    assert f" 2: {reason} messages" in capsys.readouterr().err
+    assert f" 2: {reason}" in capsys.readouterr().err
     assert main([*arguments, "--skip-errors"]) == 0
     rows = list(map(json.loads, capsys.readouterr().out.splitlines()))
     assert ["error" in row for row in rows] == [False, True, False]
-    assert rows[1]["error"].startswith(f"{reason} messages")
+    assert rows[1]["error"].startswith(reason)
 
 
 def test_rerank(records, capsys):

@@ -167,7 +167,7 @@ def execute(arguments: argparse.Namespace) -> None:
     report.save(verdict)
     print(f"\n{verdict}")
     if report.n_failures:
-        saved = report.path or "its output"
-        raise llamacy.LlamacyError(f"the self-test failed; attach {saved} to a bug report")
+        attachment = report.path or "its output"
+        raise llamacy.LlamacyError(f"the self-test failed; attach {attachment} to a bug report")
     if report.path:
         print(f"llamacy: the report is in {report.path}", file=sys.stderr)

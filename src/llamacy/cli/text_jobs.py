@@ -32,6 +32,7 @@ def job_of(arguments: argparse.Namespace, other_suffixes: tuple[str, ...] = ()) 
 
 
 def require_template_for_chats(job: TableJob, model: Model) -> None:
+    """The task would refuse these rows too, but with advice that suits only `llamacy run`."""
     if "tokenizer.chat_template" not in model.metadata:
         job.refuse_chats("it has messages, and the model has no chat template")
 
